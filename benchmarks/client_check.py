@@ -14,13 +14,13 @@ import uvloop
 import yaml
 
 from benchmarks.live import install
-from epp.sim.bench.client import Target
-from epp.sim.bench.plan import Plan, Shot, Stage
-from epp.sim.bench.results import Json, document
-from epp.sim.bench.run import Run, play
-from epp.sim.report import Table, print_table, seconds
-from epp.sim.stack import Stack
-from epp.sim.text import Prompt
+from epp.tools.bench.client import Target
+from epp.tools.bench.plan import Plan, Shot, Stage
+from epp.tools.bench.results import Json, document
+from epp.tools.bench.run import Run, play
+from epp.tools.sim.report import Table, print_table, seconds
+from epp.tools.sim.text import Prompt
+from epp.tools.testbed.stack import Stack
 
 _STAGE = Stage(rate=2, seconds=60)
 _TOLERANCE = 0.1

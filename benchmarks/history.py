@@ -24,17 +24,17 @@ from epp import cli
 from epp.admin.client import ask
 from epp.admin.gateway import GatewayWatch
 from epp.admin.history import History
-from epp.admin.pool import PoolView
+from epp.admin.pool_view import PoolView
 from epp.admin.web import serve_admin
-from epp.booking import Booking
 from epp.config import build
-from epp.datastore import Datastore
+from epp.config.options import Settings
+from epp.core.booking import Booking
+from epp.core.datastore import Datastore
+from epp.core.router import Router
+from epp.core.types import Endpoint, Request, Usage
 from epp.plugin import Context
-from epp.router import Router
-from epp.settings import Settings
-from epp.sim.process import LOOPBACK, free_port
-from epp.sim.stack import Stack
-from epp.types import Endpoint, Request, Usage
+from epp.tools.testbed.process import LOOPBACK, free_port
+from epp.tools.testbed.stack import Stack
 
 _PAGE = b"vllm:num_requests_waiting 0\nvllm:num_requests_running 0\nvllm:kv_cache_usage_perc 0\n"
 _WARM_UP = 500

@@ -24,18 +24,18 @@ from benchmarks.overhead.prompts import MODEL, Prompts
 from benchmarks.overhead.traffic import Shape, Traffic
 from epp import config
 from epp._proto import ext_proc_pb2 as pb
-from epp.datastore import Datastore
-from epp.errors import SetupError
-from epp.extproc import nghttp2
+from epp.core.datastore import Datastore
+from epp.core.errors import SetupError
+from epp.core.outliers import Health
+from epp.core.router import Router
+from epp.core.types import Endpoint
 from epp.extproc.backlog import Backlog
 from epp.extproc.exchange import Exchange, Processor
-from epp.health import Health
+from epp.extproc.transport import nghttp2
 from epp.plugin import Context
-from epp.router import Router
-from epp.sim.process import LOOPBACK, free_port
-from epp.sim.report import Table, print_table
-from epp.sim.stack import Stack
-from epp.types import Endpoint
+from epp.tools.sim.report import Table, print_table
+from epp.tools.testbed.process import LOOPBACK, free_port
+from epp.tools.testbed.stack import Stack
 
 MB = 1_000_000
 _MEMORY_CAP, _CPU_CAP = 1 << 30, 30

@@ -16,13 +16,13 @@ import httpx
 import psutil
 
 from epp.cli import bench
-from epp.errors import SetupError
-from epp.sim.bench.local import ROUTERS, Starter, find_router
-from epp.sim.bench.results import Json
-from epp.sim.process import LOOPBACK, free_port
-from epp.sim.report import Plot, Table, percent, print_table, seconds, write_html
-from epp.sim.stack import Service, Stack
-from epp.sim.workloads import Writer
+from epp.core.errors import SetupError
+from epp.tools.bench.local import ROUTERS, Starter, find_router
+from epp.tools.bench.results import Json
+from epp.tools.sim.report import Plot, Table, percent, print_table, seconds, write_html
+from epp.tools.sim.workloads import Writer
+from epp.tools.testbed.process import LOOPBACK, free_port
+from epp.tools.testbed.stack import Service, Stack
 
 _TOOLS = Path(__file__).parents[1] / ".tools"
 _PEERS = {"vllm-router": ("0.1.17", []), "smg": ("1.13.0", ["launch", "--disable-tokenizer-autoload"])}

@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 from epp.cli import bench
-from epp.errors import SetupError
-from epp.sim.bench.local import ROUTERS, picker
+from epp.core.errors import SetupError
+from epp.tools.bench.local import ROUTERS, picker
 
 # Half of upstream's servers at two thirds of its rate for each, so that two cores can carry both stacks.
 _FLAGS = "--profile prefill-heavy --replicas 4 --rate 20 --duration 180s --out reports/prefill-heavy"

@@ -15,14 +15,14 @@ import aiohttp
 import uvloop
 
 from epp.config import build
-from epp.config.settings import ScrapeSettings
-from epp.datastore import Datastore
+from epp.config.resolved import ScrapeSettings
+from epp.core.datastore import Datastore
+from epp.core.router import Router
+from epp.core.types import Endpoint, Request, Usage
 from epp.plugin import Context
-from epp.router import Router
 from epp.scrape import Scraper
 from epp.scrape.client import Client
 from epp.telemetry.metrics import Telemetry
-from epp.types import Endpoint, Request, Usage
 
 
 def serve(listeners: list[socket.socket], page: bytes) -> None:

@@ -38,7 +38,7 @@ def shared():
 @pytest.fixture(scope="module", params=["grpcio", "nghttp2"])
 def transport(request):
     """What to give a `Picker` so that it runs on each transport in turn."""
-    from epp.extproc import nghttp2
+    from epp.extproc.transport import nghttp2
     from tests.support.tools import tool
 
     env = {} if nghttp2.available() else {"EPP_NGHTTP2_LIBRARY": str(tool("libnghttp2"))}

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from epp.errors import SetupError
-from epp.sim.process import Process, answers
-from epp.sim.replies import output_text
+from epp.core.errors import SetupError
+from epp.tools.testbed.process import Process, answers
+from epp.tools.testbed.replies import output_text
 from tests.support.stack import Envoy, Picker, free_port
 
 ROOT = Path(__file__).parents[1]

@@ -19,9 +19,9 @@ from pathlib import Path
 
 import httpx
 
-from epp.errors import SetupError
-from epp.sim.process import LOOPBACK, Process, free_port, listening
-from epp.sim.replies import output_text
+from epp.core.errors import SetupError
+from epp.tools.testbed.process import LOOPBACK, Process, free_port, listening
+from epp.tools.testbed.replies import output_text
 from tests.support import multiport
 from tests.support.chart import CHART
 from tests.support.multiport import MODEL, POOL, TARGET

@@ -13,9 +13,9 @@ from random import Random
 import httpx
 import openai
 
-from epp.errors import SetupError
-from epp.sim.process import LOOPBACK, answers, free_port
-from epp.sim.stack import Stack
+from epp.core.errors import SetupError
+from epp.tools.testbed.process import LOOPBACK, answers, free_port
+from epp.tools.testbed.stack import Stack
 from tests.support import tools
 from tests.support.stack import Samples
 from tests.support.wait import until

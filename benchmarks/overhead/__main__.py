@@ -18,8 +18,8 @@ import uvloop
 from benchmarks.overhead.measures import NAMES, Bench, Results
 from benchmarks.overhead.prompts import Prompts
 from benchmarks.overhead.rig import GO, NO_PICKER, Setup, build_echo
-from epp.errors import SetupError
-from epp.sim.report import Table, print_table
+from epp.core.errors import SetupError
+from epp.tools.sim.report import Table, print_table
 
 _TRANSPORTS = ("nghttp2", "grpcio")
 _US, _MS, _KIB, _MIB = 1e-6, 1e-3, 1 << 10, 1 << 20

@@ -16,9 +16,9 @@ import hpack
 from benchmarks.overhead import backend
 from benchmarks.overhead.prompts import Prompts
 from epp._proto import ext_proc_pb2 as pb
-from epp.errors import SetupError
+from epp.core.errors import SetupError
 from epp.extproc.exchange import PROCESS
-from epp.sim.process import LOOPBACK
+from epp.tools.testbed.process import LOOPBACK
 
 _DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GOAWAY, _WINDOW = 0, 1, 3, 4, 6, 7, 8
 _HEADER = struct.Struct(">IBI")

@@ -13,7 +13,7 @@ from benchmarks.overhead.pick import Pool
 from benchmarks.overhead.prompts import Prompts
 from benchmarks.overhead.rig import GO, NO_PICKER, Contender, Setup, cpu_seconds, rig
 from benchmarks.overhead.traffic import Shape, Traffic
-from epp.errors import SetupError
+from epp.core.errors import SetupError
 
 SMALL, LARGE = 4096, 400_000
 NAMES = ("chunk", "small", "large", "idle", "mixed", "pick", "ceiling", "streams")

@@ -7,12 +7,12 @@ from random import Random
 from benchmarks.overhead.prompts import Prompts
 from epp import config
 from epp.apis.parse import read_body
-from epp.booking import Booking
-from epp.datastore import Datastore
-from epp.health import Health
+from epp.core.booking import Booking
+from epp.core.datastore import Datastore
+from epp.core.outliers import Health
+from epp.core.router import Router
+from epp.core.types import Endpoint, Metrics, Request
 from epp.plugin import Context
-from epp.router import Router
-from epp.types import Endpoint, Metrics, Request
 
 
 class Pool:

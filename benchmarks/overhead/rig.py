@@ -14,10 +14,10 @@ from typing import Any
 import httpx
 
 from benchmarks.overhead import backend
-from epp.errors import SetupError
-from epp.sim.envoy import EnvoyConfig, start_envoy
-from epp.sim.process import LOOPBACK, answers, free_port, listening
-from epp.sim.stack import Stack
+from epp.core.errors import SetupError
+from epp.tools.testbed.envoy import EnvoyConfig, start_envoy
+from epp.tools.testbed.process import LOOPBACK, answers, free_port, listening
+from epp.tools.testbed.stack import Stack
 
 GO, NO_PICKER = "Go echo", "no picker"
 _GO_PICKS = 21001

@@ -9,8 +9,8 @@ from typing import cast
 
 from benchmarks.overhead.backend import LAST_CHUNK
 from benchmarks.overhead.prompts import Prompts
-from epp.errors import SetupError
-from epp.sim.process import LOOPBACK
+from epp.core.errors import SetupError
+from epp.tools.testbed.process import LOOPBACK
 
 _REQUEST = (
     b"POST /v1/chat/completions HTTP/1.1\r\nhost: gateway\r\naccept: application/json\r\n"

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator
 
 from benchmarks.replicas import live, simulated
-from epp.errors import SetupError
-from epp.sim.report import Table, print_table
-from epp.sim.workloads import WORKLOADS
+from epp.core.errors import SetupError
+from epp.tools.sim.report import Table, print_table
+from epp.tools.sim.workloads import WORKLOADS
 
 _PARTS = ("simulated", "routing", "restart", "kills", "cost")
 

@@ -14,12 +14,12 @@ import psutil
 
 from benchmarks.replicas.rig import Rig
 from benchmarks.replicas.simulated import COLUMNS, beside
-from epp.errors import SetupError
-from epp.sim.bench.client import Client, Result, Target
-from epp.sim.bench.plan import Shot
-from epp.sim.report import Table
-from epp.sim.stats import summarize
-from epp.sim.workloads import Writer, generate, poisson, shared
+from epp.core.errors import SetupError
+from epp.tools.bench.client import Client, Result, Target
+from epp.tools.bench.plan import Shot
+from epp.tools.sim.report import Table
+from epp.tools.sim.stats import summarize
+from epp.tools.sim.workloads import Writer, generate, poisson, shared
 
 _SERVERS = 4
 _SERVER_FLAGS = ("--block-tokens=512", "--stream-interval=32")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import httpx
 
-from epp.sim.envoy import EnvoyConfig, Json, start_envoy
-from epp.sim.process import LOOPBACK, answers, free_port
-from epp.sim.stack import Service, Stack
+from epp.tools.testbed.envoy import EnvoyConfig, Json, start_envoy
+from epp.tools.testbed.process import LOOPBACK, answers, free_port
+from epp.tools.testbed.stack import Service, Stack
 from tests.support.stack import Samples
 from tests.support.valkey import Valkey
 

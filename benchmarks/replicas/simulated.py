@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from epp.sim.engine import DEFAULT_ENGINE, ENGINES
-from epp.sim.fleet import Fleet
-from epp.sim.policies import POLICIES
-from epp.sim.pool import Setup
-from epp.sim.report import Table, percent, seconds
-from epp.sim.stats import summarize
-from epp.sim.workloads import WORKLOADS, generate
+from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
+from epp.tools.sim.fleet import Fleet
+from epp.tools.sim.policies import POLICIES
+from epp.tools.sim.report import Table, percent, seconds
+from epp.tools.sim.simulation import Setup
+from epp.tools.sim.stats import summarize
+from epp.tools.sim.workloads import WORKLOADS, generate
 
 _SERVERS = 8
 _LOAD = 0.9

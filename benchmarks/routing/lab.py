@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import lru_cache
 from statistics import fmean
 
-from epp.sim import experiment
-from epp.sim.engine import DEFAULT_ENGINE, ENGINES
-from epp.sim.policies import POLICIES
-from epp.sim.pool import Setup
-from epp.sim.stats import summarize
-from epp.sim.traces import read_trace
-from epp.sim.workloads import WORKLOADS, generate
+from epp.tools.sim import experiment
+from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
+from epp.tools.sim.policies import POLICIES
+from epp.tools.sim.simulation import Setup
+from epp.tools.sim.stats import summarize
+from epp.tools.sim.traces import read_trace
+from epp.tools.sim.workloads import WORKLOADS, generate
 
 SEEDS = (101, 102, 103)
 """The policy was tuned on seeds 0 to 2. Tune on none of these."""

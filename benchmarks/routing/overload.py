@@ -5,10 +5,10 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.routing.lab import ENGINE, SEEDS, show
-from epp.sim import experiment
-from epp.sim.policies import POLICIES, find_policy
-from epp.sim.pool import Setup
-from epp.sim.stats import summarize, throughput
+from epp.tools.sim import experiment
+from epp.tools.sim.policies import POLICIES, find_policy
+from epp.tools.sim.simulation import Setup
+from epp.tools.sim.stats import summarize, throughput
 
 _CONFIG = Path(__file__).parents[2] / "config/examples/overload.yaml"
 _REQUESTS = 4000
@@ -32,7 +32,7 @@ def _measure(lab, case, rate, contender):
 
 
 def overload(lab):
-    logging.getLogger("epp.sim.pool").setLevel(logging.ERROR)
+    logging.getLogger("epp.tools.sim.simulation").setLevel(logging.ERROR)
     rows = []
     for case in filter(lab.cases.__contains__, _FULL):
         full = _FULL[case]

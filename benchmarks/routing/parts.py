@@ -6,9 +6,10 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from benchmarks.routing.lab import SEEDS, TRACED, show
-from epp.scheduling import account, speeds
-from epp.scheduling.cost import TERMS
-from epp.sim.policies import EVERY_50_MS, POLICIES, Contender
+from epp.plugins.cost import endpoint_load as account
+from epp.plugins.cost import speeds
+from epp.plugins.cost.scorer import TERMS
+from epp.tools.sim.policies import EVERY_50_MS, POLICIES, Contender
 
 _TUNING_SEEDS = (0,)
 """Whether a term stays is a choice of design, so it is not made on the seeds that judge the design."""

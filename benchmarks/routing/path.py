@@ -7,10 +7,10 @@ from time import perf_counter
 
 from benchmarks.routing.lab import show
 from epp import config
-from epp.datastore import Datastore
+from epp.core.datastore import Datastore
+from epp.core.router import Router
 from epp.plugin import Context, Endpoint, Metrics, Request, Usage
-from epp.router import Router
-from epp.sim.policies import POLICIES
+from epp.tools.sim.policies import POLICIES
 
 _CONFIGS = {
     "default": None,

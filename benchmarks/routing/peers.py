@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 
 from benchmarks.routing.lab import LOOSE, PEERS, SEEDS, show
-from epp.sim.policies import POLICIES
+from epp.tools.sim.policies import POLICIES
 
 
 def _goodputs(lab, title, seeds, slack):

@@ -21,8 +21,8 @@ import uvloop
 from benchmarks.soak.traffic import Traffic
 from benchmarks.soak.verdict import Record, Sample, judge
 from benchmarks.soak.world import Missed, World
-from epp.errors import SetupError
-from epp.sim.report import Table, print_table
+from epp.core.errors import SetupError
+from epp.tools.sim.report import Table, print_table
 
 _SPARE_CLIENTS = 1.05
 """At any moment, some clients are between two requests."""

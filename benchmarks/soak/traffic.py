@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from random import Random
 
-from epp.sim.process import LOOPBACK
+from epp.tools.testbed.process import LOOPBACK
 
 MODEL, ALIAS = "served", "alias"
 STEP_SECONDS = 1.5

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.soak.traffic import ALIAS, MODEL, Pod, Traffic
-from epp.extproc.tls import self_signed
-from epp.sim.envoy import EnvoyConfig
-from epp.sim.process import LOOPBACK, free_port
+from epp.extproc.transport.tls import self_signed
+from epp.tools.testbed.envoy import EnvoyConfig
+from epp.tools.testbed.process import LOOPBACK, free_port
 from tests.support.cluster import CRDS, PICKER_RULES, ApiServer, Namespace, load_yaml
 from tests.support.relay import Relay
 from tests.support.stack import Envoy, Picker

@@ -15,8 +15,8 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
-from epp.errors import Code, Rejected
-from epp.types import Clock, Endpoint, Lease, Metrics, Outcome, Request, Route, Scores, Usage
+from epp.core.errors import Code, Rejected
+from epp.core.types import Clock, Endpoint, Lease, Metrics, Outcome, Request, Route, Scores, Usage
 
 __all__ = [
     "Admitter",

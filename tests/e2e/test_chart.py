@@ -8,7 +8,7 @@ import psutil
 import pytest
 import redis
 
-from epp.sim.replies import output_text
+from epp.tools.testbed.replies import output_text
 from tests.support.chart import SELECTED, SERVERS, Release, foreign_crds, render, wait_for_endpoints
 from tests.support.cluster import CRDS, load_yaml, loopback_ip, path_of
 from tests.support.stack import Envoy, ModelServers, free_port

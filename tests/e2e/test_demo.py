@@ -11,8 +11,8 @@ import httpx
 import psutil
 import pytest
 
-from epp.sim.process import Process
-from epp.sim.replies import output_text
+from epp.tools.testbed.process import Process
+from epp.tools.testbed.replies import output_text
 from tests.support.stack import alive
 
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ from dataclasses import fields
 import h2.connection
 import pytest
 
-from epp.sim.envoy import MODES, EnvoyConfig
+from epp.tools.testbed.envoy import MODES, EnvoyConfig
 from tests.support.stack import Envoy, ModelServer, Picker, subset_hint
 from tests.support.wait import until
 

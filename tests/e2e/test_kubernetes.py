@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from epp.sim.process import Process, answers
-from epp.sim.replies import output_text
+from epp.tools.testbed.process import Process, answers
+from epp.tools.testbed.replies import output_text
 from tests.support import multiport
 from tests.support.cluster import METRICS_RULES, PICKER_RULES, REVIEW_RULES, loopback_ip
 from tests.support.multiport import POOL

@@ -12,7 +12,7 @@ from benchmarks.overhead.measures import Results
 from benchmarks.overhead.prompts import Prompts
 from benchmarks.overhead.rig import GO, Setup, rig
 from benchmarks.overhead.traffic import Shape, Traffic
-from epp.errors import SetupError
+from epp.core.errors import SetupError
 
 PAGE = b'vllm:num_requests_running{engine="0"} 9.0\nvllm:num_requests_waiting{engine="0"} 9.0\n'
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from epp.sim.process import Process, answers
+from epp.tools.testbed.process import Process, answers
 from tests.support.cluster import METRICS_RULES, PICKER_RULES, REVIEW_RULES
 from tests.support.stack import Envoy, ModelServer, Picker, free_port
 from tests.support.tools import tool

@@ -13,8 +13,8 @@ import httpx
 import openai
 import pytest
 
-from epp.sim.envoy import MODES
-from epp.sim.replies import output_text
+from epp.tools.testbed.envoy import MODES
+from epp.tools.testbed.replies import output_text
 from tests.support.routing import config_of
 from tests.support.stack import Envoy, ModelServers, Picker, free_port, subset_hint
 from tests.support.wait import eventually, until

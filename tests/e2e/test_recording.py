@@ -10,10 +10,10 @@ import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from epp.errors import SetupError
-from epp.sim.traces import read_trace
+from epp.core.errors import SetupError
+from epp.core.types import Request, Usage
 from epp.telemetry.recorder import TraceRecorder
-from epp.types import Request, Usage
+from epp.tools.sim.traces import read_trace
 from tests.support.routing import config_of, make_router
 from tests.support.stack import Envoy, ModelServer, Picker
 

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from benchmarks.replicas.rig import Rig
-from epp.sim.replies import output_text
+from epp.tools.testbed.replies import output_text
 from tests.support.replicas import prompt
 from tests.support.wait import until
 

@@ -13,8 +13,8 @@ import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from epp.extproc.tls import self_signed
-from epp.sim.replies import output_text
+from epp.extproc.transport.tls import self_signed
+from epp.tools.testbed.replies import output_text
 from tests.support.stack import Envoy, ModelServer, Picker
 from tests.support.wait import until
 

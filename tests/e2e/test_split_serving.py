@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from epp.sim.replies import output_text
+from epp.tools.testbed.replies import output_text
 from tests.support.model_server import ModelServer
 from tests.support.pipeline import config, plugin, profile
 from tests.support.sidecar import DecodeServer

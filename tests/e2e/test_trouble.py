@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from epp.sim.envoy import MODES
+from epp.tools.testbed.envoy import MODES
 from tests.support.routing import config_of
 from tests.support.stack import Envoy, ModelServer, ModelServers, Picker, subset_hint
 from tests.support.wait import eventually, until

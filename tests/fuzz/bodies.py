@@ -8,8 +8,8 @@ from epp.apis.parse import read_body
 from epp.apis.rename import NameRestorer, set_model
 from epp.apis.steps import finish
 from epp.apis.usage import UsageReader
-from epp.errors import Rejected
-from epp.types import Request
+from epp.core.errors import Rejected
+from epp.core.types import Request
 from tests.fuzz.target import cut, target
 
 REQUESTS = {

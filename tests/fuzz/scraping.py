@@ -7,7 +7,7 @@ import re
 import h11
 from prometheus_client.parser import text_string_to_metric_families
 
-from epp.config.settings import MetricSpec, ScrapeSettings
+from epp.config.resolved import MetricSpec, ScrapeSettings
 from epp.scrape.client import ScrapeError, _Connection
 from epp.scrape.engines import Engines
 from epp.scrape.page import find

@@ -9,9 +9,9 @@ from unittest.mock import patch
 from epp.cli.flag_table import FLAGS
 from epp.cli.flags import parse
 from epp.config import build
+from epp.core.errors import SetupError
 from epp.discovery.file import _parse
 from epp.discovery.selector import check_selector
-from epp.errors import SetupError
 from epp.plugin import Context
 from tests.fuzz.target import target
 

@@ -7,16 +7,16 @@ from google.protobuf.message import DecodeError
 
 from epp import config
 from epp._proto import ext_proc_pb2 as pb
-from epp.datastore import Datastore
+from epp.core.datastore import Datastore
+from epp.core.outliers import Health
+from epp.core.router import Router
+from epp.core.types import Endpoint
 from epp.extproc import wire
 from epp.extproc.exchange import Processor
-from epp.extproc.transport import Status
-from epp.health import Health
+from epp.extproc.transport.interface import Status
 from epp.plugin import Context
-from epp.router import Router
 from epp.telemetry.logs import RequestLog
 from epp.telemetry.metrics import Telemetry
-from epp.types import Endpoint
 from tests.fuzz.bodies import EVENTS, REQUESTS, WORDS
 from tests.fuzz.target import cut, no_errors_logged, target
 from tests.support.ext_proc import SSE, Stream, body, headers

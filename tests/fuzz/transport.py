@@ -8,11 +8,11 @@ from itertools import cycle
 import hpack
 from hyperframe import frame as h2
 
-from epp.extproc import nghttp2
-from epp.extproc.nghttp2.connection import Connection
-from epp.extproc.nghttp2.limits import Limits
-from epp.extproc.nghttp2.shared import Shared
-from epp.extproc.transport import Listen
+from epp.extproc.transport import nghttp2
+from epp.extproc.transport.interface import Listen
+from epp.extproc.transport.nghttp2.connection import Connection
+from epp.extproc.transport.nghttp2.limits import Limits
+from epp.extproc.transport.nghttp2.shared import Shared
 from tests.fuzz.target import cut, no_errors_logged, target
 from tests.support.grpc_wire import framed
 from tests.support.tools import tool

@@ -7,7 +7,7 @@ import atheris
 from tests.fuzz import load
 
 # These parse nothing, and instrumenting takes seconds.
-UNWATCHED = ["epp._proto", "epp.scheduling", "epp.sim", "epp.telemetry"]
+UNWATCHED = ["epp._proto", "epp.plugins", "epp.tools", "epp.telemetry"]
 
 with atheris.instrument_imports(include=["epp"], exclude=UNWATCHED):
     check = load(sys.argv.pop(1))

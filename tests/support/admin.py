@@ -9,15 +9,15 @@ from epp import config
 from epp.admin.decisions import detail
 from epp.admin.gateway import GatewayWatch
 from epp.admin.history import History
-from epp.admin.pool import PoolView
+from epp.admin.pool_view import PoolView
 from epp.admin.web import serve_admin
-from epp.datastore import Datastore
-from epp.health import Health
+from epp.config.options import Settings
+from epp.core.datastore import Datastore
+from epp.core.outliers import Health
+from epp.core.router import Router
+from epp.core.types import Endpoint, Metrics, Request, Usage
 from epp.plugin import Context
-from epp.router import Router
-from epp.settings import Settings
-from epp.sim.process import LOOPBACK, free_port
-from epp.types import Endpoint, Metrics, Request, Usage
+from epp.tools.testbed.process import LOOPBACK, free_port
 
 
 class Rig:

@@ -9,7 +9,7 @@ from itertools import count
 
 import aiohttp
 
-from epp.sim.process import LOOPBACK, Process, answers, free_port
+from epp.tools.testbed.process import LOOPBACK, Process, answers, free_port
 from tests.support.tools import tool
 
 _FLAGS = [

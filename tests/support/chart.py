@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 import yaml
 
-from epp.sim.envoy import find_envoy
-from epp.sim.process import LOOPBACK, Process, answers, listening
+from epp.tools.testbed.envoy import find_envoy
+from epp.tools.testbed.process import LOOPBACK, Process, answers, listening
 from tests.support.cluster import path_of
 from tests.support.stack import Picker, free_port
 from tests.support.tools import tool

@@ -13,7 +13,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from epp.sim.process import LOOPBACK, Process, free_port
+from epp.tools.testbed.process import LOOPBACK, Process, free_port
 from tests.support.tools import tool
 from tests.support.wait import until
 

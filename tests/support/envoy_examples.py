@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from epp.sim.envoy import EnvoyConfig
+from epp.tools.testbed.envoy import EnvoyConfig
 
 DIRECTORY = Path(__file__).parents[2] / "config" / "envoy"
 

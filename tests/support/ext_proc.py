@@ -1,7 +1,7 @@
 """The messages that a proxy sends, and a stream that collects the replies."""
 
 from epp._proto import ext_proc_pb2 as pb
-from epp.extproc.transport import Status
+from epp.extproc.transport.interface import Status
 
 SSE = {":status": "200", "content-type": "text/event-stream"}
 

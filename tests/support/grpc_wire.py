@@ -13,7 +13,7 @@ import h2.events
 import h2.settings
 import uvloop
 
-from epp.extproc.transport import Listen, Status
+from epp.extproc.transport.interface import Listen, Status
 
 
 def framed(message, flags=0):

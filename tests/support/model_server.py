@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from epp.sim import replies
-from epp.sim.process import LOOPBACK, free_port
-from epp.types import join_address
+from epp.core.types import join_address
+from epp.tools.testbed import replies
+from epp.tools.testbed.process import LOOPBACK, free_port
 
 
 class Running:

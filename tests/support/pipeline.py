@@ -5,9 +5,9 @@ from random import Random
 import yaml
 
 from epp.config import build
-from epp.datastore import Datastore
+from epp.core.datastore import Datastore
+from epp.core.router import Router
 from epp.plugin import Context, Endpoint, Metrics, Request
-from epp.router import Router
 
 GIE = "inference.networking.x-k8s.io/v1alpha1"
 LLM_D = "llm-d.ai/v1alpha1"

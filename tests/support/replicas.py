@@ -3,12 +3,12 @@
 from random import Random
 
 from epp import config
-from epp.datastore import Datastore
+from epp.core.datastore import Datastore
+from epp.core.router import Router
+from epp.core.types import Endpoint, Metrics, Request
 from epp.plugin import Context
 from epp.replication.mirror import Mirror
 from epp.replication.outbox import Outbox
-from epp.router import Router
-from epp.types import Endpoint, Metrics, Request
 from tests.support.routing import Recorder
 
 

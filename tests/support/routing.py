@@ -3,11 +3,11 @@
 from random import Random
 
 from epp import config
-from epp.booking import Listener
-from epp.datastore import Datastore
+from epp.core.booking import Listener
+from epp.core.datastore import Datastore
+from epp.core.router import Router
+from epp.core.types import Endpoint
 from epp.plugin import Context
-from epp.router import Router
-from epp.types import Endpoint
 
 
 class Recorder(Listener):

@@ -21,9 +21,9 @@ import psutil
 from google.protobuf import json_format, struct_pb2
 from prometheus_client.parser import text_string_to_metric_families
 
-from epp.sim.envoy import EnvoyConfig, start_envoy
-from epp.sim.process import LOOPBACK, Process, answers, free_port
-from epp.sim.stack import picker_health
+from epp.tools.testbed.envoy import EnvoyConfig, start_envoy
+from epp.tools.testbed.process import LOOPBACK, Process, answers, free_port
+from epp.tools.testbed.stack import picker_health
 from tests.support.model_server import ModelServer, ModelServers, Running
 
 __all__ = ["Envoy", "ModelServer", "ModelServers", "Picker", "Samples", "alive", "free_port", "subset_hint"]

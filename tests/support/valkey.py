@@ -5,7 +5,7 @@ from pathlib import Path
 
 import redis
 
-from epp.sim.process import LOOPBACK, Process, free_port, listening
+from epp.tools.testbed.process import LOOPBACK, Process, free_port, listening
 from tests.support.model_server import Running
 from tests.support.tools import tool
 

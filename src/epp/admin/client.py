@@ -3,7 +3,7 @@
 import httpx
 
 from epp.admin.decisions import FORMAT_VERSION, Json
-from epp.errors import SetupError
+from epp.core.errors import SetupError
 
 USUAL_PORT = 9004
 """The one that the chart opens."""

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from epp.admin.history import Entry, Run
-from epp.types import Endpoint
+from epp.core.types import Endpoint
 
 Json = dict[str, Any]
 

@@ -5,10 +5,10 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
-from epp.booking import Booking, Listener
-from epp.datastore import Datastore
-from epp.errors import Rejected
-from epp.types import Clock, Decision, Endpoint, Request
+from epp.core.booking import Booking, Listener
+from epp.core.datastore import Datastore
+from epp.core.errors import Rejected
+from epp.core.types import Clock, Decision, Endpoint, Request
 
 _LULL = 30.0
 """Once the whole pool has been idle for this long, earlier work is forgotten."""

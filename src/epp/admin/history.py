@@ -9,10 +9,10 @@ from itertools import chain
 
 from msgspec import Struct
 
-from epp.booking import Booking, Listener
-from epp.datastore import Datastore
-from epp.errors import Rejected
-from epp.types import Clock, Decision, Endpoint, ProfileRun, Request, Scores
+from epp.core.booking import Booking, Listener
+from epp.core.datastore import Datastore
+from epp.core.errors import Rejected
+from epp.core.types import Clock, Decision, Endpoint, ProfileRun, Request, Scores
 
 _NAME = 128
 _MESSAGE = 300

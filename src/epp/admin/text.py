@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from epp.admin import decisions
 from epp.admin.decisions import VISIBLE, Json
 from epp.admin.history import pack
-from epp.types import Decision
+from epp.core.types import Decision
 
 _LABEL, _CELL = 36, 10
 _BAR = 24

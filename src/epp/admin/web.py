@@ -13,8 +13,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from epp.admin.decisions import FORMAT_VERSION, Json, detail, summary
-from epp.admin.pool import PoolView
-from epp.errors import SetupError
+from epp.admin.pool_view import PoolView
+from epp.core.errors import SetupError
 
 _LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 _HEADERS = {

@@ -12,8 +12,8 @@ import msgspec
 from epp.apis.large import MAX_DEPTH, Malformed, TooIntricate, load_large
 from epp.apis.prompts import PROMPT_FIELDS, READERS, Body
 from epp.apis.steps import SMALL_BODY, Steps, finish
-from epp.errors import Code, Rejected
-from epp.types import Request
+from epp.core.errors import Code, Rejected
+from epp.core.types import Request
 
 # The first suffix that matches wins.
 _APIS = (

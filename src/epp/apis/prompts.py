@@ -14,7 +14,7 @@ import xxhash
 
 from epp.apis.large import LongText
 from epp.apis.steps import SMALL_BODY, Steps, joined
-from epp.types import Request
+from epp.core.types import Request
 
 Body = dict[str, Any]
 Reader = Callable[[Request, Body], Steps[None]]

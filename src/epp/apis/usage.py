@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from epp.types import Usage
+from epp.core.types import Usage
 
 _MAX_BYTES = 8192
 

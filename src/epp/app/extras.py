@@ -4,11 +4,11 @@ import asyncio
 import logging
 from contextlib import AsyncExitStack
 
-from epp.booking import Listener
-from epp.settings import Settings
+from epp.config.options import Settings
+from epp.core.booking import Listener
+from epp.core.types import Clock
 from epp.telemetry.metrics import Telemetry
 from epp.telemetry.recorder import TraceRecorder
-from epp.types import Clock
 
 log = logging.getLogger(__name__)
 

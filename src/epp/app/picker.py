@@ -10,19 +10,19 @@ from typing import Any
 from uuid import uuid4
 
 from epp import __version__
-from epp.admin.pool import PoolView
+from epp.admin.pool_view import PoolView
 from epp.admin.web import serve_admin
-from epp.app.parts import Parts
 from epp.app.ports import Port, choose_tls, choose_transport
 from epp.app.sources import Source, choose_source, open_cluster
-from epp.booking import Listener
+from epp.app.wiring import Parts
+from epp.config.options import Settings
+from epp.core.booking import Listener
 from epp.discovery.kube import Cluster, review_access
 from epp.discovery.leader import Election, lease_name
 from epp.extproc.exchange import PROCESS
-from epp.extproc.health import health_methods
-from epp.extproc.tls import CertificateFiles, https_context
-from epp.extproc.transport import Listen, Methods
-from epp.settings import Settings
+from epp.extproc.grpc_health import health_methods
+from epp.extproc.transport.interface import Listen, Methods
+from epp.extproc.transport.tls import CertificateFiles, https_context
 from epp.telemetry.server import serve_metrics
 
 log = logging.getLogger(__name__)

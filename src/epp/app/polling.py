@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Mapping
 from random import Random
 
-from epp.booking import Booking, Listener
-from epp.config.settings import Resolved
-from epp.datastore import Datastore
+from epp.config.resolved import Resolved
+from epp.core.booking import Booking, Listener
+from epp.core.datastore import Datastore
+from epp.core.types import Clock, Endpoint
 from epp.scrape import Scraper
 from epp.scrape.models import API_KEY_VARIABLE, ModelLister
-from epp.types import Clock, Endpoint
 
 
 class Polling(Listener):

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from epp.errors import SetupError
-from epp.extproc import nghttp2
-from epp.extproc.tls import CertificateFiles, self_signed
-from epp.extproc.transport import Listen, Server, Tls
-from epp.settings import Settings
-from epp.types import join_address
+from epp.config.options import Settings
+from epp.core.errors import SetupError
+from epp.core.types import join_address
+from epp.extproc.transport import nghttp2
+from epp.extproc.transport.interface import Listen, Server, Tls
+from epp.extproc.transport.tls import CertificateFiles, self_signed
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def choose_transport(name: str) -> tuple[str, Start]:
         )
     if name == "auto":
         log.warning("libnghttp2 cannot be loaded, so the slower grpcio transport is used")
-    from epp.extproc import grpcio
+    from epp.extproc.transport import grpcio
 
     return "grpcio", grpcio.start
 

@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Callable
 
 from epp import config
-from epp.config.settings import Resolved
-from epp.errors import SetupError
+from epp.config.options import Settings
+from epp.config.resolved import Resolved
+from epp.core.errors import SetupError
 from epp.plugin import Context
-from epp.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -5,15 +5,15 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from epp.config.settings import FileDiscovery
-from epp.datastore import Datastore
+from epp.config.options import Settings
+from epp.config.resolved import FileDiscovery
+from epp.core.datastore import Datastore
+from epp.core.errors import SetupError
 from epp.discovery.file import FileSource
+from epp.discovery.inference_pool import PoolDiscovery, SelectorDiscovery
 from epp.discovery.informer import KindStatus
 from epp.discovery.kube import Cluster, cluster_configured, connect
-from epp.discovery.pool import PoolDiscovery, SelectorDiscovery
 from epp.discovery.static import parse_endpoints
-from epp.errors import SetupError
-from epp.settings import Settings
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import difflib
 import sys
 from importlib import import_module
 
-from epp.errors import SetupError
+from epp.core.errors import SetupError
 
 COMMANDS = {
     "demo": "run the picker, Envoy and simulated model servers on loopback",

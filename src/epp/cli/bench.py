@@ -17,19 +17,19 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from epp.cli.sim_server import list_of, positive
-from epp.errors import SetupError
-from epp.sim import report
-from epp.sim.bench import display
-from epp.sim.bench.client import Target
-from epp.sim.bench.local import ROUTERS, Starter, find_router
-from epp.sim.bench.plan import PROFILES, Plan, Source, Stage, make_plan, ramp, request_count
-from epp.sim.bench.results import Json, document
-from epp.sim.bench.run import Run, allow_many_connections, play, prepare
-from epp.sim.engine import DEFAULT_ENGINE, ENGINES
-from epp.sim.stack import Stack
-from epp.sim.traces import read_trace
-from epp.sim.workloads import WORKLOADS, generate
-from epp.units import parse_duration
+from epp.core.errors import SetupError
+from epp.core.units import parse_duration
+from epp.tools.bench import display
+from epp.tools.bench.client import Target
+from epp.tools.bench.local import ROUTERS, Starter, find_router
+from epp.tools.bench.plan import PROFILES, Plan, Source, Stage, make_plan, ramp, request_count
+from epp.tools.bench.results import Json, document
+from epp.tools.bench.run import Run, allow_many_connections, play, prepare
+from epp.tools.sim import report
+from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
+from epp.tools.sim.traces import read_trace
+from epp.tools.sim.workloads import WORKLOADS, generate
+from epp.tools.testbed.stack import Stack
 
 _MAX_REQUESTS = 1_000_000
 _LOCAL_ONLY = {

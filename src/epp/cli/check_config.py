@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from random import Random
 
 from epp.config import build, read_file
+from epp.config.resolved import Resolved
 from epp.config.schema import json_schema
-from epp.config.settings import Resolved
+from epp.core.scheduler import Named
 from epp.plugin import Context
-from epp.scheduling.scheduler import Named
 
 
 def main(argv: list[str]) -> int:

@@ -13,12 +13,12 @@ import uvloop
 from rich.console import Console
 
 from epp.cli import flags
-from epp.errors import SetupError
-from epp.settings import Settings
-from epp.sim.engine import DEFAULT_ENGINE, ENGINES
-from epp.sim.envoy import EnvoyConfig, start_envoy
-from epp.sim.process import LOOPBACK, Process, answers, free_port
-from epp.sim.stack import picker_flags, picker_health
+from epp.config.options import Settings
+from epp.core.errors import SetupError
+from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
+from epp.tools.testbed.envoy import EnvoyConfig, start_envoy
+from epp.tools.testbed.process import LOOPBACK, Process, answers, free_port
+from epp.tools.testbed.stack import picker_flags, picker_health
 
 _NAMES = ("sim-a", "sim-b", "sim-c")
 _INTRODUCTION = """\
@@ -76,8 +76,8 @@ async def _run(
     """Returns False if a signal ended it."""
     # These take a second to import, which passes while Envoy starts and the introduction is read.
     from epp.app import serve
-    from epp.sim.demo import MODEL, Recorder, Tour
-    from epp.sim.server import ServerSpec, serving
+    from epp.tools.testbed.demo import MODEL, Recorder, Tour
+    from epp.tools.testbed.server import ServerSpec, serving
 
     stopping, recorder = asyncio.Event(), Recorder()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

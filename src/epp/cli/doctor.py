@@ -16,12 +16,12 @@ from epp.admin.text import show
 from epp.cli import flags
 from epp.cli.flag_table import FLAGS
 from epp.cli.goflags import scan
+from epp.config.options import Settings
+from epp.core.errors import SetupError
+from epp.core.units import parse_duration
 from epp.discovery.kube import Json
-from epp.doctor import Patient, examine
-from epp.doctor.findings import Finding, Level, counted
-from epp.errors import SetupError
-from epp.settings import Settings
-from epp.units import parse_duration
+from epp.tools.doctor import Patient, examine
+from epp.tools.doctor.findings import Finding, Level, counted
 
 FORMAT_VERSION = 1
 _SOURCES = {"pool-name", "endpoint-selector", "endpoints"}

@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 from epp.admin.client import USUAL_PORT, ask
 from epp.admin.text import explain, show
+from epp.core.errors import SetupError
 from epp.discovery.static import parse_port
-from epp.errors import SetupError
 
 
 def main(argv: list[str]) -> int:

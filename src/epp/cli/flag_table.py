@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from epp.cli.goflags import Flag, boolean
-from epp.config.settings import parse_metric_spec
-from epp.units import parse_duration, parse_quantity
+from epp.config.resolved import parse_metric_spec
+from epp.core.units import parse_duration, parse_quantity
 
 
 def _integer(text: str) -> int:
@@ -80,7 +80,7 @@ def _tls_version(text: str) -> str:
 
 
 def _ciphers(text: str) -> str:
-    from epp.extproc.tls import openssl_ciphers
+    from epp.extproc.transport.tls import openssl_ciphers
 
     return openssl_ciphers(_items(text))
 

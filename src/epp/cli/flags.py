@@ -6,9 +6,9 @@ from typing import Any
 from epp.cli import COMMANDS
 from epp.cli.flag_table import FLAGS, GROUPS
 from epp.cli.goflags import scan
-from epp.config.settings import ScrapeSettings
-from epp.errors import SetupError
-from epp.settings import Settings
+from epp.config.options import Settings
+from epp.config.resolved import ScrapeSettings
+from epp.core.errors import SetupError
 
 _SCRAPE_FIELDS = {
     "refresh-metrics-interval": "interval",

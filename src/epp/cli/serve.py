@@ -11,7 +11,7 @@ import uvloop
 
 from epp import __version__
 from epp.cli import flags
-from epp.settings import Settings
+from epp.config.options import Settings
 
 
 def main(argv: list[str]) -> int:

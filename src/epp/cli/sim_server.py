@@ -12,10 +12,10 @@ from typing import TypeVar
 
 import uvloop
 
-from epp.errors import SetupError
-from epp.sim.engine import DEFAULT_ENGINE, ENGINES
-from epp.sim.server import ServerSpec, serving
-from epp.types import join_address
+from epp.core.errors import SetupError
+from epp.core.types import join_address
+from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
+from epp.tools.testbed.server import ServerSpec, serving
 
 T = TypeVar("T", int, float)
 

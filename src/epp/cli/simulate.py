@@ -11,17 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar, get_args
 
-from epp.errors import SetupError
-from epp.sim import report
-from epp.sim.comparison import Comparison
-from epp.sim.engine import DEFAULT_ENGINE, ENGINES
-from epp.sim.engine_file import find_engine
-from epp.sim.experiment import TARGET
-from epp.sim.policies import POLICIES, find_policy
-from epp.sim.pool import Responses, Setup
-from epp.sim.traces import read_trace
-from epp.sim.workloads import WORKLOADS, Job, Workload, generate
-from epp.units import parse_duration
+from epp.core.errors import SetupError
+from epp.core.units import parse_duration
+from epp.tools.sim import report
+from epp.tools.sim.comparison import Comparison
+from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
+from epp.tools.sim.engine_file import find_engine
+from epp.tools.sim.experiment import TARGET
+from epp.tools.sim.policies import POLICIES, find_policy
+from epp.tools.sim.simulation import Responses, Setup
+from epp.tools.sim.traces import read_trace
+from epp.tools.sim.workloads import WORKLOADS, Job, Workload, generate
 
 N = TypeVar("N", int, float)
 

@@ -11,11 +11,11 @@ from epp.config.document import LLM_D_API, Document
 from epp.config.source import Place, Source, suggest
 from epp.config.validate import spellings
 from epp.plugin import Params
-from epp.scheduling.affinity import GiePrefixAffinityFilter
-from epp.scheduling.detectors import UtilizationParams
-from epp.scheduling.legacy import LoraAffinityParams, LowQueueParams
-from epp.scheduling.params import LOAD_PRODUCER, PREFIX_PRODUCER
-from epp.scheduling.producers import GieLoadProducer, GiePrefixParams, GiePrefixProducer
+from epp.plugins.flow.detectors import UtilizationParams
+from epp.plugins.legacy import LoraAffinityParams, LowQueueParams
+from epp.plugins.params import LOAD_PRODUCER, PREFIX_PRODUCER
+from epp.plugins.prefix.producers import GieLoadProducer, GiePrefixParams, GiePrefixProducer
+from epp.plugins.prefix.scorers import GiePrefixAffinityFilter
 
 DETECTOR = "utilization-detector"
 

@@ -8,12 +8,12 @@ from epp.config.dialects import Dialect
 from epp.config.document import Band, FlowControl, Quantity
 from epp.config.plugins import Plugins
 from epp.config.source import Place, Source
-from epp.errors import Code
-from epp.flow.queues import BandSpec, Fairness, FlowSpec, Limits, Ordering, UsageLimit
-from epp.flow.saturation import BookedUtilization
+from epp.core.errors import Code
+from epp.core.flow_queues import BandSpec, Fairness, FlowSpec, Limits, Ordering, UsageLimit
+from epp.core.units import parse_duration, parse_quantity
 from epp.plugin import Context, SaturationDetector
-from epp.scheduling.detectors import UtilizationDetector
-from epp.units import parse_duration, parse_quantity
+from epp.plugins.flow.detectors import UtilizationDetector
+from epp.plugins.flow.saturation import BookedUtilization
 
 N = TypeVar("N", int, float)
 

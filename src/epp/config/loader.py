@@ -5,19 +5,19 @@ from dataclasses import replace
 from importlib.resources import files
 from types import MappingProxyType
 
-from epp.config import dialects, gaps, parts
+from epp.config import data_layer, dialects, gaps
 from epp.config.document import GIE_API, LLM_D_API, Document
 from epp.config.flow import POLICY_KINDS, build_flow
+from epp.config.pacing import Pacing
 from epp.config.plugins import Plugins
 from epp.config.profiles import DEFAULT_PROFILE, build_scheduler
-from epp.config.settings import Resolved, ScrapeSettings
+from epp.config.resolved import Resolved, ScrapeSettings
 from epp.config.source import Place, Source
 from epp.config.validate import validate
-from epp.errors import SetupError
-from epp.pacing import Pacing
+from epp.core.errors import SetupError
+from epp.core.router import Policy
+from epp.core.scheduler import Named
 from epp.plugin import Admitter, Context, Filter, Observer, Picker, ProfileHandler, SaturationDetector, Scorer
-from epp.router import Policy
-from epp.scheduling.scheduler import Named
 
 _DEFAULT_SCRAPE = ScrapeSettings()
 
@@ -57,10 +57,10 @@ def build(
     flow = None
     if "flowControl" in gates:
         flow = build_flow(document.flow_control, dialect, detector, plugins, trial, report)
-    apis = parts.parsed_apis(document, plugins, report)
-    scrape = parts.scrape_settings(document, plugins, report, scrape)
-    models = parts.model_list_settings(document, plugins, report, scrape)
-    discovery = parts.file_discovery(document, plugins)
+    apis = data_layer.parsed_apis(document, plugins, report)
+    scrape = data_layer.scrape_settings(document, plugins, report, scrape)
+    models = data_layer.model_list_settings(document, plugins, report, scrape)
+    discovery = data_layer.file_discovery(document, plugins)
     _check_unused(plugins, report)
     report.stop_if_wrong()
     assert scheduler is not None
@@ -144,7 +144,7 @@ def _check_fields(document: Document, gates: set[str], source: Source) -> None:
 def _check_unused(plugins: Plugins, source: Source) -> None:
     for name, plugin in plugins.items():
         place = plugins.declared[name].place
-        if isinstance(plugin, parts.Part):
+        if isinstance(plugin, data_layer.Part):
             reason = plugin.idle
         elif isinstance(plugin, SaturationDetector):
             reason = "neither saturationDetector nor a profile names it"

@@ -11,23 +11,22 @@ from functools import cache
 from importlib import import_module
 from typing import Any, get_type_hints
 
-import epp.scheduling
+import epp.plugins
 from epp import plugin
 from epp.config import gaps
 from epp.config.dialects import GIE_CLASSES, Declaration, Dialect
-from epp.config.settings import PluginInfo
+from epp.config.resolved import PluginInfo
 from epp.config.source import Place, Source, suggest
 from epp.config.validate import spellings, validate
-from epp.errors import SetupError
+from epp.core.errors import SetupError
 from epp.plugin import Context, Params
-from epp.scheduling.params import LOAD_PRODUCER, PREFIX_PRODUCER
+from epp.plugins.params import LOAD_PRODUCER, PREFIX_PRODUCER
 
 
 @cache
 def built_in() -> Mapping[str, type]:
-    import_module("epp.config.parts")
-    import_module("epp.flow.policies")
-    for module in pkgutil.walk_packages(epp.scheduling.__path__, "epp.scheduling."):
+    import_module("epp.config.data_layer")
+    for module in pkgutil.walk_packages(epp.plugins.__path__, "epp.plugins."):
         import_module(module.name)
     return {name: cls for name, cls in plugin._registry.items() if cls.__module__.startswith("epp.")}
 

@@ -7,9 +7,9 @@ from typing import Any
 from epp.config.document import Document, Member, ProfileEntry
 from epp.config.plugins import Plugins
 from epp.config.source import Place, Source
+from epp.core.scheduler import Named, Profile, Scheduler
 from epp.plugin import Filter, Picker, ProfileHandler, SaturationDetector, Scorer
-from epp.scheduling.handlers import Followed, Follower
-from epp.scheduling.scheduler import Named, Profile, Scheduler
+from epp.plugins.handlers import Followed, Follower
 
 DEFAULT_PROFILE = "default"
 

@@ -10,7 +10,7 @@ from epp.config.dialects import GIE_CLASSES
 from epp.config.document import Document
 from epp.config.plugins import built_in, constructor
 from epp.plugin import Params
-from epp.scheduling.producers import GiePrefixProducer
+from epp.plugins.prefix.producers import GiePrefixProducer
 
 
 class _Untitled(GenerateJsonSchema):

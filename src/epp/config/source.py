@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from epp.errors import SetupError
+from epp.core.errors import SetupError
 
 Place = tuple[str | int, ...]
 """The keys and indexes that lead to a value."""

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import yaml
 
-from epp.config.settings import FileDiscovery
-from epp.datastore import Datastore
+from epp.config.resolved import FileDiscovery
+from epp.core.datastore import Datastore
+from epp.core.errors import SetupError
+from epp.core.types import Endpoint
 from epp.discovery.static import endpoints_at, parse_port
-from epp.errors import SetupError
-from epp.types import Endpoint
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from epp import __version__
-from epp.errors import SetupError
+from epp.core.errors import SetupError
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from epp.core.errors import SetupError
 from epp.discovery.kube import ApiError, Cluster, Json
-from epp.errors import SetupError
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct, convert
 
+from epp.core.model_rules import Rule
+from epp.core.types import Endpoint
 from epp.discovery.informer import Kind
 from epp.discovery.kube import Json
 from epp.discovery.selector import check_selector
-from epp.models import Rule
-from epp.types import Endpoint
 
 V1 = "inference.networking.k8s.io"
 ALPHA = "inference.networking.x-k8s.io"

@@ -5,8 +5,8 @@ import re
 import socket
 from collections.abc import Mapping
 
-from epp.errors import SetupError
-from epp.types import Endpoint, join_address
+from epp.core.errors import SetupError
+from epp.core.types import Endpoint, join_address
 
 _ADDRESS = re.compile(r"(?:\[([^\]]*:[^\]]*)\]|([^:/\[\]]+)):([^:/]*)")
 _NAMED = re.compile(r"[\w.-]+=", re.ASCII)

@@ -16,16 +16,16 @@ from epp._proto import ext_proc_pb2 as pb
 from epp.apis.parse import reading
 from epp.apis.rename import setting_model
 from epp.apis.steps import SMALL_BODY, Steps, finish, joined
-from epp.booking import Booking
-from epp.errors import Code, Rejected
+from epp.core.booking import Booking
+from epp.core.errors import Code, Rejected
+from epp.core.flow_queues import Ticket
+from epp.core.router import Router
+from epp.core.types import Request
 from epp.extproc import headers, replies, wire
 from epp.extproc.backlog import Backlog
 from epp.extproc.listing import asks_for_models
 from epp.extproc.response import PIECE_BYTES, Response
-from epp.extproc.transport import Sink, Status
-from epp.flow.queues import Ticket
-from epp.router import Router
-from epp.types import Request
+from epp.extproc.transport.interface import Sink, Status
 
 log = logging.getLogger(__name__)
 

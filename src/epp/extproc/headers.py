@@ -5,7 +5,7 @@ from uuid import uuid4
 from google.protobuf.struct_pb2 import Value
 
 from epp._proto import ext_proc_pb2 as pb
-from epp.types import Request, canonical_address
+from epp.core.types import Request, canonical_address
 
 DESTINATION = "x-gateway-destination-endpoint"
 

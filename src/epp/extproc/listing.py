@@ -5,11 +5,11 @@ The request still goes to one model server, so that server decides whether the c
 
 import json
 
-from epp.booking import Booking
-from epp.catalog import entries_of, model_list
-from epp.datastore import Datastore
+from epp.core.booking import Booking
+from epp.core.datastore import Datastore
+from epp.core.served_models import entries_of, model_list
+from epp.core.types import Request
 from epp.extproc import replies
-from epp.types import Request
 
 _MAX_BYTES = 1 << 20
 

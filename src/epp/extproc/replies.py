@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from epp._proto import ext_proc_pb2 as pb
-from epp.errors import Rejected
+from epp.core.errors import Rejected
 
 Phase = Literal["request_headers", "request_body", "response_headers", "response_body"]
 

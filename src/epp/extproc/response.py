@@ -5,11 +5,11 @@ import re
 from epp._proto import ext_proc_pb2 as pb
 from epp.apis.rename import NameRestorer
 from epp.apis.usage import UsageReader
-from epp.booking import Booking
+from epp.core.booking import Booking
+from epp.core.router import Router
 from epp.extproc import replies, wire
 from epp.extproc.listing import ModelListing, asks_for_models
-from epp.extproc.transport import Sink
-from epp.router import Router
+from epp.extproc.transport.interface import Sink
 
 _MARK = {"x-went-into-resp-headers": "true"}
 _PLAIN_HEADERS = replies.proceed("response_headers", _MARK)

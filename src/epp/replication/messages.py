@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from epp.types import Endpoint
+from epp.core.types import Endpoint
 
 VERSION = 1
 MAX_BYTES = 4 << 20

@@ -11,7 +11,10 @@ from dataclasses import dataclass, field
 
 from msgspec import Raw
 
-from epp.booking import Booking
+from epp.core.booking import Booking
+from epp.core.router import Router
+from epp.core.types import Decision, Endpoint, Route, Usage
+from epp.plugins.sessions import Affinity
 from epp.replication.messages import (
     BadMessage,
     Batch,
@@ -30,9 +33,6 @@ from epp.replication.messages import (
     decode_event,
 )
 from epp.replication.notes import rebuild
-from epp.router import Router
-from epp.scheduling.sessions import Affinity
-from epp.types import Decision, Endpoint, Route, Usage
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from epp.core.types import Endpoint, Request
 from epp.plugin import Observer
+from epp.plugins.cost.cache_model import Chain
+from epp.plugins.cost.model import Books, Reading
+from epp.plugins.prefix.producers import Match, PrefixProducer
 from epp.replication.messages import (
     MAX_BLOCKS,
     MAX_COUNT,
@@ -14,10 +18,6 @@ from epp.replication.messages import (
     Keys,
     place_of,
 )
-from epp.scheduling.books import Books, Reading
-from epp.scheduling.picture import Chain
-from epp.scheduling.producers import Match, PrefixProducer
-from epp.types import Endpoint, Request
 
 
 def describe(serial: int, request: Request, stages: Mapping[str, Endpoint]) -> Booked:

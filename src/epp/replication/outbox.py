@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from msgspec import Raw
 from msgspec.structs import replace
 
-from epp.booking import Booking, Listener
+from epp.core.booking import Booking, Listener
+from epp.core.types import Clock, Endpoint, Lease, Outcome
+from epp.plugins.sessions import Affinity
 from epp.replication.messages import (
     MAX_BYTES,
     VERSION,
@@ -26,8 +28,6 @@ from epp.replication.messages import (
     place_of,
 )
 from epp.replication.notes import describe, plausible
-from epp.scheduling.sessions import Affinity
-from epp.types import Clock, Endpoint, Lease, Outcome
 
 PACE = 0.01
 """The least time between two writes, and between two reads. It bounds what they cost, however busy we are."""

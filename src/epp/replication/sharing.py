@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from epp.config.options import Settings
+from epp.core.router import Router
 from epp.replication.mirror import Mirror
 from epp.replication.outbox import PACE, Outbox, delayed
 from epp.replication.valkey import MAX_ENTRIES, EntryId, Location, Store, StoreError, StoreFull
-from epp.router import Router
-from epp.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from typing import cast
 from urllib.parse import quote
 
 from epp import __version__
-from epp.config.settings import ScrapeSettings
-from epp.errors import SetupError
-from epp.types import join_address
+from epp.config.resolved import ScrapeSettings
+from epp.core.errors import SetupError
+from epp.core.types import join_address
 
 MAX_PAGE = 8 * 1024 * 1024
 _MAX_HEAD = 32 * 1024

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from epp.config.settings import EngineSpec, MetricSpec, ScrapeSettings
+from epp.config.resolved import EngineSpec, MetricSpec, ScrapeSettings
+from epp.core.types import Metrics
 from epp.scrape.page import Sample, find, find_largest
-from epp.types import Metrics
 
 _ENGINE_LABELS = ("llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type")
 _SHARD_LABELS = frozenset({"tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank"})

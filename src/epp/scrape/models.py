@@ -5,12 +5,12 @@ import json
 import logging
 from random import Random
 
-from epp.catalog import entries_of
-from epp.config.settings import ScrapeSettings
-from epp.datastore import Datastore
-from epp.errors import SetupError
+from epp.config.resolved import ScrapeSettings
+from epp.core.datastore import Datastore
+from epp.core.errors import SetupError
+from epp.core.served_models import entries_of
+from epp.core.types import Endpoint
 from epp.scrape.client import Client, ScrapeError, tls_context
-from epp.types import Endpoint
 
 log = logging.getLogger(__name__)
 

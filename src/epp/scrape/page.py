@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from epp.config.settings import MetricSpec
+from epp.config.resolved import MetricSpec
 
 _MAX_LINE = 16 * 1024
 _MAX_SERIES = 4096

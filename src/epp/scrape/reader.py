@@ -3,8 +3,8 @@
 import math
 from copy import copy
 
+from epp.core.types import Metrics
 from epp.scrape.engines import Engine
-from epp.types import Metrics
 
 _SURVEY_EVERY = 10.0
 _DRIFT = 128

@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass, field
 from random import Random
 
-from epp.config.settings import ScrapeSettings
-from epp.datastore import Datastore
-from epp.pacing import Pacing, is_busy
+from epp.config.pacing import Pacing, is_busy
+from epp.config.resolved import ScrapeSettings
+from epp.core.datastore import Datastore
+from epp.core.types import Clock, Endpoint, Metrics
 from epp.scrape.client import Client, ScrapeError, tls_context
 from epp.scrape.engines import Engines, count_figures
 from epp.scrape.reader import Reader
-from epp.types import Clock, Endpoint, Metrics
 
 log = logging.getLogger(__name__)
 

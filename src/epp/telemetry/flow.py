@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
-from epp.flow.control import Exit, FlowControl, Meter
-from epp.flow.queues import Limits
-from epp.telemetry import catalog
+from epp.core.flow_control import Exit, FlowControl, Meter
+from epp.core.flow_queues import Limits
+from epp.core.types import Request
+from epp.telemetry import series
 from epp.telemetry.exposition import Family, Histogram, Reading
 from epp.telemetry.rows import Row, Rows
-from epp.types import Request
 
 _WAIT = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
 _FLOW = "fairness_id priority"
@@ -59,8 +59,8 @@ class FlowMetrics(Meter):
         self._rows = rows
         self._pool = {"inference_pool": pool}
         self._waits: dict[tuple[Row, str], Histogram] = defaultdict(partial(Histogram, _WAIT))
-        self._entries: dict[tuple[Row, str], Histogram] = defaultdict(partial(Histogram, catalog.FAST))
-        self._cycles = Histogram(catalog.FAST)
+        self._entries: dict[tuple[Row, str], Histogram] = defaultdict(partial(Histogram, series.FAST))
+        self._cycles = Histogram(series.FAST)
 
     def entered(self, request: Request, outcome: Exit | None, seconds: float) -> None:
         queued = outcome in (None, Exit.DISPATCHED)

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
-from epp.booking import Booking, Listener
-from epp.errors import Rejected, SetupError
-from epp.types import Clock, Decision, Outcome, ProfileRun, Request, Scores
+from epp.core.booking import Booking, Listener
+from epp.core.errors import Rejected, SetupError
+from epp.core.types import Clock, Decision, Outcome, ProfileRun, Request, Scores
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Records each request once, and reads the pool when Prometheus asks. `catalog` gives the names."""
+"""Records each request once, and reads the pool when Prometheus asks. `series` gives the names."""
 
 import logging
 import math
@@ -9,13 +9,13 @@ from functools import partial
 from prometheus_client import CollectorRegistry, PlatformCollector, ProcessCollector, generate_latest
 
 from epp import __version__
-from epp.booking import Booking, Listener
-from epp.datastore import Datastore
-from epp.errors import Code, Rejected
-from epp.prefix import HasPrefixIndex, PrefixHit, PrefixSize
-from epp.telemetry import catalog, rows
+from epp.core.booking import Booking, Listener
+from epp.core.datastore import Datastore
+from epp.core.errors import Code, Rejected
+from epp.core.types import BYTES_PER_TOKEN, Clock, Decision, Endpoint, Outcome, Request, Scores
+from epp.plugins.prefix.index import HasPrefixIndex, PrefixHit, PrefixSize
+from epp.telemetry import rows, series
 from epp.telemetry.exposition import Family, Histogram, Reading
-from epp.types import BYTES_PER_TOKEN, Clock, Decision, Endpoint, Outcome, Request, Scores
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,10 @@ class Telemetry(Listener):
         self._store = store
         self._clock = clock
         self._staleness = staleness
-        self._families = catalog.families(schemes)
+        self._families = series.families(schemes)
         self._rows = rows.Rows(store, by_flow="llm-d" in schemes)
-        self._scheduling = Histogram(catalog.FAST)
-        self._plugins: dict[tuple[str, str, str], Histogram] = defaultdict(partial(Histogram, catalog.FAST))
+        self._scheduling = Histogram(series.FAST)
+        self._plugins: dict[tuple[str, str, str], Histogram] = defaultdict(partial(Histogram, series.FAST))
         self._faults: Counter[tuple[str, str, str]] = Counter()
         self._picks: dict[Endpoint, Counter[str]] = defaultdict(Counter)
         self._failures: Counter[str] = Counter()
@@ -184,7 +184,7 @@ class Telemetry(Listener):
 
     def _record_hit(self, hit: PrefixHit) -> None:
         if hit.plugin_name not in self._hits:
-            self._hits[hit.plugin_name] = _owner(hit), Histogram(catalog.RATIO), Histogram(catalog.HIT_BYTES)
+            self._hits[hit.plugin_name] = _owner(hit), Histogram(series.RATIO), Histogram(series.HIT_BYTES)
         _, ratios, sizes = self._hits[hit.plugin_name]
         ratios.observe(hit.ratio)
         sizes.observe(hit.hit_bytes)

@@ -11,9 +11,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import BinaryIO
 
-from epp.booking import Booking, Listener
-from epp.errors import Rejected, SetupError
-from epp.types import BYTES_PER_TOKEN, Clock, Decision, Outcome, Request, Usage
+from epp.core.booking import Booking, Listener
+from epp.core.errors import Rejected, SetupError
+from epp.core.types import BYTES_PER_TOKEN, Clock, Decision, Outcome, Request, Usage
 
 log = logging.getLogger(__name__)
 

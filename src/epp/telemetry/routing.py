@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from epp.catalog import targets_served
-from epp.health import State
-from epp.router import Router
+from epp.core.outliers import State
+from epp.core.router import Router
+from epp.core.served_models import targets_served
 from epp.telemetry.exposition import Family, Reading
 from epp.telemetry.flow import FlowMetrics
 from epp.telemetry.metrics import Telemetry

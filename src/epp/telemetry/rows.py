@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from epp.datastore import Datastore
-from epp.telemetry import catalog
+from epp.core.datastore import Datastore
+from epp.core.types import Request
+from epp.telemetry import series
 from epp.telemetry.exposition import Histogram, Reading
-from epp.types import Request
 
 OTHER = "other"
 MAX_ROWS = 1000
@@ -14,16 +14,16 @@ _MAX_LENGTH = 256
 _DEFAULT_FLOW = Request().fairness_id
 
 _HISTOGRAMS = {
-    "duration": catalog.DURATION,
-    "request_bytes": catalog.REQUEST_BYTES,
-    "response_bytes": catalog.RESPONSE_BYTES,
-    "input_tokens": catalog.INPUT_TOKENS,
-    "output_tokens": catalog.OUTPUT_TOKENS,
-    "cached_tokens": catalog.INPUT_TOKENS,
-    "normalized_per_token": catalog.NORMALIZED_PER_TOKEN,
-    "per_token": catalog.PER_TOKEN,
-    "first_token_streamed": catalog.FIRST_TOKEN,
-    "first_token_whole": catalog.FIRST_TOKEN,
+    "duration": series.DURATION,
+    "request_bytes": series.REQUEST_BYTES,
+    "response_bytes": series.RESPONSE_BYTES,
+    "input_tokens": series.INPUT_TOKENS,
+    "output_tokens": series.OUTPUT_TOKENS,
+    "cached_tokens": series.INPUT_TOKENS,
+    "normalized_per_token": series.NORMALIZED_PER_TOKEN,
+    "per_token": series.PER_TOKEN,
+    "first_token_streamed": series.FIRST_TOKEN,
+    "first_token_whole": series.FIRST_TOKEN,
 }
 
 

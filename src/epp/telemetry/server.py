@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from epp.errors import SetupError
+from epp.core.errors import SetupError
+from epp.core.types import Clock, join_address
 from epp.telemetry.metrics import Telemetry
-from epp.types import Clock, join_address
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
-from epp.booking import Booking, Listener
-from epp.datastore import Datastore
-from epp.scheduling.split import DISAGG_HANDLER, PD_HANDLER, Split
+from epp.core.booking import Booking, Listener
+from epp.core.datastore import Datastore
+from epp.plugins.split import DISAGG_HANDLER, PD_HANDLER, Split
 from epp.telemetry.exposition import Family, Reading
 from epp.telemetry.metrics import Telemetry
 from epp.telemetry.rows import Rows

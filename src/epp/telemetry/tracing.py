@@ -13,9 +13,9 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from epp import __version__
-from epp.booking import Booking, Listener
-from epp.errors import Rejected, SetupError
-from epp.types import Clock, Decision, Outcome, Request
+from epp.core.booking import Booking, Listener
+from epp.core.errors import Rejected, SetupError
+from epp.core.types import Clock, Decision, Outcome, Request
 
 _PROPAGATOR = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
 _MAX_TEXT = 256
@@ -90,7 +90,7 @@ class Tracing(Listener):
             )
             parent = set_span_in_context(span)
             placing = self._tracer.start_span("gateway.request_orchestration", parent, start_time=arrived)
-            placing.set_attribute("epp.scheduling_seconds", decision.seconds)
+            placing.set_attribute("epp.plugins_seconds", decision.seconds)
             if decision.route:
                 placing.set_attribute("epp.destination", decision.route.addresses())
             placing.end(now)

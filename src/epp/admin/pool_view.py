@@ -1,0 +1,228 @@
+"""The picker's state as JSON."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from operator import attrgetter
+from typing import Protocol
+
+from epp import __version__
+from epp.admin.decisions import Json, figure
+from epp.admin.gateway import GatewayWatch
+from epp.admin.history import History, Tally
+from epp.config.options import Settings
+from epp.core.model_rules import Rule
+from epp.core.router import Router
+from epp.core.types import Endpoint
+from epp.plugins.cost.model import Books
+
+_TRAFFIC_REQUESTS = 1000
+_TRAFFIC_ROWS = 100
+_MODELS_EACH = 50
+"""An endpoint may list thousands of adapters. `served_models` has them all, once."""
+
+
+class Watch(Protocol):
+    @property
+    def kind(self) -> str: ...
+    @property
+    def group(self) -> str: ...
+    @property
+    def state(self) -> str: ...
+    @property
+    def detail(self) -> str: ...
+    @property
+    def last_contact(self) -> float | None: ...
+
+
+class Config(Protocol):
+    source: str
+    generation: int
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class PoolView:
+    settings: Settings
+    router: Router
+    history: History
+    gateway: GatewayWatch
+    ready: Callable[[], bool]
+    scrape_error: Callable[[Endpoint], str | None]
+    watches: Callable[[], Sequence[Watch]]
+    config: Config
+    sharing: Callable[[], Json | None] = lambda: None
+    """How bookings are being shared with other replicas, if they are."""
+
+    def pool(self) -> Json:
+        """The long lists are iterators, to be used up in order and a few rows at a time."""
+        store, now, config = self.router.store, self.router.clock(), self.config
+        served: Counter[str] = Counter()
+        self.history.settle()
+        return {
+            "name": store.name,
+            "namespace": store.namespace,
+            "synced": store.synced,
+            "ready": self.ready(),
+            "picker": {
+                "version": __version__,
+                "pod": self.settings.environ.get("POD_NAME"),
+                "leader": self.gateway.leader(),
+                "sharing": self.sharing(),
+                "flags": _pool_flags(self.settings) if self.watches() else [],
+                "requests": self.history.requests,
+                "rejections": self.history.rejections,
+            },
+            "gateway": self.gateway.report(),
+            "config": {"source": config.source, "generation": config.generation, "error": config.error},
+            "queues": self._queues(now),
+            "endpoints": self._endpoints(served),
+            "served_models": _served_models(served),
+            "models": map(self._rule, store.models.inference_models.values()),
+            "rewrites": map(self._rule, store.models.rewrites.values()),
+            "objectives": dict(store.models.objectives),
+            "traffic": self._traffic(),
+            "watches": [_watch(watch, now) for watch in self.watches()],
+        }
+
+    def _endpoints(self, served: Counter[str]) -> Iterator[Json]:
+        books = next((o for o in self.router.policy.observers if isinstance(o, Books)), None)
+        for endpoint in self.router.store.endpoints:
+            # Before any request has ended, the speeds are only the policy's first guess.
+            speed = _speed(books, endpoint) if books and self.history.completions else None
+            tally = self.history.tallies.get(endpoint) or Tally()
+            served.update(iter(endpoint.models or ()))
+            yield (
+                self._endpoint(endpoint) | _tally(tally) | {"speed": speed, "health": self._health(endpoint)}
+            )
+
+    def _endpoint(self, endpoint: Endpoint) -> Json:
+        metrics, now = endpoint.metrics, self.router.clock()
+        return {
+            "name": endpoint.name,
+            "pod": endpoint.pod,
+            "address": endpoint.address,
+            "port": endpoint.port,
+            "labels": dict(endpoint.labels),
+            "inflight": endpoint.inflight,
+            "engine": metrics.engine or None,
+            "waiting": metrics.waiting,
+            "running": metrics.running,
+            "kv_usage": metrics.kv_usage,
+            "block_size": metrics.block_size,
+            "num_blocks": metrics.num_blocks,
+            "max_lora": metrics.max_lora,
+            "running_lora": sorted(metrics.running_lora),
+            "waiting_lora": sorted(metrics.waiting_lora),
+            "fresh": metrics.fresh(now, self.settings.metrics_staleness_threshold),
+            "scrape_age_seconds": round(now - metrics.at, 3) if metrics.engine else None,
+            "scrape_error": self.scrape_error(endpoint),
+            "models": None if endpoint.models is None else list(islice(endpoint.models, _MODELS_EACH)),
+        }
+
+    def _health(self, endpoint: Endpoint) -> Json | None:
+        health = self.router.health
+        if health is None or (record := health.records.get(endpoint)) is None:
+            return None
+        return {
+            "state": health.state(endpoint).value,
+            "cause": record.cause or None,
+            "ejections": record.ejections,
+            "seconds_left": figure(max(0.0, record.until - self.router.clock()), 1)
+            if record.ejections
+            else 0,
+        }
+
+    def _queues(self, now: float) -> Json | None:
+        """Flows are only counted: their names come from headers, and may be keys."""
+        flow = self.router.flow
+        if flow.spec is None:
+            return None
+        oldest = next(iter(flow.waiting), None)
+        return {
+            "saturation": figure(flow.saturation()["effective"], 3),
+            "oldest_seconds": oldest and figure(now - oldest.enqueued, 3),
+            "bands": [
+                {
+                    "priority": priority,
+                    "requests": band.requests,
+                    "max_requests": band.spec.limits.requests or None,
+                    "bytes": band.bytes,
+                    "flows": len(band.flows),
+                }
+                for priority, band in flow.bands.items()
+            ],
+        }
+
+    def _rule(self, rule: Rule) -> Json:
+        return {
+            "name": rule.model,
+            "source": rule.source,
+            "priority": rule.priority,
+            "targets": [{"name": name, "weight": weight} for name, weight in rule.targets],
+            "ready": bool(self.router.store.endpoints),
+        }
+
+    def _traffic(self) -> list[Json]:
+        latest = islice(reversed(self.history.recent), _TRAFFIC_REQUESTS)
+        counts = Counter(map(attrgetter("model", "target_model", "rule"), latest))
+        return [
+            {"model": model, "target_model": target, "rule": rule or None, "requests": requests}
+            for (model, target, rule), requests in counts.most_common(_TRAFFIC_ROWS)
+            if model or target
+        ]
+
+
+def _pool_flags(settings: Settings) -> list[str]:
+    """What `epp doctor` must know of the command line of a picker that watches Kubernetes."""
+    values = {
+        "pool-name": "" if settings.endpoint_selector else settings.pool_name,
+        "pool-namespace": settings.pool_namespace,
+        "pool-group": settings.pool_group,
+        "endpoint-selector": settings.endpoint_selector,
+        "endpoint-target-ports": ",".join(map(str, settings.endpoint_target_ports)),
+        "ha-enable-leader-election": settings.ha_enable_leader_election and "true",
+        "ha-leader-label": settings.ha_leader_label,
+        "metrics-endpoint-auth": settings.metrics_endpoint_auth is False and "false",
+    }
+    return [f"--{name}={value}" for name, value in values.items() if value]
+
+
+def _speed(books: Books, endpoint: Endpoint) -> Json | None:
+    if (account := books.accounts.get(endpoint)) is None:
+        return None
+    prefill, decode = account.prefill_factor.value, account.decode_factor.value
+    return {
+        "prefill_tokens_per_second": round(1 / (books.speeds.prefill * prefill)),
+        "seconds_per_output_token": figure(books.speeds.decode * decode * account.step),
+        "prefill_vs_pool": figure(1 / prefill, 2),
+        "decode_vs_pool": figure(1 / decode, 2),
+    }
+
+
+def _served_models(served: Counter[str]) -> Iterator[Json]:
+    for name, endpoints in served.items():
+        yield {"name": name, "endpoints": endpoints}
+
+
+def _tally(tally: Tally) -> Json:
+    return {
+        "requests": tally.requests,
+        "failures": tally.failures,
+        "ttft_seconds": figure(tally.ttft),
+        "cache_hit_ratio": figure(tally.cached_tokens / tally.prompt_tokens, 3)
+        if tally.prompt_tokens
+        else None,
+        "cache_hit_estimated": tally.estimated,
+    }
+
+
+def _watch(watch: Watch, now: float) -> Json:
+    return {
+        "kind": watch.kind,
+        "group": watch.group,
+        "state": watch.state,
+        "detail": watch.detail,
+        "age_seconds": None if watch.last_contact is None else round(now - watch.last_contact, 3),
+    }

@@ -1,0 +1,74 @@
+"""How one picker process is set up. Each field is the flag of the same name."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from epp.config.resolved import ScrapeSettings
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    pool_name: str = ""
+    pool_namespace: str = "default"
+    pool_group: str | None = None
+    endpoint_selector: str = ""
+    endpoint_target_ports: tuple[int, ...] = ()
+    endpoints: str = ""
+    kubeconfig: str | None = None
+
+    config_file: Path | None = None
+    config_text: str | None = None
+
+    bind_address: str = ""
+    grpc_port: int = 9002
+    grpc_health_port: int = 9003
+    metrics_port: int = 9090
+    admin_port: int = 0
+    transport: str = "auto"
+
+    secure_serving: bool = True
+    cert_path: Path | None = None
+    enable_cert_reload: bool = True
+    tls_min_version: str = ""
+    tls_cipher_suites: str = ""
+    metrics_endpoint_auth: bool | None = None
+    """None is on if there is a cluster to ask."""
+    metrics_cert_dir: Path | None = None
+    metrics_client_ca_file: Path | None = None
+
+    ha_enable_leader_election: bool = False
+    ha_leader_label: str | None = None
+    shared_state_url: str = field(default="", repr=False)
+    shared_state_password_file: Path | None = None
+    shared_state_ca_file: Path | None = None
+    drain_timeout: float = 30.0
+    drain_delay: float = 5.0
+
+    eject_sick_pods: bool = True
+    stall_timeout: float = 20.0
+
+    max_request_bytes: int = 64 << 20
+    max_buffered_bytes: int = 512 << 20
+    upload_timeout: float = 300.0
+    grpc_max_recv_msg_size: int = 0
+    disable_endpoint_subset_filter: bool = False
+    emit_endpoint_scores: bool = False
+    destination_endpoint_hint_key: str = "x-gateway-destination-endpoint"
+    destination_endpoint_hint_metadata_namespace: str = "envoy.lb"
+
+    metric_names: tuple[str, ...] = ("gie",)
+    metrics_staleness_threshold: float = 2.0
+    tracing: bool = False
+    record_trace: Path | None = None
+    record_trace_max_bytes: int = 256 << 20
+    v: int = 2
+    zap_log_level: str | None = None
+    zap_encoder: str | None = None
+    zap_time_encoding: str | None = None
+
+    scrape: ScrapeSettings = field(default_factory=ScrapeSettings)
+    environ: dict[str, str] = field(default_factory=dict, repr=False)
+    warnings: tuple[str, ...] = ()
+    """Flags that probably do not say what was meant."""
+    notes: tuple[str, ...] = ()
+    """Flags and variables that have no effect here."""

@@ -1,0 +1,1 @@
+"""The router and all that it needs. It does no I/O, and imports no plugin."""

@@ -1,0 +1,80 @@
+"""What each endpoint holds: its models, and the responses that it has stored."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from epp.core.datastore import Datastore
+from epp.core.types import Endpoint
+
+_MAX_RESPONSES = 200_000
+
+Entry = Mapping[str, Any]
+
+
+def serving(model: str, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    """Drops endpoints known to lack the model. If none lists it all stay, since adapters may load on demand."""
+    kept = [e for e in endpoints if e.models is None or model in e.models]
+    return kept if len(kept) < len(endpoints) and any(e.models for e in kept) else endpoints
+
+
+def targets_served(store: Datastore) -> dict[tuple[str, str], int]:
+    """How many endpoints list each target of each rule, by the client's name and the target's."""
+    rules = (*store.models.inference_models.values(), *store.models.rewrites.values())
+    pairs = {(r.model or "*", name) for r in rules for name in [n for n, _ in r.targets] or [r.model or ""]}
+    return {pair: sum(pair[1] in (e.models or ()) for e in store.endpoints) for pair in pairs}
+
+
+def model_list(store: Datastore, own: Iterable[Entry], answered: Endpoint) -> list[Entry]:
+    """One endpoint's entries, then the rest of the pool's, then the names that clients may use.
+
+    `answered` has accepted the client. What other endpoints keep behind a key is added only if it checks one too.
+    """
+    entries = {entry["id"]: entry for entry in own}
+    for endpoint in store.endpoints:
+        if answered.needs_key or not endpoint.needs_key:
+            entries = {**entries, **(endpoint.models or {}), **entries}
+    created = max((n for entry in entries.values() if type(n := entry.get("created")) is int), default=0)
+    for name in sorted(store.models.names() - entries.keys()):
+        entries[name] = {"id": name, "object": "model", "created": created, "owned_by": store.name}
+    return list(entries.values())
+
+
+def entries_of(document: object) -> list[Entry] | None:
+    """The entries of a `/v1/models` reply, or None if it is not one."""
+    data = document.get("data") if isinstance(document, dict) else None
+    if not isinstance(data, list):
+        return None
+    return [entry for entry in data if isinstance(entry, dict) and isinstance(entry.get("id"), str)]
+
+
+def _digest(response_id: str) -> int:
+    return xxh3_64_intdigest(response_id.encode(errors="surrogatepass"))
+
+
+class StoredResponses:
+    """Which endpoint made each recent response of the Responses API."""
+
+    def __init__(self, store: Datastore) -> None:
+        self._store = store
+        # By address and UID, so that a departed endpoint is not kept alive, nor mistaken for its successor.
+        self._makers: dict[int, tuple[str, str]] = {}
+        self._older: dict[int, tuple[str, str]] = {}
+        self.announce: Callable[[int, Endpoint], None] | None = None
+        """Tells other replicas, which `adopt` it."""
+
+    def remember(self, response_id: str, endpoint: Endpoint) -> None:
+        self.adopt(key := _digest(response_id), endpoint)
+        if self.announce:
+            self.announce(key, endpoint)
+
+    def adopt(self, key: int, endpoint: Endpoint) -> None:
+        if len(self._makers) >= _MAX_RESPONSES // 2:
+            self._older, self._makers = self._makers, {}
+        self._makers[key] = endpoint.address, endpoint.uid
+
+    def holder(self, response_id: str) -> Endpoint | None:
+        address, uid = self._makers.get(key := _digest(response_id)) or self._older.get(key) or ("", "")
+        endpoint = self._store.find(address)
+        return endpoint if endpoint is not None and endpoint.uid == uid else None

@@ -1,7 +1,0 @@
-"""A gRPC server on libnghttp2. Each socket read is one batch and one write, with no task for any call."""
-
-from epp.extproc.nghttp2.library import available
-from epp.extproc.nghttp2.limits import Limits
-from epp.extproc.nghttp2.server import start
-
-__all__ = ["Limits", "available", "start"]

@@ -1,0 +1,161 @@
+"""The portable transport, on grpc.aio."""
+
+import asyncio
+import logging
+import socket
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from epp.core.errors import SetupError
+from epp.core.types import join_address
+from epp.extproc.transport.interface import Call, KeyPair, Listen, Server, Sink, Status, Tls
+
+log = logging.getLogger(__name__)
+
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+_BURST = 100_000
+_PING_EVERY_MS = 30_000
+_PING_TIMEOUT_MS = 30_000
+
+
+class _Stream:
+    """Runs one call. The next message is not read until the last one's replies are written."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._outbox: deque[bytes] = deque()
+        self._status: tuple[Status, str] | None = None
+        self._wake = asyncio.Event()
+        self._drained = asyncio.Event()
+
+    def send(self, message: bytes) -> None:
+        if self._status is None:
+            self._outbox.append(message)
+            self._drained.clear()
+            self._wake.set()
+
+    def finish(self, status: Status = Status.OK, details: str = "") -> None:
+        if self._status is None:
+            self._status = status, details
+            self._wake.set()
+
+    async def run(self, begin: Callable[[Sink], Call]) -> None:
+        call = begin(self)
+        self._drained.set()
+        # Reading is a task of its own, since replies can also come while no message does.
+        reader = asyncio.create_task(self._read(call))
+        try:
+            while self._outbox or self._status is None:
+                if self._outbox:
+                    await self._context.write(self._outbox.popleft())
+                else:
+                    self._drained.set()
+                    self._wake.clear()
+                    await self._wake.wait()
+            self._context.set_code(_CODES[self._status[0]])
+            self._context.set_details(self._status[1])
+        finally:
+            self.finish()
+            reader.cancel()
+            call.close()
+
+    async def _read(self, call: Call) -> None:
+        try:
+            while self._status is None:
+                message = await self._context.read()
+                if self._status is not None:
+                    return
+                if message is grpc.aio.EOF:
+                    call.half_close()
+                    return
+                call.receive(message)
+                await self._drained.wait()
+        except asyncio.CancelledError:
+            self.finish(Status.UNAVAILABLE, "the call was cancelled")
+            raise
+        except grpc.aio.BaseError:
+            self.finish(Status.UNAVAILABLE, "the picker is stopping")
+        except Exception:
+            log.exception("a gRPC call failed")
+            self.finish(Status.INTERNAL, "the picker failed; see its log")
+
+
+class _Handler(grpc.GenericRpcHandler):
+    def __init__(self, listen: Listen) -> None:
+        self._handlers = {path: self._handler(begin) for path, begin in listen.methods.items()}
+
+    @staticmethod
+    def _handler(begin: Callable[[Sink], Call]) -> Any:
+        async def handle(_: object, context: Any) -> None:
+            await _Stream(context).run(begin)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        return self._handlers.get(handler_call_details.method)
+
+
+class _Server:
+    def __init__(self, server: grpc.aio.Server, port: int) -> None:
+        self._server = server
+        self.port = port
+
+    async def stop(self, grace: float) -> None:
+        await self._server.stop(grace)
+
+
+def _credentials(tls: Tls) -> grpc.ServerCredentials:
+    if tls.ciphers or tls.min_version == "1.3":
+        raise SetupError(
+            "the grpcio transport cannot enforce --tls-min-version=VersionTLS13 or --tls-cipher-suites; "
+            "install libnghttp2 and use --transport=nghttp2"
+        )
+    in_use = tls.current()
+
+    def configuration(pair: KeyPair) -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([(pair.key, pair.certificate)])
+
+    def changed() -> Any:
+        nonlocal in_use
+        before, in_use = in_use, tls.current()
+        return None if in_use is before else configuration(in_use)
+
+    return grpc.dynamic_ssl_server_credentials(configuration(in_use), changed)
+
+
+def _check_bindable(listen: Listen) -> None:
+    """grpcio hides the reason when it cannot bind, and settles for one address family of two."""
+    family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
+    socket.create_server((listen.host, listen.port), family=family).close()
+
+
+async def start(listen: Listen) -> Server:
+    _check_bindable(listen)
+    options = {
+        "grpc.max_receive_message_length": listen.max_message_bytes,
+        "grpc.max_send_message_length": -1,
+        # Two pickers on one port would split its traffic without a word.
+        "grpc.so_reuseport": 0,
+        # The defaults cancel calls at random once a burst passes a thousand.
+        "grpc.server.max_pending_requests": _BURST,
+        "grpc.server.max_pending_requests_hard_limit": _BURST,
+        # A proxy's keep-alive pings must not cost it the connection.
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.max_ping_strikes": 0,
+        # By default, the bookings of a proxy that has vanished would last two hours.
+        "grpc.keepalive_time_ms": _PING_EVERY_MS,
+        "grpc.keepalive_timeout_ms": _PING_TIMEOUT_MS,
+        "grpc.http2.ping_timeout_ms": _PING_TIMEOUT_MS,
+    }
+    server = grpc.aio.server(handlers=[_Handler(listen)], options=list(options.items()))
+    address = join_address(listen.host or "::", listen.port)
+    secret = _credentials(listen.tls) if listen.tls else None
+    try:
+        port = server.add_secure_port(address, secret) if secret else server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise OSError(str(error)) from error
+    await server.start()
+    return _Server(server, port)

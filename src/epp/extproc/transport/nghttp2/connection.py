@@ -1,0 +1,337 @@
+"""One HTTP/2 connection. Each socket read is cut into frames, and all that they cause goes in one write."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import cast
+
+from epp.extproc.transport.interface import Status
+from epp.extproc.transport.nghttp2 import frames
+from epp.extproc.transport.nghttp2.session import Fields, SessionError
+from epp.extproc.transport.nghttp2.shared import Shared
+from epp.extproc.transport.nghttp2.stream import Stream
+from epp.extproc.transport.nghttp2.writer import Writer
+
+log = logging.getLogger(__name__)
+
+_UNREAD_BYTES = 16 << 20
+"""How far frames that flow control does not limit may pile up for a client that does not read."""
+_ROUND_TRIP_SECONDS = 1.0
+_unpack_header = frames.HEADER.unpack_from
+
+
+class _Gone(asyncio.Transport):
+    def abort(self) -> None:
+        pass
+
+
+class Connection(asyncio.BufferedProtocol):
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._loop = asyncio.get_running_loop()
+        self.closed: asyncio.Future[None] = self._loop.create_future()
+        self.streams: dict[int, Stream] = {}
+        self._open = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._rest = b""
+        """The start of a frame."""
+        self._prefaced = False
+        self._greeted = False
+        self._block: tuple[int, int] | None = None
+        """The stream and flags of a HEADERS frame whose block has yet to end."""
+        self._initial_window = frames.DEFAULT_WINDOW
+        self._allowance = shared.limits.connection_window // 2
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        shared, limits = self._shared, self._shared.limits
+        if shared.draining or len(shared.connections) >= limits.connections:
+            self._transport.abort()
+            return
+        self._writer = Writer(limits, self._flush)
+        self._session = self._writer.session
+        self._open = True
+        shared.connections.add(self)
+        self._after(limits.greeting_seconds, self.abort)
+        self._writer.out.append(frames.window_update(0, limits.connection_window - frames.DEFAULT_WINDOW))
+        self._flush()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if not self._rest:
+            return self._shared.view
+        self._shared.view[: len(self._rest)] = self._rest
+        return self._shared.view[len(self._rest) :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if not self._open:
+            return
+        writer, buffer, streams = self._writer, self._shared.buffer, self.streams
+        writer.due = True
+        at, end = 0, nbytes
+        if self._rest:
+            end += len(self._rest)
+            self._rest = b""
+        if not self._prefaced:
+            if end < frames.PREFACE_BYTES:
+                self._rest, writer.due = buffer[:end], False
+                return
+            at, self._prefaced = frames.PREFACE_BYTES, True
+            self._session.receive(buffer[:at])
+            self._settle()
+        while at + 9 <= end and self._open:
+            word, flags, stream_id = _unpack_header(buffer, at)
+            size = word >> 8
+            stop = at + 9 + size
+            if size > frames.MAX_PAYLOAD:
+                self._terminate(frames.FRAME_SIZE_ERROR)
+                return
+            if stop > end:
+                break
+            stream = streams.get(stream_id)
+            if word & 255 or flags or stream is None or not stream.receiving or self._block:
+                self._frame(word & 255, flags, stream_id & frames.STREAM_MASK, at, stop)
+            else:
+                self._allowance -= size
+                stream.feed(at + 9, stop, size)
+            at = stop
+        if at < end:
+            self._rest = buffer[at:end]
+        if self._allowance < 0:
+            # Always given back: a call that is held up must not hold up the others.
+            used = self._shared.limits.connection_window // 2 - self._allowance
+            writer.out.append(frames.window_update(0, used))
+            self._allowance += used
+        self._flush()
+
+    def pause_writing(self) -> None:
+        self._writer.largest = 0
+
+    def resume_writing(self) -> None:
+        self._writer.largest = frames.MAX_PAYLOAD
+        self._writer.flush_soon()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._release()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        self._shared.connections.discard(self)
+        self.closed.set_result(None)
+        # This object and its writer are a cycle, which must not keep megabytes of TLS buffers waiting.
+        self._transport = _Gone()
+
+    def drain(self) -> None:
+        """Asks for no more calls. Those already on their way are served: the refusal follows a round trip."""
+        if self._open:
+            self._session.give_notice()
+            self._after(_ROUND_TRIP_SECONDS, self._go_away)
+            self._flush()
+
+    def abort(self) -> None:
+        self._release()
+        self._transport.abort()
+
+    # Receiving
+
+    def _frame(self, kind: int, flags: int, stream_id: int, at: int, stop: int) -> None:
+        """Any frame but plain DATA."""
+        if self._session.closed:
+            self._settle()
+            if not self._open:
+                return
+        if kind in (frames.DATA, frames.WINDOW_UPDATE) and (self._block or not self._greeted):
+            self._terminate(frames.PROTOCOL_ERROR)
+        elif kind == frames.DATA:
+            self._data(flags, stream_id, at + 9, stop)
+        elif kind != frames.WINDOW_UPDATE or not self._widen(stream_id, self._shared.buffer[at + 9 : stop]):
+            self._control(kind, flags, stream_id, self._shared.buffer[at:stop])
+
+    def _data(self, flags: int, stream_id: int, start: int, stop: int) -> None:
+        size = stop - start
+        self._allowance -= size
+        if flags & frames.PADDED:
+            if not size or (padding := self._shared.buffer[start]) >= size:
+                self._terminate(frames.PROTOCOL_ERROR)
+                return
+            start, stop = start + 1, stop - padding
+        stream, last = self.streams.get(stream_id), flags & frames.END_STREAM
+        if stream is None or not stream.receiving:
+            # The library knows whether the stream has just closed, or the client is at fault.
+            self._session.receive(frames.HEADER.pack(frames.DATA, last, stream_id))
+            self._settle()
+            return
+        if last:
+            self._session.receive(frames.HEADER.pack(frames.DATA, last, stream_id))
+            stream.receiving = False
+        if size:
+            stream.feed(start, stop, size)
+        if last:
+            stream.half_close()
+
+    def _widen(self, stream_id: int, payload: bytes) -> bool:
+        """False leaves the frame to the library, which rejects or ignores it."""
+        increment = int.from_bytes(payload) & frames.MAX_WINDOW
+        if len(payload) != 4 or not increment:
+            return False
+        if not stream_id:
+            self._writer.window += increment
+            if self._writer.window > frames.MAX_WINDOW:
+                self._terminate(frames.FLOW_CONTROL_ERROR)
+        elif stream := self.streams.get(stream_id):
+            stream.widen(increment)
+        else:
+            return False
+        return True
+
+    def _control(self, kind: int, flags: int, stream_id: int, frame: bytes) -> None:
+        session = self._session
+        if kind == frames.HEADERS:
+            self._block = stream_id, flags
+            accepted = session.receive_headers(frame, flags, stream_id)
+        else:
+            accepted = session.receive(frame)
+        # A stream that the frame has closed must not be sent another byte.
+        self._settle()
+        if not self._open:
+            return
+        if kind in (frames.HEADERS, frames.CONTINUATION) and self._block:
+            if flags & frames.END_HEADERS:
+                block, self._block = self._block, None
+                if accepted:
+                    self._headers(*block)
+            elif session.header_bytes > self._shared.limits.block_bytes:
+                self._terminate(frames.ENHANCE_YOUR_CALM)
+        elif kind == frames.SETTINGS and accepted and not flags & frames.ACK:
+            self._settings()
+        elif kind == frames.PING and flags & frames.ACK and self._shared.draining:
+            self._go_away()
+
+    def _settings(self) -> None:
+        if not self._greeted and self._timer and not self._shared.draining:
+            self._timer.cancel()
+        self._greeted = True
+        if change := self._session.initial_window() - self._initial_window:
+            self._initial_window += change
+            for stream in self.streams.values():
+                stream.widen(change)
+
+    def _headers(self, stream_id: int, flags: int) -> None:
+        shared, session, last = self._shared, self._session, flags & frames.END_STREAM
+        if stream := self.streams.get(stream_id):
+            if last:
+                stream.half_close()
+            else:
+                stream.cancel(frames.PROTOCOL_ERROR)
+            return
+        if shared.streams >= shared.limits.streams:
+            session.reset(stream_id, frames.REFUSED_STREAM)
+            return
+        shared.streams += 1
+        stream = self.streams[stream_id] = Stream(stream_id, self._initial_window, self._writer, shared)
+        stream.receiving = not last
+        path = session.headers.get(b":path", b"")
+        if session.header_bytes > shared.limits.header_bytes:
+            stream.finish(
+                Status.RESOURCE_EXHAUSTED, f"the metadata is over {shared.limits.header_bytes} bytes"
+            )
+        elif session.headers.get(b":method") != b"POST":
+            _turn_away(stream, b"405")
+        elif not session.headers.get(b"content-type", b"").startswith(b"application/grpc"):
+            _turn_away(stream, b"415")
+        elif method := shared.methods.get(path):
+            if timeout := session.headers.get(b"grpc-timeout"):
+                stream.expire_after(timeout)
+            stream.begin(method)
+        else:
+            stream.finish(Status.UNIMPLEMENTED, f"unknown method {path.decode(errors='replace')}")
+        if last:
+            stream.half_close()
+
+    # Sending and ending
+
+    def _flush(self) -> None:
+        if not self._open:
+            return
+        writer = self._writer
+        writer.due = True
+        more = writer.share_out() if writer.waiting else False
+        writer.due = False
+        if writer.out:
+            self._write()
+            if not writer.largest and self._transport.get_write_buffer_size() > _UNREAD_BYTES:
+                self.abort()
+        if more:
+            writer.flush_soon()
+        if self._session.closed:
+            self._settle()
+
+    def _write(self) -> None:
+        data = b"".join(self._writer.out)
+        self._writer.out.clear()
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def _settle(self) -> None:
+        """Closes the calls whose streams have closed, and the connection if the library is done with it."""
+        if not self._open:
+            return
+        while self._session.closed:
+            ended = [stream for key in self._session.closed if (stream := self.streams.pop(key, None))]
+            self._session.closed.clear()
+            self._close(ended)
+        try:
+            alive = self._session.alive()
+        except SessionError as error:
+            hint = (
+                "" if self._greeted else "; the client must speak HTTP/2, with TLS only if this port has it"
+            )
+            peer = str(self._transport.get_extra_info("peername"))
+            log.warning("closing a gRPC connection", extra={"peer": peer, "reason": f"{error}{hint}"})
+            self.abort()
+            return
+        if not alive:
+            self._write()
+            self._release()
+            # The client gets to close first: a socket closed while frames arrive loses what it last sent.
+            self._after(_ROUND_TRIP_SECONDS, self._transport.close)
+            if self._transport.can_write_eof() and not self._transport.is_closing():
+                self._transport.write_eof()
+
+    def _close(self, streams: list[Stream]) -> None:
+        # Closing one call may make a service send on another, which must already know that it is gone.
+        self._shared.streams -= len(streams)
+        for stream in streams:
+            stream.abandon()
+        for stream in streams:
+            stream.close()
+
+    def _go_away(self) -> None:
+        if self._open:
+            self._session.go_away()
+            self._writer.flush_soon()
+            self._settle()
+
+    def _terminate(self, code: int) -> None:
+        self._session.terminate(code)
+        self._settle()
+
+    def _release(self) -> None:
+        if self._open:
+            self._open = False
+            streams = list(self.streams.values())
+            self.streams.clear()
+            self._close(streams)
+            self._session.free()
+            self._writer.waiting.clear()
+            self._writer.out.clear()
+
+    def _after(self, seconds: float, action: Callable[[], None]) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(seconds, action)
+
+
+def _turn_away(stream: Stream, http_status: bytes) -> None:
+    """A client that does not speak gRPC would take a gRPC error, with its status of 200, for success."""
+    stream.answer(Fields({b":status": http_status}))
+    stream.finish(Status.INTERNAL, "this port serves gRPC only")

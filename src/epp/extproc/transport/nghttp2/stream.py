@@ -1,0 +1,309 @@
+"""One gRPC call: cuts arriving bytes into messages, and frames the replies within the client's windows."""
+
+import asyncio
+import io
+import logging
+import re
+import struct
+from collections.abc import Callable
+from urllib.parse import quote
+
+from epp.extproc.transport.interface import Call, Sink, Status
+from epp.extproc.transport.nghttp2 import frames
+from epp.extproc.transport.nghttp2.session import Fields
+from epp.extproc.transport.nghttp2.shared import RESPONSE, Shared
+from epp.extproc.transport.nghttp2.writer import Writer
+
+log = logging.getLogger(__name__)
+
+_PREFIX = struct.Struct(">BI")
+_unpack_prefix = _PREFIX.unpack_from
+_pack_header_and_prefix = struct.Struct(frames.HEADER.format + "BI").pack
+_UNESCAPED = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
+_TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
+_UNIT_SECONDS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+
+# A service that asks a cancelled task for its result raises CancelledError, which is no Exception.
+_FAILURES = (Exception, asyncio.CancelledError)
+
+
+class Stream:
+    __slots__ = (
+        "_allowance",
+        "_answered",
+        "_between",
+        "_call",
+        "_clear",
+        "_deadline",
+        "_gone",
+        "_head",
+        "_id",
+        "_in_line",
+        "_missing",
+        "_outcome",
+        "_partial",
+        "_queue",
+        "_queued",
+        "_shared",
+        "_window",
+        "_writer",
+        "receiving",
+    )
+
+    def __init__(self, stream_id: int, window: int, writer: Writer, shared: Shared) -> None:
+        self._id = stream_id
+        self._writer = writer
+        self._shared = shared
+        self._call: Call
+        self._outcome: tuple[Status, str] | None = None
+        self._gone = False
+        """Nothing more may be sent."""
+        self._deadline: asyncio.TimerHandle | None = None
+
+        self.receiving = True
+        self._allowance = shared.limits.stream_window // 2
+        """What may arrive before half of the client's window is used."""
+        self._between = True
+        """The next byte begins a message, which the service wants."""
+        self._head = b""
+        """The start of a length prefix."""
+        self._partial: io.BytesIO | None = None
+        """The start of a message. Unlike a bytearray, it becomes bytes without a copy."""
+        self._missing = 0
+
+        self._window = window
+        self._answered = False
+        self._clear = False
+        """The response has begun, and nothing is queued or finished."""
+        self._queue: list[memoryview] = []
+        self._queued = 0
+        self._in_line = False
+
+    @property
+    def held(self) -> int:
+        return self._queued + (self._partial.tell() if self._partial else 0)
+
+    # The service's end
+
+    def send(self, message: bytes) -> None:
+        size, writer = len(message) + 5, self._writer
+        if self._clear and size <= writer.largest and size <= self._window and size <= writer.window:
+            writer.out.append(_pack_header_and_prefix(size << 8, 0, self._id, 0, size - 5) + message)
+            self._window -= size
+            writer.window -= size
+            if not writer.due:
+                writer.flush_soon()
+        elif self._outcome:
+            return
+        elif not self._answered:
+            self.answer(self._shared.response)
+            self.send(message)
+        else:
+            self._queue += (memoryview(_PREFIX.pack(0, size - 5)), memoryview(message))
+            self._queued += size
+            self._clear = False
+            self._join_line()
+            self._shared.hold(size)
+
+    def finish(self, status: Status = Status.OK, details: str = "") -> None:
+        if not self._outcome:
+            self._stop(status, details)
+            if not self._queued:
+                self._send_status(status, details)
+
+    # The connection's end
+
+    def answer(self, fields: Fields) -> None:
+        self._answered = self._clear = True
+        self._writer.session.send_headers(self._id, fields)
+
+    def expire_after(self, timeout: bytes) -> None:
+        """Takes the value of `grpc-timeout`. One that is malformed sets no deadline."""
+        if match := _TIMEOUT.fullmatch(timeout):
+            seconds = int(match[1]) * _UNIT_SECONDS[match[2]]
+            self._deadline = asyncio.get_running_loop().call_later(seconds, self.cancel, frames.CANCEL)
+
+    def begin(self, method: Callable[[Sink], Call]) -> None:
+        try:
+            self._call = method(self)
+        except _FAILURES:
+            self._fail()
+
+    def feed(self, start: int, end: int, size: int) -> None:
+        """Takes in that part of the shared buffer, from a frame that cost the client `size` of its window."""
+        shared = self._shared
+        self._allowance -= size
+        if self._allowance < 0:
+            self._acknowledge()
+        if self._between and start + 5 <= end:
+            # Nearly always, a frame is one whole message.
+            compressed, size = _unpack_prefix(shared.buffer, start)
+            if start + 5 + size == end and not compressed and size <= shared.max_message:
+                try:
+                    self._call.receive(shared.buffer[start + 5 : end])
+                except _FAILURES:
+                    self._fail()
+                return
+        while start < end and not self._outcome:
+            start = self._feed_part(start, end)
+
+    def half_close(self) -> None:
+        self.receiving = False
+        if self._outcome:
+            return
+        if not self._between:
+            self.finish(Status.INTERNAL, "the stream ended in the middle of a message")
+            return
+        try:
+            self._call.half_close()
+        except _FAILURES:
+            self._fail()
+
+    def widen(self, increment: int) -> None:
+        self._window += increment
+        if self._window > frames.MAX_WINDOW:
+            self.cancel(frames.FLOW_CONTROL_ERROR)
+        elif self._queued:
+            self._join_line()
+
+    def take_turn(self, most: int) -> int:
+        self._in_line = False
+        total = min(most, self._queued, self._window)
+        if total <= 0:
+            return 0
+        out, queue, used = self._writer.out, self._queue, 0
+        for left in range(total, 0, -frames.MAX_PAYLOAD):
+            size = min(left, frames.MAX_PAYLOAD)
+            out.append(frames.HEADER.pack(size << 8, 0, self._id))
+            while size:
+                piece = queue[used]
+                if len(piece) > size:
+                    piece, queue[used] = piece[:size], piece[size:]
+                else:
+                    used += 1
+                out.append(piece)
+                size -= len(piece)
+        del queue[:used]
+        self._queued -= total
+        self._window -= total
+        self._writer.window -= total
+        self._shared.free += total
+        if self._allowance < 0:
+            self._acknowledge()
+        if self._queued:
+            self._join_line()
+        elif self._outcome:
+            self._send_status(*self._outcome)
+        else:
+            self._clear = True
+        return total
+
+    def cancel(self, code: int) -> None:
+        """Resets the stream without waiting for its replies to be read."""
+        if not self._gone:
+            self.abandon()
+            self._writer.session.reset(self._id, code)
+            self._writer.flush_soon()
+
+    def abandon(self) -> None:
+        self._gone = True
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
+        self._stop(Status.UNAVAILABLE, "")
+        self._shared.free += self._queued
+        self._queued = 0
+        self._queue.clear()
+
+    def close(self) -> None:
+        """Follows `abandon`."""
+        if hasattr(self, "_call"):
+            call = self._call
+            del self._call
+            try:
+                call.close()
+            except _FAILURES:
+                log.exception("a call failed while closing")
+
+    def _feed_part(self, start: int, end: int) -> int:
+        """Goes as far as the end of a prefix or of a message, and says where that was."""
+        shared, self._between = self._shared, False
+        if self._partial is None:
+            stop = min(end, start + 5 - len(self._head))
+            self._head += shared.buffer[start:stop]
+            if len(self._head) < 5:
+                return stop
+            compressed, size = _unpack_prefix(self._head)
+            self._head = b""
+            if compressed or size > shared.max_message:
+                self._refuse(compressed, size)
+                return end
+            if stop + size > end:
+                self._partial, self._missing = io.BytesIO(), size
+                return stop
+            message = shared.buffer[stop : stop + size]
+            stop += size
+        else:
+            stop = min(end, start + self._missing)
+            self._missing -= self._partial.write(shared.view[start:stop])
+            shared.hold(stop - start)
+            if self._missing or self._outcome:
+                return stop
+            message, self._partial = self._partial.getvalue(), None
+            shared.free += len(message)
+        self._between = True
+        try:
+            self._call.receive(message)
+        except _FAILURES:
+            self._fail()
+        return stop
+
+    def _acknowledge(self) -> None:
+        """Lets the client send more, unless it is behind with reading."""
+        limits = self._shared.limits
+        used = limits.stream_window // 2 - self._allowance
+        if used > limits.stream_window:
+            self.cancel(frames.FLOW_CONTROL_ERROR)
+        elif self._queued <= limits.reply_bytes and self.receiving and not self._gone:
+            self._writer.out.append(frames.window_update(self._id, used))
+            self._allowance += used
+
+    def _join_line(self) -> None:
+        if not self._in_line and self._window > 0:
+            self._in_line = True
+            self._writer.waiting.append(self)
+        self._writer.flush_soon()
+
+    def _send_status(self, status: Status, details: str) -> None:
+        if self._answered and not status and not details:
+            trailers = self._shared.success
+        else:
+            fields = {b"grpc-status": b"%d" % status}
+            if text := details[:1000].strip():
+                fields[b"grpc-message"] = quote(text, _UNESCAPED, errors="replace").encode()
+            trailers = Fields(fields if self._answered else RESPONSE | fields)
+        self._gone = True
+        self._writer.session.send_headers(self._id, trailers, frames.END_STREAM)
+        if self.receiving:
+            self._writer.session.reset(self._id, frames.NO_ERROR)
+        self._writer.flush_soon()
+
+    def _refuse(self, compressed: int, size: int) -> None:
+        if compressed == 1:
+            self.finish(Status.UNIMPLEMENTED, "compressed messages are not supported")
+        elif compressed:
+            self.finish(Status.INTERNAL, f"a message has the unknown flags {compressed:#x}")
+        else:
+            limit = self._shared.max_message
+            self.finish(Status.RESOURCE_EXHAUSTED, f"a message of {size} bytes is over the limit of {limit}")
+
+    def _fail(self) -> None:
+        log.exception("a call failed")
+        self.finish(Status.INTERNAL, "the picker failed; see its log")
+
+    def _stop(self, status: Status, details: str) -> None:
+        self._outcome = status, details
+        self._clear = self._between = False
+        if self._partial:
+            self._shared.free += self._partial.tell()
+            self._partial = None

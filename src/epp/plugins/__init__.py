@@ -1,0 +1,1 @@
+"""The built-in plugins. Each imports only `epp.plugin` and its siblings."""

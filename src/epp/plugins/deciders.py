@@ -1,0 +1,61 @@
+"""Deciders: whether a stage of a request is worth running on another pod."""
+
+from typing import Protocol, runtime_checkable
+
+from pydantic import NonNegativeInt
+
+from epp.plugin import Context, Endpoint, Params, Request, register
+from epp.plugins.prefix.producers import input_tokens, prefix_producer
+
+PREFIX_DECIDER = "prefix-based-pd-decider"
+
+
+@runtime_checkable
+class Decider(Protocol):
+    def splits(self, request: Request, decoder: Endpoint) -> bool:
+        """Whether to take the stage away from the endpoint that will decode."""
+
+
+class _Decider:
+    _unused = "no profile handler names it as a decider"
+
+
+@register("always-disagg-pd-decider")
+class AlwaysDecider(_Decider):
+    """Splits every request."""
+
+    def splits(self, request: Request, decoder: Endpoint) -> bool:
+        return True
+
+
+@register("always-disagg-multimodal-decider")
+class MediaDecider(_Decider):
+    """Splits every request that has media."""
+
+    def splits(self, request: Request, decoder: Endpoint) -> bool:
+        return request.has_media
+
+
+class PrefixDeciderParams(Params):
+    non_cached_tokens: NonNegativeInt = 0
+    prompt_tokens: NonNegativeInt = 0
+    prefix_match_info_producer_name: str = ""
+
+    def _caveats(self) -> dict[str, str]:
+        return {} if self.non_cached_tokens else {"nonCachedTokens": "is 0, so no request is split; raise it"}
+
+
+@register(PREFIX_DECIDER)
+class PrefixDecider(_Decider):
+    """Splits a request if enough of its prompt is missing from the decode pod's cache."""
+
+    def __init__(self, params: PrefixDeciderParams, context: Context) -> None:
+        self._uncached = params.non_cached_tokens
+        self._shortest = params.prompt_tokens
+        self._prefix = prefix_producer(context, params.prefix_match_info_producer_name)
+
+    def splits(self, request: Request, decoder: Endpoint) -> bool:
+        tokens = input_tokens(request)
+        if not self._uncached or tokens < self._shortest:
+            return False
+        return tokens - self._prefix.match(request).tokens(decoder) >= self._uncached

@@ -1,0 +1,1 @@
+"""The plugins of flow control: ordering, fairness and saturation."""

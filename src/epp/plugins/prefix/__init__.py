@@ -1,0 +1,1 @@
+"""Upstream's approximate prefix index, and the plugins that read it."""

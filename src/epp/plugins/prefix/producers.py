@@ -1,0 +1,267 @@
+"""Upstream's producers: the picture of the caches, and the tokens in flight.
+
+A producer works when a plugin first asks it about a request, so there is no order to run them in.
+Each has llm-d's behaviour, and a subclass with GIE's.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import ClassVar
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
+
+from epp.core.types import BYTES_PER_TOKEN
+from epp.plugin import Context, Endpoint, Lease, Observer, Outcome, Params, Request, register
+from epp.plugins.params import LOAD_PRODUCER, PREFIX_PRODUCER, own_name, referenced
+from epp.plugins.prefix.index import PrefixHit, PrefixIndex, PrefixSize, block_hashes, seed_of
+
+_DEFAULT_CAPACITY = 31250
+_MAX_TUNED_CAPACITY = 1_000_000
+"""A model server's own figure must not decide how much memory the picker takes."""
+_MAX_BATCH_BLOCKS = 8192
+"""The rest of a batch is not looked at, so that a huge one cannot hold up other requests' tokens."""
+
+
+@dataclass(slots=True)
+class Match:
+    """One request against one index."""
+
+    hashes: Sequence[int]
+    block_bytes: int
+    held: dict[Endpoint, int]
+
+    def ratios(self, endpoints: Sequence[Endpoint]) -> list[float]:
+        held, total = self.held, len(self.hashes)
+        return [held[e] / total if e in held else 0.0 for e in endpoints]
+
+    def tokens(self, endpoint: Endpoint) -> int:
+        return self.held.get(endpoint, 0) * self.block_bytes // BYTES_PER_TOKEN
+
+
+class PrefixParams(Params):
+    auto_tune: bool = True
+    block_size_tokens: NonNegativeInt | None = Field(default=None, description="The default is 16.")
+    block_size: NonNegativeInt | None = Field(default=None, description="Bytes in GIE, tokens in llm-d.")
+    max_prefix_blocks_to_match: NonNegativeInt = 2048
+    max_prefix_tokens_to_match: NonNegativeInt = 131072
+    lru_capacity_per_server: NonNegativeInt = _DEFAULT_CAPACITY
+
+    _min_block_bytes: ClassVar[int] = 64 * BYTES_PER_TOKEN
+
+    def _sizes(self) -> dict[str, int | None]:
+        """The parameters that can give the block size, the strongest first, in bytes."""
+        given = {"blockSizeTokens": self.block_size_tokens, "blockSize": self.block_size}
+        return {name: tokens and tokens * BYTES_PER_TOKEN for name, tokens in given.items()}
+
+    def _block_bytes(self) -> int:
+        return next(filter(None, self._sizes().values()), 16 * BYTES_PER_TOKEN)
+
+    def _caveats(self) -> dict[str, str]:
+        tuned = "applies only until a model server reports its own; set autoTune: false to keep it"
+        sizes = [name for name, size in self._sizes().items() if size]
+        caveats = dict.fromkeys(sizes[1:], f"has no effect, because {sizes[0]} is set") if sizes else {}
+        if sizes and self._block_bytes() < self._min_block_bytes:
+            caveats[sizes[0]] = f"is raised to {self._min_block_bytes // BYTES_PER_TOKEN} tokens, as in llm-d"
+        elif sizes and self.auto_tune:
+            caveats[sizes[0]] = tuned
+        if self.auto_tune and "lru_capacity_per_server" in self.model_fields_set:
+            caveats["lruCapacityPerServer"] = tuned
+        if self.max_prefix_tokens_to_match and "max_prefix_blocks_to_match" in self.model_fields_set:
+            caveats["maxPrefixBlocksToMatch"] = "has no effect unless maxPrefixTokensToMatch is 0"
+        return caveats
+
+
+@register(PREFIX_PRODUCER)
+class PrefixProducer(Observer):
+    """Remembers which blocks of which prompts each endpoint was sent."""
+
+    _partial = True
+
+    def __init__(self, params: PrefixParams, context: Context) -> None:
+        self.name = own_name(context)
+        self._index = context.shared((PrefixIndex, self.name), PrefixIndex)
+        self._unproven: dict[Lease, list[int]] = {}
+        """The blocks that each request added, until it is known to have reached the engine."""
+        self._auto_tune = params.auto_tune
+        self._capacity = params.lru_capacity_per_server or _DEFAULT_CAPACITY
+        self._max_blocks = params.max_prefix_blocks_to_match
+        self._max_bytes = params.max_prefix_tokens_to_match * BYTES_PER_TOKEN
+        self._block_bytes = params._block_bytes()
+        self._min_block_bytes = params._min_block_bytes
+
+    def match(self, request: Request) -> Match:
+        found: Match | None = request.state.get(self)
+        if found is None:
+            found = request.state[self] = self._look_up(request)
+        return found
+
+    def _look_up(self, request: Request) -> Match:
+        size = self._block_bytes
+        if self._auto_tune:
+            scraped = next(filter(None, (e.metrics.block_size for e in self._index.endpoints)), 0)
+            size = scraped * BYTES_PER_TOKEN if scraped > 0 else size
+        size = max(size, self._min_block_bytes)
+        limit = max(1, self._max_bytes // size) if self._max_bytes else self._max_blocks
+        seed = seed_of(request)
+        texts = self._texts(request)
+        if len(texts) == 1:
+            hashes = block_hashes(texts[0], size, seed, limit, self._partial)
+            return Match(hashes, size, self._index.match(hashes))
+        batch: list[int] = []
+        held: Counter[Endpoint] = Counter()
+        for text in islice(texts, _MAX_BATCH_BLOCKS):
+            hashes = block_hashes(text, size, seed, limit, self._partial)
+            held.update(self._index.match(hashes))
+            batch += hashes
+            if len(batch) >= _MAX_BATCH_BLOCKS:
+                break
+        return Match(batch, size, held)
+
+    def _texts(self, request: Request) -> Sequence[bytes]:
+        return request.prompts
+
+    def endpoint_added(self, endpoint: Endpoint) -> None:
+        self._index.join(endpoint)
+
+    def endpoint_removed(self, endpoint: Endpoint) -> None:
+        self._index.leave(endpoint)
+
+    def booked(self, lease: Lease) -> None:
+        match, endpoint = self.match(lease.request), lease.endpoint
+        if not match.hashes or lease.stage not in ("", "prefill"):
+            return
+        tuned = self._auto_tune and min(max(endpoint.metrics.num_blocks or 0, 0), _MAX_TUNED_CAPACITY)
+        self._unproven[lease] = self._index.add(endpoint, match.hashes, tuned or self._capacity)
+        if not lease.stage:
+            held = match.held.get(endpoint, 0)
+            hit = PrefixHit(self.name, PREFIX_PRODUCER, held / len(match.hashes), held * match.block_bytes)
+            hit.record(lease.request)
+
+    def first_token(self, lease: Lease) -> None:
+        self._unproven.pop(lease, None)
+
+    def released(self, lease: Lease) -> None:
+        added = self._unproven.pop(lease, None)
+        if added and lease.outcome not in (Outcome.COMPLETED, Outcome.ABORTED):
+            self._index.remove(lease.endpoint, added)
+
+    def prefix_size(self) -> PrefixSize:
+        return PrefixSize(self.name, PREFIX_PRODUCER, len(self._index))
+
+
+class GiePrefixParams(PrefixParams):
+    hash_block_size: NonNegativeInt | None = Field(
+        default=None, description="GIE 0.5's block size, in bytes."
+    )
+    max_prefix_blocks_to_match: NonNegativeInt = 256
+    max_prefix_tokens_to_match: NonNegativeInt = 0
+
+    _min_block_bytes: ClassVar[int] = 1
+
+    def _sizes(self) -> dict[str, int | None]:
+        return super()._sizes() | {"blockSize": self.block_size, "hashBlockSize": self.hash_block_size}
+
+
+class GiePrefixProducer(PrefixProducer):
+    _partial = False
+
+    def __init__(self, params: GiePrefixParams, context: Context) -> None:
+        super().__init__(params, context)
+        self._max_blocks = self._max_blocks or GiePrefixParams().max_prefix_blocks_to_match
+
+    def _texts(self, request: Request) -> Sequence[bytes]:
+        return request.prompts if len(request.prompts) < 2 else [b" ".join(request.prompts)]
+
+
+class LoadParams(Params):
+    add_estimated_output_tokens: bool = False
+    output_ratio: NonNegativeFloat = 1.5
+    max_estimated_output_tokens: NonNegativeInt | None = None
+    prefix_match_info_producer_name: str = ""
+
+    def _caveats(self) -> dict[str, str]:
+        given = self.model_dump(by_alias=True, exclude_unset=True).keys()
+        idle = () if self.add_estimated_output_tokens else given & {"outputRatio", "maxEstimatedOutputTokens"}
+        return dict.fromkeys(idle, "has no effect unless addEstimatedOutputTokens is true")
+
+
+@dataclass(slots=True)
+class _Claim:
+    until_first_token: int
+    until_end: int
+
+
+@register(LOAD_PRODUCER)
+class LoadProducer(Observer):
+    """Counts the tokens that each endpoint has been sent and has yet to work through."""
+
+    def __init__(self, params: LoadParams, context: Context) -> None:
+        self._params = params
+        self._plugins = context.plugins
+        if params.prefix_match_info_producer_name:
+            prefix_producer(context, params.prefix_match_info_producer_name)
+        self._claims: dict[Lease, _Claim] = {}
+        self.tokens: Counter[Endpoint] = context.shared((LoadProducer, own_name(context)), Counter)
+
+    def uncached(self, request: Request, endpoints: Sequence[Endpoint]) -> list[int]:
+        """The tokens that the request would add to each endpoint's prefill work."""
+        tokens = input_tokens(request)
+        prefix = self._plugins.get(self._params.prefix_match_info_producer_name or PREFIX_PRODUCER)
+        if not isinstance(prefix, PrefixProducer):
+            return [tokens] * len(endpoints)
+        match = prefix.match(request)
+        return [max(0, tokens - match.tokens(e)) if e in match.held else tokens for e in endpoints]
+
+    def _claim(self, lease: Lease) -> _Claim:
+        params, request = self._params, lease.request
+        (uncached,) = self.uncached(request, [lease.endpoint])
+        if not params.add_estimated_output_tokens:
+            return _Claim(uncached, 0)
+        estimate = int(params.output_ratio * input_tokens(request) + 0.5)
+        caps = (request.max_tokens, params.max_estimated_output_tokens)
+        return _Claim(uncached, min([estimate, *(max(0, cap) for cap in caps if cap is not None)]))
+
+    def booked(self, lease: Lease) -> None:
+        claim = self._claims[lease] = self._claim(lease)
+        self._count(lease.endpoint, claim.until_first_token + claim.until_end)
+
+    def first_token(self, lease: Lease) -> None:
+        claim = self._claims[lease]
+        self._count(lease.endpoint, -claim.until_first_token)
+        claim.until_first_token = 0
+
+    def released(self, lease: Lease) -> None:
+        claim = self._claims.pop(lease)
+        self._count(lease.endpoint, -claim.until_first_token - claim.until_end)
+
+    def _count(self, endpoint: Endpoint, change: int) -> None:
+        self.tokens[endpoint] += change
+        if not self.tokens[endpoint]:
+            del self.tokens[endpoint]
+
+
+class GieLoadProducer(LoadProducer):
+    def __init__(self, context: Context) -> None:
+        super().__init__(LoadParams(), context)
+
+    def uncached(self, request: Request, endpoints: Sequence[Endpoint]) -> list[int]:
+        return [0] * len(endpoints)
+
+    def _claim(self, lease: Lease) -> _Claim:
+        tokens = max(1, lease.request.body_bytes // BYTES_PER_TOKEN)
+        return _Claim(0, tokens + int(1.5 * tokens + 0.5))
+
+
+def input_tokens(request: Request) -> int:
+    sizes = map(len, request.prompts) if request.remote_bytes is None else [request.remote_bytes]
+    return sum(-(-size // BYTES_PER_TOKEN) for size in sizes)
+
+
+def prefix_producer(context: Context, name: str) -> PrefixProducer:
+    return referenced(context, name or PREFIX_PRODUCER, PrefixProducer, f"an {PREFIX_PRODUCER}")
+
+
+def load_producer(context: Context, name: str) -> LoadProducer:
+    return referenced(context, name or LOAD_PRODUCER, LoadProducer, f"an {LOAD_PRODUCER}")

@@ -1,0 +1,122 @@
+"""Upstream's plugins that read the picture of the caches."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from epp.plugin import Context, Endpoint, Lease, Observer, Params, Request, register
+from epp.plugins.params import Fraction, own_name
+from epp.plugins.prefix.producers import load_producer, prefix_producer
+
+
+class PrefixScorerParams(Params):
+    prefix_match_info_producer_name: str = ""
+    match_length_weight: Fraction = 0
+    match_length_scale_tokens: PositiveInt = 8192
+
+
+@register("prefix-cache-scorer")
+class PrefixCacheScorer:
+    """Prefers the endpoint that has cached most of the prompt."""
+
+    def __init__(self, params: PrefixScorerParams, context: Context) -> None:
+        self._prefix = prefix_producer(context, params.prefix_match_info_producer_name)
+        self._weight = params.match_length_weight
+        self._scale = params.match_length_scale_tokens
+
+    def score(self, request: Request, endpoints: Sequence[Endpoint]) -> list[float]:
+        match, weight = self._prefix.match(request), self._weight
+        ratios = match.ratios(endpoints)
+        if not weight:
+            return ratios
+        return [
+            (1 - weight) * ratio + weight * min(1.0, match.tokens(e) / self._scale) ** 2
+            for e, ratio in zip(endpoints, ratios, strict=True)
+        ]
+
+
+class AffinityParams(Params):
+    affinity_threshold: Fraction = 0.8
+    exploration_probability: Fraction = 0
+    max_ttft_penalty_ms: NonNegativeFloat = Field(default=18000, alias="maxTTFTPenaltyMs")
+    ttft_source: Literal["prefillThroughput"] = "prefillThroughput"
+    peak_prefill_throughput: PositiveFloat = 15928
+    prefix_match_info_producer_name: str = ""
+    in_flight_load_producer_name: str = ""
+
+
+@register("prefix-cache-affinity-filter")
+class PrefixAffinityFilter:
+    """Keeps the endpoints that have cached most of the prompt, unless they are far busier than the rest."""
+
+    def __init__(self, params: AffinityParams, context: Context) -> None:
+        self._params = params
+        self._rng = context.rng
+        self._prefix = prefix_producer(context, params.prefix_match_info_producer_name)
+        self._slack = params.max_ttft_penalty_ms / 1000 * params.peak_prefill_throughput
+        self._load = load_producer(context, params.in_flight_load_producer_name) if self._slack else None
+
+    def filter(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        params = self._params
+        if not params.affinity_threshold or self._rng.random() < params.exploration_probability:
+            return endpoints
+        warm: list[Endpoint] = []
+        cold: list[Endpoint] = []
+        for e, ratio in zip(endpoints, self._prefix.match(request).ratios(endpoints), strict=True):
+            (warm if ratio >= params.affinity_threshold else cold).append(e)
+        if not warm or not cold:
+            return endpoints
+        if self._load is not None:
+            tokens = self._load.tokens
+            if min(tokens[e] for e in warm) - min(tokens[e] for e in cold) > self._slack:
+                return endpoints
+        return warm
+
+
+class GieAffinityParams(AffinityParams):
+    exploration_probability: Fraction = 0.01
+    max_ttft_penalty_ms: NonNegativeFloat = Field(default=5000, alias="maxTTFTPenaltyMs")
+
+    def _caveats(self) -> dict[str, str]:
+        why = "has no effect: GIE applies it to predicted latencies only; llm-d's apiVersion estimates them"
+        return {"maxTTFTPenaltyMs": why} if "max_ttft_penalty_ms" in self.model_fields_set else {}
+
+
+class GiePrefixAffinityFilter(PrefixAffinityFilter):
+    def __init__(self, params: GieAffinityParams, context: Context) -> None:
+        super().__init__(params.model_copy(update={"max_ttft_penalty_ms": 0}), context)
+
+
+class NoHitParams(Params):
+    lru_size: int = 1024
+    prefix_match_info_producer_name: str = ""
+
+
+@register("no-hit-lru-scorer")
+class NoHitLruScorer(Observer):
+    """Deals out requests that no endpoint has cached, in turn."""
+
+    def __init__(self, params: NoHitParams, context: Context) -> None:
+        self._prefix = prefix_producer(context, params.prefix_match_info_producer_name)
+        self._size = params.lru_size if params.lru_size > 0 else NoHitParams().lru_size
+        self._used: dict[Endpoint, None] = context.shared((NoHitLruScorer, own_name(context)), dict)
+
+    def score(self, request: Request, endpoints: Sequence[Endpoint]) -> list[float]:
+        cold = request.state[self] = self._prefix.match(request).held.keys().isdisjoint(endpoints)
+        if not cold or len(endpoints) == 1:
+            return [1.0 if cold else 0.5] * len(endpoints)
+        candidates = set(endpoints)
+        order = [e for e in endpoints if e not in self._used] + [e for e in self._used if e in candidates]
+        rank = {e: place for place, e in enumerate(order)}
+        return [1 - rank[e] / (len(endpoints) - 1) for e in endpoints]
+
+    def booked(self, lease: Lease) -> None:
+        if lease.request.state.get(self) and lease.stage in ("", "prefill"):
+            self._used.pop(lease.endpoint, None)
+            self._used[lease.endpoint] = None
+            while len(self._used) > self._size:
+                del self._used[next(iter(self._used))]
+
+    def endpoint_removed(self, endpoint: Endpoint) -> None:
+        self._used.pop(endpoint, None)

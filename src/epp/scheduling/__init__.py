@@ -1,1 +1,0 @@
-"""The scheduler, and the built-in plugins that it runs."""

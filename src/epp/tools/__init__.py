@@ -1,0 +1,1 @@
+"""Programs that come with the picker. The picker itself never imports them."""

@@ -1,0 +1,106 @@
+"""Checks what a running picker says of itself and of the gateway, in /api/pool."""
+
+from collections.abc import Iterator
+
+from epp.discovery.kube import Json
+from epp.tools.doctor.findings import Finding, counted, some
+
+_SILENT_WATCH = 300.0
+_MANY = 0.1
+"""Fewer strays than this share come with any change of pods, which the gateway learns of a moment later."""
+
+
+def check_picker(pool: Json) -> Iterator[Finding]:
+    picker = pool["picker"]
+    role = {None: "", True: ", and leads", False: ", as a standby"}[picker["leader"]]
+    if pool["synced"]:
+        yield Finding(
+            "ok",
+            "picker",
+            f"epp {picker['version']} runs with {counted(len(pool['endpoints']), 'endpoint')}{role}.",
+        )
+    else:
+        fix = "Mend the faults of the pool and of RBAC. It then recovers without a restart."
+        yield Finding("fault", "picker", "The picker has not read its pool, so it is not ready.", fix)
+    if error := pool["config"]["error"]:
+        message = f"The picker refused a change to its config, and would not start with it: {error}"
+        yield Finding("fault", "config", message, "Correct the file; `epp check-config FILE` tries it.")
+    if (sharing := picker["sharing"]) and sharing["state"] == "alone":
+        message = (
+            f"The picker shares no bookings, and routes on its own books and scrapes: {sharing['error']}"
+        )
+        yield Finding(
+            "warning", "sharing", message, f"Check that {sharing['store']} is up, and its password."
+        )
+    for watch in pool["watches"]:
+        silent = watch["state"] == "watching" and (watch["age_seconds"] or 0) > _SILENT_WATCH
+        if (
+            silent
+            or watch["state"] == "failing"
+            or (watch["state"] == "forbidden" and watch["kind"] == "Pod")
+        ):
+            message = f"The picker is not following {watch['kind']} objects, so what it knows may be old: {watch['detail']}."
+            yield Finding("fault", "watches", message, "Check its Role, and its way to the API server.")
+    if ejected := [
+        f"{e['name']} ({e['health']['cause']})"
+        for e in pool["endpoints"]
+        if e["health"] and e["health"]["state"] != "healthy"
+    ]:
+        fix = "Read those pods' logs. The picker takes each back once it answers again."
+        yield Finding("warning", "ejected", f"Set aside for failing requests: {some(ejected)}.", fix)
+
+
+def check_gateway(gateway: Json, bypass_after: float) -> list[Finding]:
+    return [_bypass(gateway, bypass_after), _served(gateway)]
+
+
+def _bypass(gateway: Json, limit: float) -> Finding:
+    seconds, age = gateway["bypassed_seconds"], gateway["last_request_age_seconds"]
+    if seconds is None:
+        return Finding(
+            "skipped", "bypass", "This replica is a standby, and gets no traffic.", "Ask the leader."
+        )
+    last = "it has seen no request yet" if age is None else f"its last request came {age:,.0f} s ago"
+    if seconds and seconds >= limit:
+        message = f"Pods have been busy for {seconds:,.0f} s while the picker saw no traffic; {last}."
+        fix = (
+            "Check that the HTTPRoute's backend is the InferencePool and not the pods' Service, that the gateway "
+            "reaches the picker with the same TLS setting (FailOpen hides it if not), and that no client calls the "
+            "pods directly. If other replicas are active, ask them too."
+        )
+        return Finding("fault", "bypass", message, fix)
+    if age is None:
+        return Finding(
+            "skipped", "bypass", "The picker has seen no request yet.", "Send one through the gateway."
+        )
+    return Finding("ok", "bypass", f"Traffic reaches the picker: {last}.")
+
+
+def _served(gateway: Json) -> Finding:
+    counts = gateway["served"]
+    told = counts["picked"] + counts["fallback"] + counts["elsewhere"]
+    if not told:
+        why = (
+            "The gateway does not say which pod served a request."
+            if counts["unreported"]
+            else "No request has been answered yet."
+        )
+        return Finding("skipped", "served", why)
+    if strays := counts["elsewhere"]:
+        where = some(
+            s["address"] + " (not in the pool)" * (not s["in_pool"]) for s in gateway["served_elsewhere"]
+        )
+        message = f"The gateway served {strays} of the last {counted(told, 'request')} from other pods than were picked: {where}."
+        fix = (
+            "Check that its hosts are the pool's pods and ports, and that it reads the pick from where the picker puts "
+            "it (--destination-endpoint-hint-key and -metadata-namespace)."
+        )
+        return Finding("fault" if strays >= _MANY * told else "warning", "served", message, fix)
+    if counts["fallback"] >= _MANY * told:
+        message = (
+            f"The gateway took a fallback for {counts['fallback']} of the last {counted(told, 'request')}."
+        )
+        return Finding(
+            "warning", "served", message, "Look for a pod that the gateway does not know or cannot reach."
+        )
+    return Finding("ok", "served", f"The gateway followed the pick for the last {counted(told, 'request')}.")

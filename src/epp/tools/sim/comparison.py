@@ -1,0 +1,150 @@
+"""Several policies on one workload, as JSON, a table and plots."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from epp.tools.sim import experiment
+from epp.tools.sim.policies import Contender
+from epp.tools.sim.report import Plot, Table, percent, seconds
+from epp.tools.sim.simulation import Setup
+from epp.tools.sim.stats import Sample, attainment, percentile, summarize, throughput
+from epp.tools.sim.workloads import Job, Workload
+
+Watch = Callable[[Sequence[Job], str], Iterable[Job]]
+"""Passes jobs through, showing progress under a label."""
+
+_TIMES = {
+    "ttft_mean": "TTFT mean",
+    "ttft_p90": "p90",
+    "ttft_p99": "p99",
+    "tpot_mean": "TPOT mean",
+    "tpot_p90": "p90",
+    "latency_mean": "latency",
+}
+
+
+@dataclass(slots=True)
+class Comparison:
+    workload: Workload
+    setup: Setup
+    contenders: Sequence[Contender]
+    seed: int
+    watch: Watch
+    rate: float = 0.0
+    samples: dict[str, list[Sample]] = field(default_factory=dict)
+    goodputs: dict[str, float] = field(default_factory=dict)
+    curves: dict[str, dict[float, float]] = field(default_factory=dict)
+    """For each policy, the share within the limits at each rate that the search tried."""
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.workload.ttft_limit, self.workload.tpot_limit
+
+    def search(self, guess: float) -> None:
+        """Finds each policy's goodput."""
+        for contender in self.contenders:
+
+            def strain_at(rate: float, contender: Contender = contender) -> float:
+                samples = self._run(contender, rate)
+                self.curves.setdefault(contender.name, {})[rate] = attainment(samples, *self.limits)
+                return experiment.strain(samples, *self.limits)
+
+            found = self.goodputs[contender.name] = experiment.goodput(strain_at, guess)
+            guess = found if 0 < found < math.inf else guess
+
+    def measure(self, rate: float) -> None:
+        self.rate = rate
+        self.samples = {contender.name: self._run(contender, rate) for contender in self.contenders}
+
+    def summaries(self) -> dict[str, dict[str, Any]]:
+        priorities = sorted({job.priority for job in self.workload.jobs}, reverse=True)
+        summaries: dict[str, dict[str, Any]] = {}
+        for name, samples in self.samples.items():
+            summary = summaries[name] = self._summary(samples)
+            if self.goodputs:
+                summary["goodput"] = self.goodputs[name] if self.goodputs[name] < math.inf else None
+            if len(priorities) > 1:
+                summary["priorities"] = {
+                    str(p): self._summary([s for s in samples if s.priority == p]) for p in priorities
+                }
+        return summaries
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "version": 1,
+            "simulated": True,
+            "workload": self.workload.name,
+            "requests": len(self.workload.jobs),
+            "rate": self.rate,
+            "replicas": len(self.setup.engines),
+            "seed": self.seed,
+            "ttft_limit": self.workload.ttft_limit,
+            "tpot_limit": self.workload.tpot_limit,
+            "policies": self.summaries(),
+        }
+
+    def table(self) -> Table:
+        rates = ["goodput", "throughput"] if self.goodputs else ["throughput"]
+        header = ["policy", *rates, *_TIMES.values(), "cache hits", "in limits", "errors"]
+
+        def row(label: str, figures: dict[str, Any]) -> list[str]:
+            return [
+                label,
+                *("-" if figures.get(key) is None else f"{figures[key]:.3g}/s" for key in rates),
+                *(seconds(figures[key]) for key in _TIMES),
+                *map(percent, (figures["hit_ratio"], figures["attainment"])),
+                str(figures["errors"]),
+            ]
+
+        rows = []
+        for name, figures in self.summaries().items():
+            rows.append(row(name, figures))
+            rows += [row(f"  priority {p}", part) for p, part in figures.get("priorities", {}).items()]
+        replicas = len(self.setup.engines)
+        title = f"Simulated: {self.workload.name}, {self.rate:.3g} requests a second, {replicas} replicas"
+        return Table(title, header, rows)
+
+    def plots(self) -> list[Plot]:
+        share = "requests at or below, %"
+        plots = [
+            Plot("Time to first token", "seconds", share, self._spread(lambda s: s.ttft, 1), log_x=True),
+            Plot("Time per output token", "ms", share, self._spread(lambda s: s.tpot, 1000), log_x=True),
+            Plot("TTFT through the run", "seconds into the run", "p90, seconds", self._course(), log_y=True),
+        ]
+        if self.curves:
+            lines = {n: (sorted(c), [100 * c[rate] for rate in sorted(c)]) for n, c in self.curves.items()}
+            plots.append(Plot("Search for goodput", "requests a second", "within the limits, %", lines))
+        return [plot for plot in plots if any(xs for xs, _ in plot.lines.values())]
+
+    def _summary(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        summary = summarize(samples, *self.limits) | {"throughput": throughput(samples)}
+        # These two span the whole run, so they would count the time that the pool takes to drain.
+        del summary["requests_per_second"], summary["output_tokens_per_second"]
+        return summary
+
+    def _run(self, contender: Contender, rate: float) -> list[Sample]:
+        jobs = self.watch(self.workload.jobs, f"{contender.name} at {rate:.3g} requests a second")
+        return experiment.run(jobs, rate, self.setup, contender, self.seed)
+
+    def _spread(
+        self, figure: Callable[[Sample], float | None], unit: float
+    ) -> dict[str, tuple[list[float], list[float]]]:
+        lines = {}
+        for name, samples in self.samples.items():
+            values = sorted(unit * value for value in map(figure, samples) if value is not None)
+            ranks = [k / 2 for k in range(1, 200)] if values else []
+            lines[name] = [percentile(values, rank / 100) for rank in ranks], ranks
+        return lines
+
+    def _course(self) -> dict[str, tuple[list[float], list[float]]]:
+        """A line that keeps climbing is a queue that keeps growing."""
+        lines = {}
+        for name, samples in self.samples.items():
+            timed = [(sample.sent, ttft) for sample in samples if (ttft := sample.ttft) is not None]
+            width = len(timed) // 20 + 1
+            windows = [timed[start : start + width] for start in range(0, len(timed), width)]
+            tails = [percentile(sorted(ttft for _, ttft in window), 0.9) for window in windows]
+            lines[name] = [window[0][0] for window in windows], tails
+        return lines

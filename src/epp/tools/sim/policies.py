@@ -1,0 +1,98 @@
+"""The policies that the simulator knows by name, and any config file."""
+
+import difflib
+import logging
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+
+from epp import config
+from epp.config.pacing import Pacing
+from epp.config.resolved import Resolved
+from epp.core.errors import SetupError
+from epp.core.router import Policy
+from epp.core.scheduler import Named, Scheduler
+from epp.plugin import Context
+from epp.tools.sim import peers
+from epp.tools.sim.simulation import Build, Engines, Setup
+
+log = logging.getLogger(__name__)
+
+_CHART = """
+kind: EndpointPickerConfig
+plugins: [{type: queue-scorer}, {type: kv-cache-utilization-scorer}, {type: prefix-cache-scorer}]
+schedulingProfiles:
+  - name: default
+    plugins:
+      - {pluginRef: queue-scorer, weight: 2}
+      - {pluginRef: kv-cache-utilization-scorer, weight: 2}
+      - {pluginRef: prefix-cache-scorer, weight: 3}
+"""
+"""The weights in both upstream charts. The API version decides whose plugins these are."""
+EVERY_50_MS = Pacing(0.05, 0.05, math.inf)
+"""How the Go pickers scrape every pod, busy or idle."""
+
+
+@dataclass(frozen=True, slots=True)
+class Contender:
+    name: str
+    build: Build
+    text: str | None = None
+    """Its config, unless it is the built-in one or a `proxy`."""
+    proxy: bool = False
+    """It is a proxy of its own. It is shown every first token whatever the client asked, and no scrapes."""
+    pacing: Pacing | None = None
+    """None is the pace that the picker takes for this config."""
+
+    def adapt(self, setup: Setup) -> Setup:
+        """The pool as this router would see it."""
+        if self.proxy:
+            return replace(setup, responses="streamed", pacing=None)
+        return replace(setup, pacing=self.pacing or Pacing(_resolve(self.name, self.text).scrape.interval))
+
+
+def _resolve(name: str, text: str | None) -> Resolved:
+    return config.build(text, name, Context(lambda: 0.0, Random(0)))
+
+
+def from_config(name: str, text: str | None, pacing: Pacing | None = None) -> Contender:
+    return Contender(name, lambda context, _: config.build(text, name, context).policy, text, pacing=pacing)
+
+
+def _from_peer(name: str, kind: type[peers.Peer]) -> Contender:
+    def build(context: Context, engines: Engines) -> Policy:
+        peer = kind(context, engines)
+        policy = config.build(None, name, context).policy
+        return replace(policy, scheduler=Scheduler({}, Named(name, name, peer)), observers=[peer])
+
+    return Contender(name, build, proxy=True)
+
+
+POLICIES = {
+    contender.name: contender
+    for contender in (
+        from_config("default", None),
+        from_config("gie", "apiVersion: inference.networking.x-k8s.io/v1alpha1" + _CHART, EVERY_50_MS),
+        from_config("llm-d", "apiVersion: llm-d.ai/v1alpha1" + _CHART, EVERY_50_MS),
+        _from_peer("round-robin", peers.RoundRobin),
+        _from_peer("least-request", peers.LeastRequest),
+        _from_peer("dynamo", peers.Dynamo),
+        _from_peer("cache-aware", peers.CacheAware),
+        _from_peer("lmetric", peers.LMetric),
+    )
+}
+
+
+def find_policy(name: str) -> Contender:
+    """A name in `POLICIES`, or the path of a config."""
+    if name in POLICIES:
+        return POLICIES[name]
+    if "/" in name or "." in name or Path(name).is_file():
+        text = config.read_file(Path(name))
+        # A mistake in the last file should not wait for all the runs before it.
+        for note in _resolve(name, text).notes:
+            log.warning("%s", note)
+        return from_config(name, text)
+    choices = difflib.get_close_matches(name, POLICIES, 1) or POLICIES
+    raise SetupError(f"unknown policy {name!r}; try {', '.join(choices)}, or the path of a config file")

@@ -1,0 +1,1 @@
+"""Real processes on loopback: simulated model servers, Envoy and the picker."""

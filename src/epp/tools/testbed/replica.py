@@ -1,0 +1,120 @@
+"""The engine model run in real time, with the metrics page that vLLM would show for it."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from random import Random
+
+from epp.tools.sim.engine import Engine, EngineModel, Generation
+
+_REAL_PAGE_BYTES = 61_000
+_STEPS_PER_TURN = 256
+"""An engine that is sped up beyond the machine must still let the event loop turn."""
+
+
+@dataclass(slots=True)
+class _Owner:
+    adapter: str
+    ended: asyncio.Future[None]
+    progress: Callable[[int], None] | None
+
+
+class Replica:
+    def __init__(self, engine: EngineModel, rng: Random, model: str, adapters: Sequence[str]) -> None:
+        self.engine = Engine(engine, rng)
+        self._model = model
+        self._adapters = adapters
+        self._timer: asyncio.TimerHandle | None = None
+        self._totals: Counter[str] = Counter()
+
+    def submit(
+        self, generation: Generation, adapter: str, progress: Callable[[int], None] | None = None
+    ) -> asyncio.Future[None]:
+        """`progress` is told the count of output tokens after each step. Always call `finish` afterwards."""
+        ended = asyncio.get_running_loop().create_future()
+        generation.owner = _Owner(adapter, ended, progress)
+        self.engine.submit(generation, time.monotonic())
+        self._arm()
+        return ended
+
+    def finish(self, generation: Generation) -> None:
+        """Counts the request, and aborts it if it has not ended."""
+        totals = self._totals
+        totals["length" if generation.done else "abort"] += 1
+        self.engine.abort(generation, time.monotonic())
+        if generation.first_token_at is not None:
+            totals["prompt"] += generation.prompt_tokens
+            totals["cached"] += generation.cached_tokens
+            totals["output"] += self.engine.generated(generation)
+
+    def _arm(self) -> None:
+        if self._timer is None and self.engine.due < math.inf:
+            # uvloop rounds a delay to whole milliseconds, and would spin through one that it rounded down.
+            delay = math.ceil(1000 * max(0.0, self.engine.due - time.monotonic())) / 1000
+            self._timer = asyncio.get_running_loop().call_later(delay, self._run)
+
+    def _run(self) -> None:
+        engine, now = self.engine, time.monotonic()
+        self._timer = None
+        for _ in range(_STEPS_PER_TURN):
+            if engine.due > now:
+                break
+            for generation in engine.step():
+                if generation.done and not generation.owner.ended.done():
+                    generation.owner.ended.set_result(None)
+        self._arm()
+        for generation in engine.running:
+            if progress := generation.owner.progress:
+                progress(engine.generated(generation))
+
+    def metrics(self, padded: bool) -> str:
+        engine, totals = self.engine, self._totals
+        gauges = engine.gauges(time.monotonic())
+        own = f'engine="0",model_name="{_escape(self._model)}"'
+        blocks = engine.model.kv_tokens // engine.model.block_tokens
+        cache_config = f'block_size="{engine.model.block_tokens}",engine="0",num_gpu_blocks="{blocks}"'
+        families: dict[str, dict[str, float]] = {
+            "num_requests_running": {own: gauges.running},
+            "num_requests_waiting": {own: gauges.waiting},
+            "kv_cache_usage_perc": {own: gauges.kv_usage},
+            "prefix_cache_queries_total": {own: totals["prompt"]},
+            "prefix_cache_hits_total": {own: totals["cached"]},
+            "num_preemptions_total": {own: engine.preemptions},
+            "prompt_tokens_total": {own: totals["prompt"]},
+            "generation_tokens_total": {own: totals["output"]},
+            "request_success_total": {f'{own},finished_reason="{r}"': totals[r] for r in ("length", "abort")},
+        }
+        # As on a real page, the histograms stand between the load and the settings.
+        head = _render(families)
+        tail = {"cache_config_info": {cache_config: 1.0}}
+        if self._adapters:
+            running, waiting = (
+                _escape(",".join(sorted({g.owner.adapter for g in group} - {""})))
+                for group in (engine.running, engine.waiting)
+            )
+            labels = f'running_lora_adapters="{running}",waiting_lora_adapters="{waiting}"'
+            tail["lora_requests_info"] = {f'max_lora="{len(self._adapters)}",{labels}': time.time()}
+        return head + (_padding() if padded else "") + _render(tail)
+
+
+def _render(families: dict[str, dict[str, float]]) -> str:
+    lines = []
+    for name, samples in families.items():
+        lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith('_total') else 'gauge'}\n")
+        lines += [f"vllm:{name}{{{labels}}} {float(value)}\n" for labels, value in samples.items()]
+    return "".join(lines)
+
+
+@cache
+def _padding() -> str:
+    line = 'vllm:simulated_padding{engine="0",row="%04d",standing_for="a bucket of a histogram"} 0.0\n'
+    rows = (_REAL_PAGE_BYTES - 1000) // len(line)
+    return "# TYPE vllm:simulated_padding gauge\n" + "".join(line % row for row in range(rows))
+
+
+def _escape(value: str) -> str:
+    return value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")

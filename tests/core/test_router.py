@@ -1,0 +1,198 @@
+from collections import Counter
+from random import Random
+
+import pytest
+
+from epp.core.errors import Code, Rejected
+from epp.core.model_rules import Models, Rule
+from epp.core.types import Endpoint, Metrics, Outcome, Request, Route, canonical_address
+from epp.plugin import Observer, register
+from tests.support.routing import config_of, make_router
+
+A, B, C = "127.0.0.1:1", "127.0.0.1:2", "127.0.0.2:1"
+
+
+def chat(**fields):
+    return Request(api="chat", body_bytes=10, **fields)
+
+
+def behaviour(request, point, default):
+    return request.state.get(point, default)
+
+
+@register("test-puppet")
+class Puppet(Observer):
+    """Does what the request tells it to."""
+
+    def filter(self, request, endpoints):
+        return behaviour(request, "filter", lambda e: e)(endpoints)
+
+    def score(self, request, endpoints):
+        return behaviour(request, "score", lambda e: [0.5] * len(e))(endpoints)
+
+    def booked(self, lease):
+        behaviour(lease.request, "booked", lambda _: None)(lease)
+
+
+def explode(_):
+    raise RuntimeError("a bug")
+
+
+@pytest.fixture
+def puppets():
+    return make_router(A, B, C, text=config_of("test-puppet", "active-request-scorer"))
+
+
+def test_each_pick_sees_the_bookings_before_it():
+    router, _ = make_router(A, B, C)
+    bookings = [router.route(chat(prompts=[bytes([i]) * 4000])) for i in range(30)]
+    assert [e.inflight for e in router.store.endpoints] == [10, 10, 10]
+    for booking in bookings * 2:
+        booking.release(complete=True)
+    assert [e.inflight for e in router.store.endpoints] == [0, 0, 0]
+
+
+def test_the_decision_says_who_was_dropped_and_how_the_rest_scored(puppets):
+    router, _ = puppets
+    a, b, c = router.store.endpoints
+    (run,) = router.route(chat(state={"filter": lambda e: e[1:], "score": lambda _: [-3, 7]})).decision.runs
+    assert run.dropped == [("test-puppet", [a])]
+    assert {column.scorer: list(column.scores) for column in run.columns} == {
+        "test-puppet": [0, 1],
+        "active-request-scorer": [1, 1],
+    }
+    assert (list(run.scored), run.totals, run.picked) == ([b, c], [1, 2], [c])
+
+
+@pytest.mark.parametrize(
+    "score", [explode, lambda _: [1], lambda _: [0, float("nan"), 1], lambda _: "abc", lambda _: None]
+)
+def test_a_faulty_scorer_is_skipped(puppets, score):
+    decision = puppets[0].route(chat(state={"score": score})).decision
+    assert [fault.name for fault in decision.faults] == ["test-puppet"]
+    assert [column.scorer for column in decision.runs[0].columns] == ["active-request-scorer"]
+
+
+@pytest.mark.parametrize("keep", [explode, lambda _: None, lambda _: [Endpoint("x", "127.0.0.9", 1)]])
+def test_a_faulty_filter_fails_its_request_and_no_other(puppets, keep):
+    router, _ = puppets
+    with pytest.raises(Rejected, match="plugin test-puppet failed") as caught:
+        router.route(chat(state={"filter": keep}))
+    assert caught.value.code is Code.INTERNAL
+    assert router.route(chat()).lease.endpoint.inflight == 1
+
+
+def test_a_faulty_observer_harms_nothing(puppets):
+    with puppets[0].route(chat(state={"booked": explode})) as booking:
+        assert booking.lease.endpoint.inflight == 1
+    assert booking.lease.endpoint.inflight == 0
+
+
+def test_filters_that_leave_nothing_refuse_inference_but_not_a_bodiless_request(puppets):
+    router, _ = puppets
+    with pytest.raises(Rejected, match="none passed test-puppet") as caught:
+        router.route(chat(state={"filter": lambda _: []}))
+    assert caught.value.code.status == 429
+    assert router.route(Request(state={"filter": lambda _: []})).route.targets
+
+
+@pytest.mark.parametrize(("priority", "waiting", "shed"), [(-1, 5, True), (-1, 4, False), (0, 500, False)])
+def test_only_negative_priorities_are_shed(priority, waiting, shed):
+    router, recorder = make_router(A)
+    router.store.models.set_objectives({"o": priority})
+    router.store.set_metrics(router.store.endpoints[0], Metrics(at=0.0, waiting=waiting, kv_usage=0.0))
+    if shed:
+        with pytest.raises(Rejected, match="ResourceExhausted - system saturated, sheddable request dropped"):
+            router.route(chat(objective="o"))
+    else:
+        router.route(chat(objective="o"))
+    assert len(recorder.errors) == shed
+
+
+def test_an_empty_pool_is_503_even_for_a_sheddable_request():
+    router, _ = make_router()
+    router.store.models.set_objectives({"o": -1})
+    with pytest.raises(Rejected) as caught:
+        router.route(chat(objective="o"))
+    assert caught.value.code.status == 503
+
+
+@pytest.mark.parametrize(
+    ("status", "complete", "outcome"),
+    [(200, True, "completed"), (200, False, "aborted"), (404, True, "refused"), (503, False, "failed")],
+)
+def test_outcomes(status, complete, outcome):
+    booking = make_router(A)[0].route(chat())
+    booking.respond(status)
+    booking.release(complete=complete)
+    assert booking.lease.outcome is Outcome(outcome)
+
+
+def test_the_lease_moves_to_the_endpoint_that_served():
+    router, _ = make_router(A, B)
+    booking = router.route(chat(subset=frozenset([A])))
+    first = booking.lease
+    booking.respond(200, B)
+    assert (first.outcome, [e.inflight for e in router.store.endpoints]) == (Outcome.MOVED, [0, 1])
+
+
+@register("test-two-stages")
+class TwoStages:
+    def route(self, request, run):
+        return Route(run("default"), {"prefill": run("default")[0]})
+
+
+def test_an_earlier_stage_is_released_at_the_first_token():
+    router, _ = make_router(A, text=config_of("test-two-stages"))
+    booking = router.route(chat())
+    assert router.store.endpoints[0].inflight == 2
+    booking.first_token()
+    assert router.store.endpoints[0].inflight == 1
+
+
+def test_a_pod_that_reuses_an_address_inherits_nothing():
+    router, _ = make_router()
+    store = router.store
+    store.set_endpoints([Endpoint("p", "127.0.0.1", 1, uid="old")])
+    booking = router.route(chat())
+    store.set_endpoints([Endpoint("renamed", "127.0.0.1", 1, uid="old", labels={"a": "b"})])
+    assert [(e.name, e.labels, e.inflight) for e in store.endpoints] == [("renamed", {"a": "b"}, 1)]
+    store.set_endpoints([Endpoint("p", "127.0.0.1", 1, uid="new")])
+    booking.release(complete=True)
+    assert (booking.lease.endpoint.inflight, store.endpoints[0].inflight) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [(" 127.0.0.1:80", "127.0.0.1:80"), ("[0:0::0001]:80", "[::1]:80"), ("[::1]", "::1"), ("0::1", "::1")],
+)
+def test_addresses_have_one_spelling(text, expected):
+    assert canonical_address(text) == expected
+
+
+def resolved(models, **fields):
+    request = chat(**fields)
+    models.resolve(request, Random())
+    return request.target_model, request.priority
+
+
+def test_rules_in_order_of_precedence():
+    models = Models()
+    assert resolved(models, model="a") == ("a", 0)
+    assert resolved(models, model="a", target_model="header") == ("header", 0)
+    models.set_rewrites(
+        [Rule("r", None, [("any", None)]), Rule("r", "a", [("old", 1)]), Rule("r", "a", [("new", 1)])]
+    )
+    models.set_inference_models([Rule("m", "a", [("model", 1)], -1), Rule("m", "b", (), 1)])
+    models.set_objectives({"o": 5})
+    assert resolved(models, model="a", target_model="header") == ("old", -1)
+    assert resolved(models, model="b", objective="unknown") == ("b", 1)
+    assert resolved(models, model="", objective="o") == ("any", 5)
+    assert models.names() == {"a", "b"}
+
+
+def test_targets_are_drawn_by_weight():
+    rng = Random(1)
+    drawn = Counter(Rule("r", "a", [("x", 1), ("y", 3), ("z", None)]).draw(rng) for _ in range(4000))
+    assert (drawn["y"] / 4000, drawn["z"]) == (pytest.approx(0.75, abs=0.03), 0)
+    assert {Rule("r", "a", [("x", None), ("y", None)]).draw(rng) for _ in range(50)} == {"x", "y"}
