@@ -26,13 +26,11 @@ from epp.admin.gateway import GatewayWatch
 from epp.admin.history import History
 from epp.admin.pool_view import PoolView
 from epp.admin.web import serve_admin
-from epp.config import build
+from epp.config import build_router
 from epp.config.options import Settings
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
-from epp.core.router import Router
 from epp.core.types import Endpoint, Request, Usage
-from epp.plugin import Context
 from epp.tools.testbed.process import LOOPBACK, free_port
 from epp.tools.testbed.stack import Stack
 
@@ -92,9 +90,9 @@ async def live(endpoints: int, name: str, shape: Shape, count: int) -> None:
 async def filled(endpoints: int) -> None:
     store, rng, clock = Datastore(), Random(0), time.monotonic
     store.set_endpoints(Endpoint(f"pod-{i}", LOOPBACK, i + 1) for i in range(endpoints))
-    router = Router(store, build(None, "default", Context(clock, rng)).policy, clock, rng)
+    router = build_router(store, clock, rng).router
     request = Request(path="/v1/chat/completions", api="chat", model="m", prompts=[rng.randbytes(4000)])
-    booking = router.route(request)
+    booking = router.submit(request, lambda result: None)
     booking.release(complete=True, usage=Usage(1000, 100, 0))
     tracemalloc.start()
     full = History(store, clock)

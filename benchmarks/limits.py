@@ -22,17 +22,14 @@ import uvloop
 from benchmarks.overhead import backend
 from benchmarks.overhead.prompts import MODEL, Prompts
 from benchmarks.overhead.traffic import Shape, Traffic
-from epp import config
 from epp._proto import ext_proc_pb2 as pb
+from epp.config import build_router
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
-from epp.core.outliers import Health
-from epp.core.router import Router
 from epp.core.types import Endpoint
 from epp.extproc.backlog import Backlog
 from epp.extproc.exchange import Exchange, Processor
 from epp.extproc.transport import nghttp2
-from epp.plugin import Context
 from epp.tools.sim.report import Table, print_table
 from epp.tools.testbed.process import LOOPBACK, free_port
 from epp.tools.testbed.stack import Stack
@@ -82,8 +79,7 @@ class Bench:
 
     def __init__(self, endpoints: int = 8) -> None:
         store, rng, clock = Datastore(), Random(0), lambda: 0.0
-        policy = config.build(None, "the default", Context(clock, rng)).policy
-        router = Router(store, policy, clock, rng, health=Health(store, clock))
+        router = build_router(store, clock, rng).router
         store.set_endpoints(Endpoint(f"pod-{i}", LOOPBACK, 1 + i) for i in range(endpoints))
         self._turns: list[Callable[[], None]] = []
         self._replies: list[bytes] = []

@@ -14,12 +14,10 @@ from unittest.mock import patch
 import aiohttp
 import uvloop
 
-from epp.config import build
+from epp.config import build_router
 from epp.config.resolved import ScrapeSettings
 from epp.core.datastore import Datastore
-from epp.core.router import Router
 from epp.core.types import Endpoint, Request, Usage
-from epp.plugin import Context
 from epp.scrape import Scraper
 from epp.scrape.client import Client
 from epp.telemetry.metrics import Telemetry
@@ -77,10 +75,13 @@ def recording_cost(count: int = 5000) -> float:
     store, rng = Datastore(), Random(0)
     store.set_endpoints(Endpoint(str(port), "127.0.0.1", port) for port in range(10))
     telemetry = Telemetry(store, time.monotonic, schemes=["gie", "llm-d", "v0.5"], staleness=2)
-    router = Router(store, build(None, "default", Context(time.monotonic, rng)).policy, time.monotonic, rng)
+    router = build_router(store, time.monotonic, rng).router
     spent = 0.0
     for _ in range(count):
-        booking = router.route(Request(api="chat", model="m", body_bytes=4096, prompts=[rng.randbytes(4000)]))
+        booking = router.submit(
+            Request(api="chat", model="m", body_bytes=4096, prompts=[rng.randbytes(4000)]),
+            lambda result: None,
+        )
         booking.first_token()
         booking.response_bytes = 20_000
         booking.release(complete=True, usage=Usage(1000, 100, 0))

@@ -5,14 +5,11 @@ from collections import deque
 from random import Random
 
 from benchmarks.overhead.prompts import Prompts
-from epp import config
 from epp.apis.parse import read_body
+from epp.config import build_router
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
-from epp.core.outliers import Health
-from epp.core.router import Router
 from epp.core.types import Endpoint, Metrics, Request
-from epp.plugin import Context
 
 
 class Pool:
@@ -24,9 +21,7 @@ class Pool:
         self._prompts = Prompts()
         self._open: deque[Booking] = deque()
         self._store = Datastore()
-        policy = config.build(None, "the default", Context(lambda: self._now, Random(0))).policy
-        health = Health(self._store, lambda: self._now)
-        self._router = Router(self._store, policy, lambda: self._now, Random(0), health=health)
+        self._router = build_router(self._store, lambda: self._now, Random(0)).router
         self._store.set_endpoints(Endpoint(f"pod-{i}", "127.0.0.1", 1 + i) for i in range(endpoints))
         self.time_picks(5 * endpoints)
 
@@ -44,7 +39,7 @@ class Pool:
             request = Request(path="/v1/chat/completions", arrived=self._now)
             read_body(request, self._prompts.body(self._size, 100))
             start = time.thread_time()
-            booking = self._router.route(request)
+            booking = self._router.submit(request, lambda result: None)
             total += time.thread_time() - start
             booking.respond(200)
             self._open.append(booking)

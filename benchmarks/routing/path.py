@@ -6,10 +6,9 @@ from statistics import median
 from time import perf_counter
 
 from benchmarks.routing.lab import show
-from epp import config
+from epp.config import build_router
 from epp.core.datastore import Datastore
-from epp.core.router import Router
-from epp.plugin import Context, Endpoint, Metrics, Request, Usage
+from epp.plugin import Endpoint, Metrics, Request, Usage
 from epp.tools.sim.policies import POLICIES
 
 _CONFIGS = {
@@ -27,9 +26,9 @@ class _Pool:
         self.now, self.size, self.open = 0.0, size, deque()
         self.rng = Random(0)
         self.shared = self.rng.randbytes(size // 4)
-        store, context = Datastore(), Context(lambda: self.now, Random(0))
+        store = Datastore()
         store.set_endpoints(Endpoint(str(i), "127.0.0.1", 1 + i) for i in range(endpoints))
-        self.router = Router(store, config.build(text, "", context).policy, context.clock, context.rng)
+        self.router = build_router(store, lambda: self.now, Random(0), text).router
         for endpoint in store.endpoints:
             store.set_metrics(endpoint, Metrics(0, 1e9, "vllm", 0, 0, 0.0, 16, 19_200))
         for endpoint in store.endpoints * 2:
@@ -40,7 +39,7 @@ class _Pool:
         return Request(api="chat", model="m", prompts=[prompt], body_bytes=len(prompt), **fields)
 
     def _start(self, request):
-        booking = self.router.route(request)
+        booking = self.router.submit(request, lambda result: None)
         self.now += self.size * 5e-5 / len(self.router.store.endpoints)
         booking.respond(200)
         booking.first_token()

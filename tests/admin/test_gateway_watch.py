@@ -4,7 +4,7 @@ from epp.core.errors import Code, Rejected
 from epp.core.types import Request
 from epp.tools.doctor.running import check_gateway
 from tests.support.admin import Rig
-from tests.support.routing import config_of
+from tests.support.routing import completed, config_of, route
 
 
 def work(rig, seconds, running=3):
@@ -37,10 +37,10 @@ def test_busy_time_counts_from_the_last_request_and_is_forgotten_after_a_lull():
 
 def test_a_long_stream_or_a_rejection_is_traffic_but_a_health_check_is_not():
     rig = Rig()
-    with rig.router.route(rig.request()):
+    with completed(route(rig.router, rig.request())):
         assert work(rig, 40) == 0
     work(rig, 5)
-    rig.router.route(Request(path="/health")).release(complete=True)
+    route(rig.router, Request(path="/health")).release(complete=True)
     assert rig.gateway.bypassed_seconds() > 4
     rig.router.refused(rig.request(), Rejected(Code.BAD_REQUEST, "no"))
     assert rig.gateway.bypassed_seconds() == 0
@@ -86,7 +86,7 @@ def test_a_few_strays_are_a_warning_and_many_a_fault():
 
 def test_the_port_of_a_picks_sidecar_is_no_stray():
     rig = Rig()
-    booking = rig.router.route(rig.request())
+    booking = route(rig.router, rig.request())
     booking.route.port = 7000
     rig.answer(booking, served=f"{booking.lease.endpoint.host}:7000")
     assert (levels(rig)["served"], rig.latest()["moved"]) == ("ok", False)
@@ -94,7 +94,7 @@ def test_the_port_of_a_picks_sidecar_is_no_stray():
 
 def test_a_fallback_that_the_picker_offered_is_no_fault():
     rig = Rig(text=config_of(("random-picker", "{maxNumOfEndpoints: 2}")))
-    with rig.router.route(rig.request()) as booking:
+    with completed(route(rig.router, rig.request())) as booking:
         booking.respond(200, booking.route.targets[1].address)
     assert rig.gateway.report()["served"] == {"picked": 0, "fallback": 1, "elsewhere": 0, "unreported": 0}
     assert levels(rig)["served"] == "warning"

@@ -11,7 +11,7 @@ from epp.core.booking import Booking
 from epp.core.errors import Code, Rejected
 from epp.core.types import Column, Decision, Endpoint, Lease, ProfileRun, Request, Scores
 from tests.support.admin import Rig
-from tests.support.routing import config_of
+from tests.support.routing import config_of, route
 
 A, B, C = POOL = [Endpoint(name, "127.0.0.1", port) for port, name in enumerate("abc", 1)]
 COST = Scores(
@@ -35,7 +35,7 @@ def held_by(history):
 def test_a_decision_has_every_candidate_and_the_forecast_beside_the_outcome():
     rig = Rig()
     first = rig.send("one").lease.endpoint
-    booking = rig.router.route(rig.request("two"))
+    booking = route(rig.router, rig.request("two"))
     (scores,), at = [column.scores for column in booking.decision.runs[0].columns], rig.endpoints.index(first)
     rig.answer(booking, cached=992)
 
@@ -61,7 +61,7 @@ def test_a_decision_has_every_candidate_and_the_forecast_beside_the_outcome():
 
 def test_an_open_request_shows_its_first_token():
     rig = Rig()
-    booking = rig.router.route(rig.request())
+    booking = route(rig.router, rig.request())
     assert (rig.latest()["state"], rig.latest()["ttft_seconds"]["actual"]) == ("open", None)
     rig.now += 2
     booking.first_token()
@@ -144,7 +144,7 @@ def test_tallies_follow_the_pool_and_credit_the_endpoint_that_served():
     rig.history.settle()
     tally = rig.history.tallies[b]
     assert (tally.requests, tally.cached_tokens / tally.prompt_tokens, tally.ttft) == (1, 0.25, 0.25)
-    booking = rig.router.route(rig.request(to=[a]))
+    booking = route(rig.router, rig.request(to=[a]))
     rig.store.set_endpoints([b])
     booking.release(complete=True)
     assert list(rig.history.tallies) == [b]

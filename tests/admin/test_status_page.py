@@ -9,6 +9,7 @@ from epp.core.errors import Code, Rejected
 from epp.core.model_rules import Rule
 from tests.support.admin import Rig
 from tests.support.browser import Browser
+from tests.support.routing import submit
 
 MARKUP = '<img src=x onerror="document.title=1">&amp;'
 QUEUEING = """
@@ -123,7 +124,7 @@ async def test_names_stay_text_and_every_trouble_is_shown(browser):
         for _ in range(3):
             rig.send(to=[first], status=500)
         for _ in range(5):
-            rig.router.submit(rig.request(fairness_id="SECRET"), lambda _: None)
+            submit(rig.router, rig.request(fairness_id="SECRET"), lambda _: None)
         await page.shows("#queues", "The oldest has waited")
         assert (await page.each("#queues td"))[1].startswith(f"{len(rig.router.flow.waiting)} of")
         await page.shows("#endpoints .pill", "ejected")

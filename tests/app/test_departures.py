@@ -22,7 +22,7 @@ from epp.scrape.client import Client as ScrapeClient
 from epp.scrape.client import ScrapeError
 from tests.support.garbage import alive
 from tests.support.grpc_wire import Client, Served
-from tests.support.routing import config_of
+from tests.support.routing import config_of, route
 from tests.support.stack import ModelServer
 from tests.support.tools import tool
 from tests.support.wait import eventually, until
@@ -70,7 +70,7 @@ async def test_a_replaced_config_frees_its_state_when_its_last_request_ends(tmp_
     before = alive(state)
     parts = Parts(parse(["--config-file", str(path)], {}), (), lambda: None, AsyncExitStack())
     parts.store.set_endpoints([Endpoint("pod", "127.0.0.1", 1)])
-    booking = parts.router.route(Request(api="chat", prompts=[b"x" * 4096], body_bytes=4096))
+    booking = route(parts.router, Request(api="chat", prompts=[b"x" * 4096], body_bytes=4096))
     following = asyncio.create_task(parts.config.follow(parts._apply))
     path.write_text(config_of("random-picker"))
     await eventually(lambda: parts.config.generation == 2, "the reload")

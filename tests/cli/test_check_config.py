@@ -14,6 +14,7 @@ from epp.config import read_file
 from epp.config.plugins import built_in
 from epp.core.booking import Booking
 from tests.support.pipeline import Pipeline, config, plugin, request, resolve
+from tests.support.routing import completed, submit
 
 ROOT = Path(__file__).parents[2]
 SCHEMA = json.loads((ROOT / "config/endpoint-picker-config.schema.json").read_text())
@@ -37,10 +38,10 @@ def assert_usable(text):
     for prompts in [(b"hello " * 100,), (b"hello " * 200,), ()]:
         asked = request(*prompts, headers={"test-epp-endpoint-selection": "127.0.0.1"})
         results = []
-        pipeline.router.submit(asked, results.append)
+        submit(pipeline.router, asked, results.append)
         (booking,) = results
         assert isinstance(booking, Booking), booking
-        with booking:
+        with completed(booking):
             assert not booking.decision.faults
 
 

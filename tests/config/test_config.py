@@ -5,15 +5,16 @@ from pathlib import Path
 import pytest
 import yaml
 
-from epp import plugin as registry
 from epp.config import gaps, read_file
 from epp.config.data_layer import ENGINES
 from epp.config.plugins import built_in
 from epp.config.resolved import EngineSpec, FileDiscovery, MetricSpec, ScrapeSettings, parse_metric_spec
+from epp.core.context import registry
 from epp.core.errors import SetupError
 from epp.plugin import Params
 from epp.scrape import engines
 from tests.support.pipeline import GIE, LLM_D, Pipeline, config, plugin, profile, request, resolve
+from tests.support.routing import route
 
 HEAD = f"apiVersion: {LLM_D}\nkind: EndpointPickerConfig\n"
 
@@ -41,7 +42,7 @@ def ref(name):
 def test_the_default_routes_requests_that_have_no_prompt(fields):
     pipeline = Pipeline(None)
     assert not pipeline.resolved.notes
-    assert not pipeline.router.route(request(**fields)).decision.faults
+    assert not route(pipeline.router, request(**fields)).decision.faults
 
 
 def test_with_no_profiles_every_declared_plugin_runs():
@@ -422,7 +423,7 @@ class Aimless:
     ],
 )
 def test_a_faulty_third_party_plugin_stops_start_up(cls, message, monkeypatch):
-    monkeypatch.setitem(registry._registry, "theirs", cls)
+    monkeypatch.setitem(registry, "theirs", cls)
     text = refusal(config("theirs"))
     assert text.startswith("c.yaml:4: plugins[0]: ")
     assert message in text

@@ -8,15 +8,14 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epp import config
+from epp.config import build_router
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
-from epp.core.router import Router
 from epp.core.types import Endpoint, Metrics, Request, Usage
-from epp.plugin import Context
 from epp.telemetry.metrics import Telemetry
 from epp.telemetry.routing import watch_router
+from tests.support.routing import submit
 from tests.support.stack import Samples
 
 GIE = "inference.networking.x-k8s.io/v1alpha1"
@@ -44,11 +43,11 @@ class Pool:
         self.now, self.alarms, self.open, self.sent, self.refused = 0.0, [], [], [], {}
         self.store = Datastore("pool")
         self.store.models.set_objectives({str(priority): priority for priority in range(-5, 6)})
-        self.context = Context(lambda: self.now, Random(1))
-        policy = config.build(text, "test", self.context).policy
-        self.router = Router(self.store, policy, self.context.clock, self.context.rng)
+        self.configured = build_router(
+            self.store, lambda: self.now, Random(1), text, call_at=lambda *alarm: self.alarms.append(alarm)
+        )
+        self.router = self.configured.router
         self.flow = self.router.flow
-        self.flow.set_alarm = self.alarms.append
         self.resize(size)
 
     def resize(self, size, roles=()):
@@ -56,7 +55,7 @@ class Pool:
         self.store.set_endpoints(Endpoint(f"e{i}", "127.0.0.1", i + 1, labels=labels[i]) for i in range(size))
 
     def reload(self, text):
-        self.router.adopt(config.build(text, "test", self.context).policy)
+        self.configured.reload(text)
 
     def send(self, name, priority=0, tenant="t", size=100, **headers):
         request = Request(name, headers=headers, arrived=self.now, body_bytes=size, api="chat")
@@ -70,7 +69,7 @@ class Pool:
                 self.refused[name] = result.code.status, result.headers["x-llm-d-request-dropped-reason"]
                 self.retry_after = int(result.headers["retry-after"])
 
-        return self.router.submit(request, done)
+        return submit(self.router, request, done)
 
     def finish(self, count=1, **usage):
         for _ in range(count):
@@ -83,10 +82,10 @@ class Pool:
 
     def wait(self, seconds):
         until = self.now + seconds
-        while self.alarms and min(self.alarms) <= until:
-            self.alarms.remove(at := min(self.alarms))
-            self.now = max(self.now, at)
-            self.flow.tick()
+        while due := [alarm for alarm in self.alarms if alarm[0] <= until]:
+            self.alarms.remove(alarm := min(due, key=lambda alarm: alarm[0]))
+            self.now = max(self.now, alarm[0])
+            alarm[1]()
         self.now = until
 
     def scrape(self, at=None, **figures):
@@ -377,7 +376,7 @@ def test_a_bad_section_is_refused_at_its_place(section, message):
 
 def test_metrics():
     pool = Pool(flow_config(maxRequests=4, defaultRequestTTL="10s"))
-    telemetry = Telemetry(pool.store, pool.context.clock, schemes=["gie", "llm-d"], staleness=2)
+    telemetry = Telemetry(pool.store, pool.router.clock, schemes=["gie", "llm-d"], staleness=2)
     watch_router(telemetry, pool.router, ["gie", "llm-d"])
     for name in "ab":
         pool.send(name)

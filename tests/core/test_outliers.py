@@ -6,16 +6,14 @@ from random import Random
 
 import pytest
 
-from epp import config
+from epp.config import build_router
 from epp.core.datastore import Datastore
 from epp.core.errors import Rejected
 from epp.core.model_rules import Rule
-from epp.core.outliers import Health, State
-from epp.core.router import Router
+from epp.core.outliers import State
 from epp.core.served_models import StoredResponses, model_list, serving, targets_served
 from epp.core.types import Endpoint, Request
-from epp.plugin import Context
-from tests.support.routing import config_of
+from tests.support.routing import completed, config_of, route
 
 
 class Pool:
@@ -23,19 +21,17 @@ class Pool:
         self.now, self.store, self.rng = 0.0, Datastore("pool"), Random(1)
         self.store.set_endpoints(Endpoint(f"e{i}", "127.0.0.1", i + 1) for i in range(size))
         self.pods = self.store.endpoints
-        context = Context(lambda: self.now, self.rng)
-        self.health = Health(self.store, context.clock)
-        policy = config.build(text, "test", context).policy
-        self.router = Router(self.store, policy, context.clock, self.rng, health=self.health)
+        self.router = build_router(self.store, lambda: self.now, self.rng, text).router
+        self.health = self.router.outliers
 
     def send(self, to=None, **fields):
         subset = frozenset([to.address]) if to else None
         fields = {"api": "chat", "body_bytes": 400, "prompts": [self.rng.randbytes(400)]} | fields
-        return self.router.route(Request(subset=subset, **fields))
+        return route(self.router, Request(subset=subset, **fields))
 
     def answer(self, to, status, times=1):
         for _ in range(times):
-            with self.send(to) as booking:
+            with completed(self.send(to)) as booking:
                 booking.respond(status)
 
     def reached(self, count=30, **fields):
@@ -54,7 +50,7 @@ class Pool:
 def test_one_pod_of_three_that_always_fails_spoils_under_five_percent(seconds_each):
     pool, failed = Pool(), 0
     for _ in range(200):
-        with pool.send() as booking:
+        with completed(pool.send()) as booking:
             bad = booking.lease.endpoint is pool.pods[0]
             pool.now += 0 if bad else seconds_each
             booking.respond(500 if bad else 200)
@@ -113,7 +109,7 @@ def test_an_ejected_pod_still_serves_what_no_other_may():
     pool = Pool(text=config_of("header-based-testing-filter"))
     chosen = {"headers": {"test-epp-endpoint-selection": pool.pods[0].address}}
     for _ in range(4):
-        with pool.send(**chosen) as booking:
+        with completed(pool.send(**chosen)) as booking:
             booking.respond(500)
     assert (pool.states[0], booking.lease.endpoint) == ("ejected", pool.pods[0])
 
@@ -163,11 +159,11 @@ def test_a_filter_overrules_one_preference_at_a_time():
 def test_a_retry_down_our_list_counts_but_a_gateway_that_ignores_us_does_not():
     pool = Pool(2, config_of(("random-picker", {"maxNumOfEndpoints": 2})))
     for _ in range(20):
-        with pool.send(pool.pods[0]) as booking:
+        with completed(pool.send(pool.pods[0])) as booking:
             booking.respond(200, pool.pods[1].address)
     assert pool.states == ["healthy", "healthy"]
     for _ in range(20):
-        with pool.send() as booking:
+        with completed(pool.send()) as booking:
             booking.respond(200, pool.pods[1].address)
     assert pool.states == ["ejected", "healthy"]
 
@@ -245,7 +241,7 @@ def test_streams_that_fail_after_their_first_token_eject_a_pod_and_fail_its_prob
 def test_a_prefill_pod_that_fails_is_ejected_and_the_decode_pods_are_kept():
     pool = split_pool(3, 3)
     for _ in range(200):
-        with pool.send(prompts=[pool.rng.randbytes(8000)]) as booking:
+        with completed(pool.send(prompts=[pool.rng.randbytes(8000)])) as booking:
             booking.respond(500 if booking.route.stages["prefill"] is pool.pods[0] else 200)
     assert pool.states == ["ejected"] + ["healthy"] * 5
 
@@ -269,7 +265,7 @@ def test_a_silent_pod_is_ejected_and_its_requests_stay_booked():
 
 def test_whole_responses_get_the_patience_that_the_pool_has_shown_they_need():
     pool = Pool()
-    with pool.send(pool.pods[1]) as slow:
+    with completed(pool.send(pool.pods[1])) as slow:
         pool.now += 100
         slow.respond(200)
     for _ in range(3):
@@ -282,7 +278,7 @@ def test_whole_responses_get_the_patience_that_the_pool_has_shown_they_need():
 
 def test_a_failed_request_earns_no_cache_credit():
     pool, prompt = Pool(), [Random(2).randbytes(40_000)]
-    with pool.send(prompts=prompt) as failed:
+    with completed(pool.send(prompts=prompt)) as failed:
         failed.respond(500)
     assert set(pool.send(prompts=prompt).decision.runs[0].columns[0].scores.facts["cached_tokens"]) == {0}
 

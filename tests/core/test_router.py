@@ -4,10 +4,10 @@ from random import Random
 import pytest
 
 from epp.core.errors import Code, Rejected
-from epp.core.model_rules import Models, Rule
+from epp.core.model_rules import ModelRules, Rule
 from epp.core.types import Endpoint, Metrics, Outcome, Request, Route, canonical_address
 from epp.plugin import Observer, register
-from tests.support.routing import config_of, make_router
+from tests.support.routing import completed, config_of, make_router, route
 
 A, B, C = "127.0.0.1:1", "127.0.0.1:2", "127.0.0.2:1"
 
@@ -45,7 +45,7 @@ def puppets():
 
 def test_each_pick_sees_the_bookings_before_it():
     router, _ = make_router(A, B, C)
-    bookings = [router.route(chat(prompts=[bytes([i]) * 4000])) for i in range(30)]
+    bookings = [route(router, chat(prompts=[bytes([i]) * 4000])) for i in range(30)]
     assert [e.inflight for e in router.store.endpoints] == [10, 10, 10]
     for booking in bookings * 2:
         booking.release(complete=True)
@@ -55,7 +55,7 @@ def test_each_pick_sees_the_bookings_before_it():
 def test_the_decision_says_who_was_dropped_and_how_the_rest_scored(puppets):
     router, _ = puppets
     a, b, c = router.store.endpoints
-    (run,) = router.route(chat(state={"filter": lambda e: e[1:], "score": lambda _: [-3, 7]})).decision.runs
+    (run,) = route(router, chat(state={"filter": lambda e: e[1:], "score": lambda _: [-3, 7]})).decision.runs
     assert run.dropped == [("test-puppet", [a])]
     assert {column.scorer: list(column.scores) for column in run.columns} == {
         "test-puppet": [0, 1],
@@ -68,7 +68,7 @@ def test_the_decision_says_who_was_dropped_and_how_the_rest_scored(puppets):
     "score", [explode, lambda _: [1], lambda _: [0, float("nan"), 1], lambda _: "abc", lambda _: None]
 )
 def test_a_faulty_scorer_is_skipped(puppets, score):
-    decision = puppets[0].route(chat(state={"score": score})).decision
+    decision = route(puppets[0], chat(state={"score": score})).decision
     assert [fault.name for fault in decision.faults] == ["test-puppet"]
     assert [column.scorer for column in decision.runs[0].columns] == ["active-request-scorer"]
 
@@ -77,13 +77,13 @@ def test_a_faulty_scorer_is_skipped(puppets, score):
 def test_a_faulty_filter_fails_its_request_and_no_other(puppets, keep):
     router, _ = puppets
     with pytest.raises(Rejected, match="plugin test-puppet failed") as caught:
-        router.route(chat(state={"filter": keep}))
+        route(router, chat(state={"filter": keep}))
     assert caught.value.code is Code.INTERNAL
-    assert router.route(chat()).lease.endpoint.inflight == 1
+    assert route(router, chat()).lease.endpoint.inflight == 1
 
 
 def test_a_faulty_observer_harms_nothing(puppets):
-    with puppets[0].route(chat(state={"booked": explode})) as booking:
+    with completed(route(puppets[0], chat(state={"booked": explode}))) as booking:
         assert booking.lease.endpoint.inflight == 1
     assert booking.lease.endpoint.inflight == 0
 
@@ -91,9 +91,9 @@ def test_a_faulty_observer_harms_nothing(puppets):
 def test_filters_that_leave_nothing_refuse_inference_but_not_a_bodiless_request(puppets):
     router, _ = puppets
     with pytest.raises(Rejected, match="none passed test-puppet") as caught:
-        router.route(chat(state={"filter": lambda _: []}))
+        route(router, chat(state={"filter": lambda _: []}))
     assert caught.value.code.status == 429
-    assert router.route(Request(state={"filter": lambda _: []})).route.targets
+    assert route(router, Request(state={"filter": lambda _: []})).route.targets
 
 
 @pytest.mark.parametrize(("priority", "waiting", "shed"), [(-1, 5, True), (-1, 4, False), (0, 500, False)])
@@ -103,9 +103,9 @@ def test_only_negative_priorities_are_shed(priority, waiting, shed):
     router.store.set_metrics(router.store.endpoints[0], Metrics(at=0.0, waiting=waiting, kv_usage=0.0))
     if shed:
         with pytest.raises(Rejected, match="ResourceExhausted - system saturated, sheddable request dropped"):
-            router.route(chat(objective="o"))
+            route(router, chat(objective="o"))
     else:
-        router.route(chat(objective="o"))
+        route(router, chat(objective="o"))
     assert len(recorder.errors) == shed
 
 
@@ -113,7 +113,7 @@ def test_an_empty_pool_is_503_even_for_a_sheddable_request():
     router, _ = make_router()
     router.store.models.set_objectives({"o": -1})
     with pytest.raises(Rejected) as caught:
-        router.route(chat(objective="o"))
+        route(router, chat(objective="o"))
     assert caught.value.code.status == 503
 
 
@@ -122,7 +122,7 @@ def test_an_empty_pool_is_503_even_for_a_sheddable_request():
     [(200, True, "completed"), (200, False, "aborted"), (404, True, "refused"), (503, False, "failed")],
 )
 def test_outcomes(status, complete, outcome):
-    booking = make_router(A)[0].route(chat())
+    booking = route(make_router(A)[0], chat())
     booking.respond(status)
     booking.release(complete=complete)
     assert booking.lease.outcome is Outcome(outcome)
@@ -130,7 +130,7 @@ def test_outcomes(status, complete, outcome):
 
 def test_the_lease_moves_to_the_endpoint_that_served():
     router, _ = make_router(A, B)
-    booking = router.route(chat(subset=frozenset([A])))
+    booking = route(router, chat(subset=frozenset([A])))
     first = booking.lease
     booking.respond(200, B)
     assert (first.outcome, [e.inflight for e in router.store.endpoints]) == (Outcome.MOVED, [0, 1])
@@ -144,7 +144,7 @@ class TwoStages:
 
 def test_an_earlier_stage_is_released_at_the_first_token():
     router, _ = make_router(A, text=config_of("test-two-stages"))
-    booking = router.route(chat())
+    booking = route(router, chat())
     assert router.store.endpoints[0].inflight == 2
     booking.first_token()
     assert router.store.endpoints[0].inflight == 1
@@ -154,7 +154,7 @@ def test_a_pod_that_reuses_an_address_inherits_nothing():
     router, _ = make_router()
     store = router.store
     store.set_endpoints([Endpoint("p", "127.0.0.1", 1, uid="old")])
-    booking = router.route(chat())
+    booking = route(router, chat())
     store.set_endpoints([Endpoint("renamed", "127.0.0.1", 1, uid="old", labels={"a": "b"})])
     assert [(e.name, e.labels, e.inflight) for e in store.endpoints] == [("renamed", {"a": "b"}, 1)]
     store.set_endpoints([Endpoint("p", "127.0.0.1", 1, uid="new")])
@@ -177,7 +177,7 @@ def resolved(models, **fields):
 
 
 def test_rules_in_order_of_precedence():
-    models = Models()
+    models = ModelRules()
     assert resolved(models, model="a") == ("a", 0)
     assert resolved(models, model="a", target_model="header") == ("header", 0)
     models.set_rewrites(

@@ -14,7 +14,7 @@ from epp.core.errors import SetupError
 from epp.core.types import Request, Usage
 from epp.telemetry.recorder import TraceRecorder
 from epp.tools.sim.traces import read_trace
-from tests.support.routing import config_of, make_router
+from tests.support.routing import completed, config_of, make_router, route
 from tests.support.stack import Envoy, ModelServer, Picker
 
 PATH = "/v1/completions"
@@ -60,7 +60,7 @@ def record(path, count, max_bytes=1 << 20):
     router, _ = make_router("127.0.0.1:1")
     recorder = TraceRecorder(path, max_bytes, router.clock)
     for _ in range(count):
-        with router.route(Request(api="chat", prompts=[b"x" * 5000])) as booking:
+        with completed(route(router, Request(api="chat", prompts=[b"x" * 5000]))) as booking:
             recorder.routed(booking)
         recorder.finished(booking)
     recorder.close()
@@ -78,7 +78,7 @@ def record(path, count, max_bytes=1 << 20):
 def test_no_request_makes_a_trace_unreadable(tmp_path, size, max_tokens, usage, lengths):
     router, _ = make_router("127.0.0.1:1", text=config_of("random-picker"))
     recorder = TraceRecorder(path := tmp_path / "trace", 1 << 20, router.clock)
-    booking = router.route(Request(api="chat", prompts=[bytes(size)], max_tokens=max_tokens))
+    booking = route(router, Request(api="chat", prompts=[bytes(size)], max_tokens=max_tokens))
     recorder.routed(booking)
     booking.release(complete=True, usage=usage)
     recorder.finished(booking)

@@ -7,16 +7,13 @@ from random import Random
 
 import pytest
 
-from epp import config
 from epp.admin.history import History
+from epp.config import build_router
 from epp.core.datastore import Datastore
 from epp.core.model_rules import Rule
-from epp.core.outliers import Health
-from epp.core.router import Router
 from epp.core.types import Endpoint, Metrics
 from epp.extproc.exchange import Processor
 from epp.extproc.transport.interface import Status
-from epp.plugin import Context
 from epp.plugins.cost.model import Books
 from epp.plugins.prefix.producers import LoadProducer
 from epp.telemetry.logs import RequestLog
@@ -62,12 +59,19 @@ class World:
         self.now, self.store, self.recorder = 0.0, Datastore("pool"), Recorder()
         self.store.models.set_objectives({"0": -1, "1": 1})
         self.store.models.set_rewrites([Rule("rule", "alias", [("target", 1)])])
-        self.context = context = Context(lambda: self.now, Random(1))
-        self.health = Health(self.store, context.clock)
-        self.telemetry = Telemetry(self.store, context.clock, schemes=["gie", "llm-d"], staleness=2.0)
-        listeners = [self.recorder, self.telemetry, RequestLog(), History(self.store, context.clock)]
-        policy = config.build(QUEUE, "test", context).policy
-        self.router = Router(self.store, policy, context.clock, context.rng, listeners, self.health)
+        self.timers, clock = [], lambda: self.now
+        self.telemetry = Telemetry(self.store, clock, schemes=["gie", "llm-d"], staleness=2.0)
+        observers = [self.recorder, self.telemetry, RequestLog(), History(self.store, clock)]
+        self.configured = build_router(
+            self.store,
+            clock,
+            Random(1),
+            QUEUE,
+            call_at=lambda at, action: self.timers.append(action),
+            observers=observers,
+        )
+        self.router = self.configured.router
+        self.health = self.router.outliers
         watch_router(self.telemetry, self.router, ["gie"])
         self.processor = Processor(self.router, upload_timeout=30)
         self.streams, self.pods, self.sent = [], set(), {}
@@ -120,11 +124,13 @@ class World:
 
     def wait(self, n):
         self.now += 0.01 * 2.5**n
-        self.router.flow.tick()
+        due, self.timers = self.timers, []
+        for action in due:
+            action()
         self.processor.expire_uploads()
 
     def reload(self, n):
-        self.router.adopt(config.build(CONFIGS[n % len(CONFIGS)], "test", self.context).policy)
+        self.configured.reload(CONFIGS[n % len(CONFIGS)])
 
     def end(self):
         self.router.flow.close()
@@ -162,8 +168,8 @@ def test_any_order_of_events_answers_each_request_once_and_leaves_every_count_at
     assert {processor.open_streams, processor.buffered_bytes, flow.bytes} == {0}
     assert not (processor.uploads or flow.waiting or any(band.flows for band in flow.bands.values()))
     assert not any(pod.inflight for pod in world.pods)
-    assert not any(record.open or record.unjudged or record.probe for record in health.records.values())
-    for observer in world.router.policy.observers:
+    assert not any(record.open or record.uncounted or record.probe for record in health.records.values())
+    for observer in (named.plugin for named in world.router.policy.observers):
         if isinstance(observer, Books):
             assert observer.accounts.keys() == set(world.store.endpoints)
             assert not any(
@@ -189,8 +195,7 @@ def test_a_detector_that_raises_strands_no_request_and_stops_no_scrape(queue):
     for _ in range(5):
         world.ask(2)
     policy = world.router.policy
-    flow = policy.flow and replace(policy.flow, detector=Broken())
-    world.router.adopt(replace(policy, detector=Broken(), flow=flow))
+    world.router.adopt(replace(policy, detector=replace(policy.detector, plugin=Broken())))
     world.ask(0)
     world.scrape(0)
     assert [len(stream.of_kind("request_headers")) for stream in world.streams] == [1] * 6

@@ -5,15 +5,12 @@ from random import Random
 
 import pytest
 
-from epp import config
 from epp._proto import ext_proc_pb2 as pb
+from epp.config import build_router
 from epp.core.datastore import Datastore
 from epp.core.model_rules import Rule
-from epp.core.outliers import Health
-from epp.core.router import Router
 from epp.core.types import Endpoint, Metrics, Outcome
 from epp.extproc.exchange import Processor
-from epp.plugin import Context
 from tests.support.cuts import every_cut
 from tests.support.ext_proc import SSE, Stream, body, headers
 from tests.support.routing import Recorder, config_of
@@ -24,10 +21,8 @@ class Gateway:
         self.now, self.rng, self.store, self.recorder = 0.0, Random(1), Datastore("pool"), Recorder()
         self.store.set_endpoints(Endpoint(f"e{i}", "127.0.0.1", i + 1) for i in range(3))
         self.pods = self.store.endpoints
-        context = Context(lambda: self.now, self.rng)
-        self.health = Health(self.store, context.clock)
-        policy = config.build(text, "test", context).policy
-        router = Router(self.store, policy, context.clock, self.rng, [self.recorder], self.health)
+        router = build_router(self.store, lambda: self.now, self.rng, text, observers=[self.recorder]).router
+        self.health = router.outliers
         self.processor = Processor(router)
 
     def ask(self, extra=None, **fields):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from epp.core.scheduler import Named
+from epp.core.guard import Named
 from epp.extproc.backlog import Backlog
 from epp.extproc.exchange import Processor
 from tests.support.ext_proc import SSE, Stream, body, headers

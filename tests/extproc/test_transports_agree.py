@@ -8,25 +8,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epp import config
 from epp._proto import ext_proc_pb2 as pb
+from epp.config import build_router
 from epp.core.datastore import Datastore
-from epp.core.router import Router
 from epp.core.types import Endpoint
 from epp.extproc.exchange import PROCESS, Processor
 from epp.extproc.transport import grpcio, nghttp2
 from epp.extproc.transport.interface import Status
 from epp.extproc.transport.nghttp2.connection import Connection
 from epp.extproc.transport.nghttp2.library import PATH_VARIABLE
-from epp.plugin import Context
 from tests.support.grpc_wire import Client, Served, framed
 from tests.support.tools import tool
 
 
 def processor():
     store = Datastore()
-    policy = config.build(None, "the default", Context(time.monotonic, Random(0))).policy
-    router = Router(store, policy, time.monotonic, Random(0))
+    router = build_router(store, time.monotonic, Random(0)).router
     store.set_endpoints([Endpoint("only", "127.0.0.1", 8000)])
     return Processor(router)
 

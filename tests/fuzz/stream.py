@@ -5,16 +5,13 @@ from random import Random
 
 from google.protobuf.message import DecodeError
 
-from epp import config
 from epp._proto import ext_proc_pb2 as pb
+from epp.config import build_router
 from epp.core.datastore import Datastore
-from epp.core.outliers import Health
-from epp.core.router import Router
 from epp.core.types import Endpoint
 from epp.extproc import wire
 from epp.extproc.exchange import Processor
 from epp.extproc.transport.interface import Status
-from epp.plugin import Context
 from epp.telemetry.logs import RequestLog
 from epp.telemetry.metrics import Telemetry
 from tests.fuzz.bodies import EVENTS, REQUESTS, WORDS
@@ -53,10 +50,8 @@ def chunks(data):
 
 STORE = Datastore("pool")
 STORE.set_endpoints(Endpoint(f"e{port}", "127.0.0.1", port) for port in (1, 2, 3))
-CONTEXT = Context(lambda: 1.0, Random(1))
-POLICY = config.build(None, "default", CONTEXT).policy
-LISTENERS = [Telemetry(STORE, CONTEXT.clock, schemes=["gie", "llm-d", "v0.5"], staleness=2.0), RequestLog()]
-ROUTER = Router(STORE, POLICY, CONTEXT.clock, CONTEXT.rng, LISTENERS, Health(STORE, CONTEXT.clock))
+OBSERVERS = [Telemetry(STORE, lambda: 1.0, schemes=["gie", "llm-d", "v0.5"], staleness=2.0), RequestLog()]
+ROUTER = build_router(STORE, lambda: 1.0, Random(1), observers=OBSERVERS).router
 PART = b"\xfe\xfd"
 
 

@@ -6,26 +6,23 @@ from random import Random
 
 import pytest
 
-from epp import config
-from epp.core.booking import Booking, Events
+from epp.config import build_router
 from epp.core.datastore import Datastore
-from epp.core.router import Router
-from epp.core.types import Decision, Endpoint, Metrics, Request, Route, Usage
-from epp.plugin import Context
+from epp.core.types import Endpoint, Metrics, Request, Route, Usage
 from epp.plugins.cost.model import Books
-from epp.plugins.prefix.index import PrefixHit
+from tests.support.routing import route
 
 
 class Pool:
     def __init__(self, size=4, **gauges):
         self.now = 100.0
         self.rng = Random(1)
-        self.context = Context(lambda: self.now, self.rng)
         self.store = Datastore()
         self.endpoints = [Endpoint(f"pod-{i}", "127.0.0.1", 8000 + i) for i in range(size)]
         self.store.set_endpoints(self.endpoints)
-        self.load()
-        self.books = self.context.shared(Books, None)
+        self.configured = build_router(self.store, lambda: self.now, self.rng)
+        self.router = self.configured.router
+        self.books = self.configured.context.shared(Books, None)
         self.gauges = {
             "waiting": 0,
             "running": 0,
@@ -36,10 +33,7 @@ class Pool:
         self.scrape_all()
 
     def load(self):
-        self.store.watchers.clear()
-        self.router = Router(
-            self.store, config.build(None, "", self.context).policy, self.context.clock, self.rng
-        )
+        self.configured.reload(None)
 
     def scrape(self, endpoint, **gauges):
         self.store.set_metrics(endpoint, Metrics(self.now, 0.05, **self.gauges | gauges))
@@ -56,7 +50,7 @@ class Pool:
         return Request(prompts=prompts, subset=frozenset([on.address]) if on else None, **fields)
 
     def send(self, *prompts, **fields):
-        booking = self.router.route(self.request(*prompts, **fields))
+        booking = route(self.router, self.request(*prompts, **fields))
         assert not booking.decision.faults
         return booking
 
@@ -106,7 +100,8 @@ def test_the_decision_explains_the_pick_in_seconds(pool):
     assert list(scores) == pytest.approx([costs[2] / cost for cost in costs])
     assert list(scores.facts["cached_tokens"]) == [0, 0, 2000, 0]
     assert scores.facts["ttft"][2] < scores.facts["ttft"][1] < scores.facts["ttft"][0]
-    assert [(hit.hit_bytes, round(hit.ratio, 2)) for hit in PrefixHit.of(booking.request)] == [(8000, 0.95)]
+    hit = pool.books.cache_match(booking.request, booking.lease.endpoint)
+    assert (hit.bytes, round(hit.share, 2)) == (8000, 0.95)
 
 
 @pytest.mark.parametrize("system", [0, 300, 20_000])
@@ -289,9 +284,7 @@ def test_a_prefill_stage_takes_the_backlog_from_the_destination(pool):
     decoder, prefiller = pool.endpoints[:2]
     prompt = pool.text(32_768)
     request = pool.request(prompt, target_model="base")
-    events = Events(pool.router.policy.observers, ())
-    route = Route([decoder], {"prefill": prefiller})
-    booking = Booking(request, route, Decision(), pool.store, events, pool.context.clock)
+    booking = pool.router.book_remote(request, Route([decoder], {"prefill": prefiller}))
     assert [wait > 0 for wait in pool.scores(b"x").terms["backlog"]] == [False, True, False, False]
     booking.first_token()
     assert [pool.books.accounts[e].seats for e in pool.endpoints] == [1, 0, 0, 0]
@@ -451,5 +444,5 @@ def test_state_is_bounded_under_endless_prompts_and_model_names():
         pool.serve(pool.text(300), model=f"model-{i}")
         pool.scrape(pool.endpoints[0], running_lora=frozenset({f"model-{i}"}))
     account = pool.books.accounts[pool.endpoints[0]]
-    assert 8000 < pool.books.prefix_size().blocks < 8300
+    assert 8000 < pool.books.cache_blocks() < 8300
     assert (len(pool.books.adapters), len(account.recent_models), account.models) == (1024, 3, {})

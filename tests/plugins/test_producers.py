@@ -7,17 +7,16 @@ from pytest import approx
 
 from epp.config import build
 from epp.core.errors import SetupError
-from epp.core.router import Router
-from epp.plugin import Endpoint
-from epp.plugins.prefix.index import HasPrefixIndex, PrefixHit, PrefixSize
+from epp.plugin import CacheIndex, CacheMatch, Endpoint
 from tests.support.pipeline import GIE, LLM_D, Pipeline, config, plugin, profile, request
+from tests.support.routing import completed, route
 
 SCORER, PRODUCER = "prefix-cache-scorer", "approx-prefix-cache-producer"
 TEXT = Random(1).randbytes(600_000)
 
 
 def sizes(pipeline):
-    return [o.prefix_size() for o in pipeline.resolved.policy.observers if isinstance(o, HasPrefixIndex)]
+    return [(i.name, i.plugin.cache_blocks()) for i in pipeline.router.policy.with_role(CacheIndex)]
 
 
 @pytest.mark.parametrize(
@@ -49,14 +48,14 @@ def sizes(pipeline):
 def test_blocks_indexed(api, plugins, scraped_block, length, blocks):
     pipeline = Pipeline(config(*plugins, api=api)).scraped(block_size=[scraped_block] * 3)
     pipeline.send(0, TEXT[:length])
-    assert sizes(pipeline) == [PrefixSize(PRODUCER, PRODUCER, blocks)]
+    assert sizes(pipeline) == [(PRODUCER, blocks)]
 
 
 def test_capacity_follows_each_endpoints_block_count():
     pipeline = Pipeline(config(SCORER)).scraped(num_blocks=[2, 5, None])
     for to in range(3):
         pipeline.send(to, TEXT[:2560])
-    assert sizes(pipeline)[0].blocks == 2 + 5 + 10
+    assert sizes(pipeline)[0][1] == 2 + 5 + 10
 
 
 @pytest.mark.parametrize("api", [GIE, LLM_D])
@@ -75,7 +74,7 @@ def test_score_is_the_share_of_blocks_held(api):
 def test_a_failed_request_takes_back_only_the_blocks_that_it_added(api, status, score):
     pipeline = Pipeline(config(SCORER, api=api))
     pipeline.send(0, TEXT[:256]).release(complete=True)
-    with pipeline.send(0, TEXT[:1024]) as booking:
+    with completed(pipeline.send(0, TEXT[:1024])) as booking:
         booking.respond(status)
     assert pipeline.scores(SCORER, TEXT[:1024]) == [score, 0, 0]
 
@@ -90,7 +89,7 @@ def test_only_llm_d_keys_each_item_of_a_batch(api, score):
 def test_a_huge_batch_is_cut_short():
     pipeline = Pipeline(config(SCORER))
     pipeline.send(0, *(b"%d" % i for i in range(9000)))
-    assert sizes(pipeline)[0].blocks == 8192
+    assert sizes(pipeline)[0][1] == 8192
 
 
 def test_match_length_weight():
@@ -104,10 +103,11 @@ def test_a_hit_is_recorded_for_the_endpoint_that_served():
     pipeline = Pipeline(config(SCORER))
     pipeline.send(1, TEXT[:512])
     booking = pipeline.send(0, TEXT[:1024])
-    assert list(PrefixHit.of(booking.request)) == [PrefixHit(PRODUCER, PRODUCER, 0, 0)]
+    match = pipeline.context.plugins[PRODUCER].cache_match
+    assert match(booking.request, booking.lease.endpoint) == CacheMatch({"gpu": 0}, 0, 0)
     booking.respond(200, pipeline.endpoints[1].address)
-    assert list(PrefixHit.of(booking.request)) == [PrefixHit(PRODUCER, PRODUCER, 0.5, 512)]
-    assert not PrefixHit.of(pipeline.send(0).request)
+    assert match(booking.request, booking.lease.endpoint) == CacheMatch({"gpu": 128}, 512, 0.5)
+    assert match(pipeline.send(0).request, pipeline.endpoints[0]) is None
 
 
 def test_a_pod_that_reuses_an_address_inherits_nothing():
@@ -115,7 +115,7 @@ def test_a_pod_that_reuses_an_address_inherits_nothing():
     pipeline.send(0, TEXT[:512])
     pipeline.store.set_endpoints([Endpoint("e0", "127.0.0.1", 8000, uid="new")])
     assert pipeline.scores(SCORER, TEXT[:512]) == [0]
-    assert sizes(pipeline)[0].blocks == 0
+    assert sizes(pipeline)[0][1] == 0
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_no_hit_lru_deals_out_cold_requests_only():
     name = "no-hit-lru-scorer"
     pipeline = Pipeline(config(name))
     assert pipeline.scores(name, b"new") == [1, 0.5, 0]
-    went = [pipeline.router.route(request(b"%d" % i)).lease.endpoint.name for i in range(4)]
+    went = [route(pipeline.router, request(b"%d" % i)).lease.endpoint.name for i in range(4)]
     assert went == ["e0", "e1", "e2", "e0"]
     assert pipeline.scores(name, b"1") == [0.5, 0.5, 0.5]
     pipeline.send(1, b"1")
@@ -222,8 +222,7 @@ def test_building_again_on_one_context_keeps_caches_and_bookings():
     assert "queue-scorer" not in pipeline.context.plugins
 
     text = config(SCORER, TOKEN_LOAD, schedulingProfiles=[profile(SCORER, "token-load-scorer", name="new")])
-    policy = build(text, "c.yaml", pipeline.context).policy
-    Router(pipeline.store, policy, pipeline.context.clock, pipeline.context.rng)
+    pipeline.configured.reload(text)
     assert pipeline.scores(SCORER, TEXT[:400]) == [1, 0]
     assert tokens_in_flight(pipeline) == [100, 0]
     booking.release(complete=True)

@@ -4,11 +4,11 @@ from base64 import b64encode
 
 import pytest
 
-from epp.config import build
 from epp.core.errors import SetupError
 from epp.plugin import Endpoint
 from epp.plugins import sessions
-from tests.support.pipeline import NOW, Pipeline, config, plugin, profile, request, resolve
+from tests.support.pipeline import Pipeline, config, plugin, profile, request, resolve
+from tests.support.routing import completed, route
 
 SCORER, FILTER, TOKEN = "session-affinity-scorer", "session-affinity-filter", "x-session-token"
 ID = {"x-session-id": "s"}
@@ -26,7 +26,9 @@ def token(name):
 def turn(pipeline, headers, to=None, status=200, served=None):
     """The number of the endpoint that was picked, and the headers set on the response."""
     asked = request(b"hi", headers=headers)
-    with pipeline.router.route(asked) if to is None else pipeline.send(to, b"hi", headers=headers) as booking:
+    with completed(
+        route(pipeline.router, asked) if to is None else pipeline.send(to, b"hi", headers=headers)
+    ) as booking:
         return pipeline.endpoints.index(booking.route.targets[0]), booking.respond(status, served)
 
 
@@ -74,7 +76,7 @@ def test_a_session_follows_the_endpoint_that_served_and_not_one_that_failed():
 @either
 def test_an_id_is_bound_at_the_pick_and_moves_when_its_endpoint_is_no_candidate(kind):
     pipeline = Pipeline(config(by_id(kind)), 8)
-    assert len({pipeline.router.route(request(b"hi", headers=ID)).lease.endpoint for _ in range(10)}) == 1
+    assert len({route(pipeline.router, request(b"hi", headers=ID)).lease.endpoint for _ in range(10)}) == 1
     other = (turn(pipeline, ID)[0] + 1) % 8
     assert turn(pipeline, ID, to=other) == (other, {})
     assert {turn(pipeline, ID)[0] for _ in range(10)} == {other}
@@ -90,7 +92,7 @@ def test_a_session_that_is_outweighed_once_keeps_its_home():
 
 def test_a_request_without_a_body_binds_nothing():
     pipeline = Pipeline(config(by_id()))
-    pipeline.router.route(request(api="", headers=ID))
+    route(pipeline.router, request(api="", headers=ID))
     assert home(pipeline) == [0, 1, 2]
 
 
@@ -104,15 +106,14 @@ def test_a_pod_that_reuses_a_name_inherits_no_binding():
 
 def test_bindings_outlive_a_reload_and_expire_when_unused():
     text = config(by_id(evictionTtlSeconds=60))
-    pipeline, now = Pipeline(text), NOW
+    pipeline = Pipeline(text)
     turn(pipeline, ID, to=1)
-    pipeline.context.clock = lambda: now
-    pipeline.router.adopt(build(text, "c.yaml", pipeline.context).policy)
+    pipeline.configured.reload(text)
     for _ in range(3):
-        now += 59
+        pipeline.now += 59
         assert home(pipeline) == [1]
         turn(pipeline, ID)
-    now += 61
+    pipeline.now += 61
     assert home(pipeline) == [0, 1, 2]
     turn(pipeline, {"x-session-id": "next"})
     assert len(pipeline.context.plugins[FILTER]._strategy._table) == 1
@@ -140,11 +141,11 @@ def test_each_stage_has_its_own_token():
     pipeline = Pipeline(config(*plugins, schedulingProfiles=profiles), 8)
     for endpoint in pipeline.endpoints[1:]:
         endpoint.labels = {"llm-d.ai/role": "prefill"}
-    tokens = pipeline.router.route(request(b"a" * 999)).respond(200)
+    tokens = route(pipeline.router, request(b"a" * 999)).respond(200)
     assert tokens.keys() == {TOKEN, "x-prefill"}
     assert tokens[TOKEN] == token("/e0") != tokens["x-prefill"]
     for i in range(10):
-        assert pipeline.router.route(request(b"%d" % i * 999, headers=tokens)).respond(200) == tokens
+        assert route(pipeline.router, request(b"%d" % i * 999, headers=tokens)).respond(200) == tokens
     assert turn(pipeline, tokens)[1] == {TOKEN: token("/e0")}
 
 
@@ -181,7 +182,7 @@ def test_the_first_source_with_an_id_wins(headers, bound):
 def test_an_agents_session_is_its_fairness_id_unless_it_has_one(headers, given, flow):
     pipeline = Pipeline(config(plugin("agent-identity", additionalSessionHeaders=["X-Agent"])))
     assert (
-        pipeline.router.route(request(b"hi", headers=headers, fairness_id=given)).request.fairness_id == flow
+        route(pipeline.router, request(b"hi", headers=headers, fairness_id=given)).request.fairness_id == flow
     )
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from epp import plugin as registry
 from epp.config import read_file
+from epp.core.context import registry
 from epp.core.errors import Rejected, SetupError
 from epp.plugins.cost.model import Books
 from epp.plugins.split import Split
@@ -14,6 +14,7 @@ from epp.telemetry.metrics import Telemetry
 from epp.telemetry.rows import MAX_ROWS
 from epp.telemetry.split import SplitMetrics
 from tests.support.pipeline import Pipeline, config, plugin, profile, request, resolve
+from tests.support.routing import completed, route
 
 PREFILLER, ENCODERS, RANK = "x-prefiller-host-port", "x-encoder-hosts-ports", "x-data-parallel-host-port"
 ALWAYS, MEDIA, PREFIX = (
@@ -63,7 +64,7 @@ FIRST = (MEDIA, disagg(stageOrder="prefill-first", deciders={"encode": MEDIA}))
 )
 def test_stages_run_when_their_deciders_agree(plugins, media, runs, headers, kind):
     pipeline = with_roles(split_config(*plugins))
-    booking = pipeline.router.route(request(b"hello", has_media=media))
+    booking = route(pipeline.router, request(b"hello", has_media=media))
     assert [run.profile for run in booking.decision.runs] == runs.split()
     assert (booking.route.addresses(), booking.route.headers) == ([D], headers)
     assert booking.request.state[Split].kind == kind
@@ -75,7 +76,7 @@ def test_stages_run_when_their_deciders_agree(plugins, media, runs, headers, kin
 def test_every_encoder_is_named_and_booked_but_only_the_first_prefiller():
     text = split_config(*BOTH, plugin("random-picker", maxNumOfEndpoints=2))
     pipeline = with_roles(text, ["decode", "prefill", "prefill", "encode", "encode"])
-    headers = pipeline.router.route(request(b"hello", has_media=True)).route.headers
+    headers = route(pipeline.router, request(b"hello", has_media=True)).route.headers
     booked = {e.address for e in pipeline.endpoints if e.inflight}
     assert len(booked) == 4
     assert booked == {D, headers[PREFILLER], *headers[ENCODERS].split(",")}
@@ -83,11 +84,11 @@ def test_every_encoder_is_named_and_booked_but_only_the_first_prefiller():
 
 @pytest.mark.parametrize("plugins", [BOTH, FIRST])
 def test_only_the_decode_stage_is_essential(plugins):
-    booking = with_roles(split_config(*plugins), ["decode"]).router.route(request(b"hello", has_media=True))
+    booking = route(with_roles(split_config(*plugins), ["decode"]).router, request(b"hello", has_media=True))
     assert (booking.route.headers, booking.request.state[Split].kind) == ({}, "decode-only")
     pipeline = with_roles(split_config(*plugins), ["prefill", "encode"])
     with pytest.raises(Rejected, match=r"ResourceExhausted.*decode-filter"):
-        pipeline.router.route(request(b"hello"))
+        route(pipeline.router, request(b"hello"))
     assert [e.inflight for e in pipeline.endpoints] == [0, 0]
 
 
@@ -96,15 +97,15 @@ def test_a_broken_plugin_in_the_prefill_profile_fails_no_request(monkeypatch):
         def filter(self, request, endpoints):
             raise KeyError
 
-    monkeypatch.setitem(registry._registry, "broken", Broken)
-    booking = with_roles(split_config(*BOTH, "broken", extra=["broken"])).router.route(request(b"hello"))
+    monkeypatch.setitem(registry, "broken", Broken)
+    booking = route(with_roles(split_config(*BOTH, "broken", extra=["broken"])).router, request(b"hello"))
     assert (booking.route.addresses(), booking.route.headers) == ([D], {})
     assert [call.name for call in booking.decision.faults] == ["broken"]
 
 
 @pytest.mark.parametrize("plugins", [BOTH, FIRST])
 def test_a_request_without_a_body_is_not_split(plugins):
-    booking = with_roles(split_config(*plugins)).router.route(request(api=""))
+    booking = route(with_roles(split_config(*plugins)).router, request(api=""))
     assert (booking.route.addresses(), booking.route.headers) == ([D], {})
     assert Split not in booking.request.state
 
@@ -124,21 +125,21 @@ def test_a_request_without_a_body_is_not_split(plugins):
 def test_the_prefix_decider_counts_what_the_decode_pod_lacks(parameters, cached, tokens, splits):
     pipeline = with_roles(split_config(plugin(PREFIX, **parameters), disagg(deciders={"prefill": PREFIX})))
     pipeline.send(0, b"word" * cached).release(complete=True)
-    assert (PREFILLER in pipeline.router.route(request(b"word" * tokens)).route.headers) == splits
+    assert (PREFILLER in route(pipeline.router, request(b"word" * tokens)).route.headers) == splits
 
 
 def test_the_pd_handler_leaves_the_header_to_a_header_handler():
     plugins = plugin(PREFIX, nonCachedTokens=1), plugin("pd-profile-handler", primaryPort=7000)
     pipeline = with_roles(split_config(*plugins, "prefill-header-handler", stages=STAGES[:2]))
     assert not pipeline.resolved.notes
-    route = pipeline.router.route(request(b"hello")).route
-    assert (route.addresses(), route.headers) == (["127.0.0.1:7000"], {PREFILLER: P, RANK: D})
-    assert route.stages == {"prefill": pipeline.endpoints[1]}
+    chosen = route(pipeline.router, request(b"hello")).route
+    assert (chosen.addresses(), chosen.headers) == (["127.0.0.1:7000"], {PREFILLER: P, RANK: D})
+    assert chosen.stages == {"prefill": pipeline.endpoints[1]}
 
     pipeline = with_roles(split_config(*plugins, stages=STAGES[:2]))
     assert "add a prefill-header-handler" in pipeline.resolved.notes[0]
-    route = pipeline.router.route(request(b"hello")).route
-    assert (route.headers, route.stages) == ({RANK: D}, {})
+    chosen = route(pipeline.router, request(b"hello")).route
+    assert (chosen.headers, chosen.stages) == ({RANK: D}, {})
 
 
 def test_the_data_parallel_handler_books_the_rank():
@@ -163,16 +164,16 @@ def test_a_header_chooses_the_profile(parameters, headers, address):
     pipeline = with_roles(
         split_config(plugin("header-profile-handler", **parameters), "disagg-headers-handler")
     )
-    route = pipeline.router.route(request(b"hello", headers=headers)).route
-    assert (route.addresses(), route.headers, route.stages) == ([address], {}, {})
+    chosen = route(pipeline.router, request(b"hello", headers=headers)).route
+    assert (chosen.addresses(), chosen.headers, chosen.stages) == ([address], {}, {})
 
 
 def test_an_unknown_profile_fails_unless_there_is_only_one():
     asked = {"headers": {"epp-profile": "other"}}
     with pytest.raises(Rejected, match=r"ResourceExhausted.*one of decode, prefill, encode"):
-        with_roles(split_config("header-profile-handler")).router.route(request(b"hello", **asked))
+        route(with_roles(split_config("header-profile-handler")).router, request(b"hello", **asked))
     pipeline = with_roles(split_config("header-profile-handler", stages=["prefill"]))
-    assert pipeline.router.route(request(b"hello", **asked)).route.addresses() == [P]
+    assert route(pipeline.router, request(b"hello", **asked)).route.addresses() == [P]
 
 
 @pytest.mark.parametrize(
@@ -218,7 +219,7 @@ def test_decisions_are_counted_under_bounded_labels():
     telemetry = Telemetry(pipeline.store, pipeline.context.clock, schemes=["gie"], staleness=2)
     metrics = SplitMetrics(telemetry, pipeline.store)
     for model in ["", *map(str, range(MAX_ROWS + 9))]:
-        metrics.routed(pipeline.router.route(request(b"hello", model=model)))
+        metrics.routed(route(pipeline.router, request(b"hello", model=model)))
     lines = telemetry.render().decode().splitlines()
     kind = 'decision_type="prefill-decode"'
     assert f'llm_d_inference_scheduler_pd_decision_total{{{kind},model_name="other"}} 10' in lines
@@ -234,7 +235,7 @@ class TestWithTheCostScorer:
         return with_roles(text, ["decode"] * 3 + ["prefill"] * 2)
 
     def test_a_burst_spreads_over_both_stages_and_prefill_work_is_booked_where_it_is_done(self, pipeline):
-        bookings = [pipeline.router.route(request(b"%04d" % i * 4000)) for i in range(12)]
+        bookings = [route(pipeline.router, request(b"%04d" % i * 4000)) for i in range(12)]
         assert not any(booking.decision.faults for booking in bookings)
         assert [e.inflight for e in pipeline.endpoints] == [4, 4, 4, 6, 6]
         accounts, now = pipeline.context.shared(Books, None).accounts, pipeline.context.clock()
@@ -248,7 +249,7 @@ class TestWithTheCostScorer:
         prompt, pods = b"", Counter()
         for tokens in [4000, 100, 2000, 100, 600]:
             prompt += b"%04d" % len(pods) * tokens
-            with pipeline.router.route(request(prompt)) as booking:
+            with completed(route(pipeline.router, request(prompt))) as booking:
                 assert bool(booking.route.stages) == (tokens > 512)
                 pods.update([*booking.route.targets, *booking.route.stages.values()])
         assert sorted(pods.values()) == [3, 5]
@@ -257,7 +258,7 @@ class TestWithTheCostScorer:
     def test_a_pod_with_both_roles_is_left_with_clean_books(self, pipeline, status):
         pod = pipeline.endpoints[0]
         pod.labels = {"llm-d.ai/role": "both"}
-        with pipeline.send(0, b"word" * 4000) as booking:
+        with completed(pipeline.send(0, b"word" * 4000)) as booking:
             assert (booking.route.headers, pod.inflight) == ({PREFILLER: pod.address}, 2)
             booking.respond(status)
         account = pipeline.context.shared(Books, None).accounts[pod]

@@ -7,6 +7,7 @@ from pytest import approx
 
 from epp.plugin import Rejected
 from tests.support.pipeline import GIE, Pipeline, config, plugin, profile, request
+from tests.support.routing import route
 
 
 def alone(type_name, count=3, **parameters):
@@ -179,9 +180,9 @@ def test_stale_metrics_count_neither_way():
 def test_only_negative_priorities_are_shed():
     pipeline = Pipeline(config()).scraped(waiting=[5, 5, 5])
     pipeline.store.models.objectives = {"batch": -1}
-    assert pipeline.router.route(request()).route.targets
+    assert route(pipeline.router, request()).route.targets
     with pytest.raises(Rejected) as refusal:
-        pipeline.router.route(request(objective="batch"))
+        route(pipeline.router, request(objective="batch"))
     assert refusal.value.code.status == 429
 
 

@@ -6,7 +6,6 @@ from random import Random
 import msgspec
 import pytest
 
-from epp import config
 from epp.core.types import Metrics, Usage
 from epp.plugins.cost.model import Books
 from epp.plugins.prefix.producers import LoadProducer
@@ -19,7 +18,7 @@ from epp.tools.sim.simulation import Setup
 from epp.tools.sim.stats import summarize
 from epp.tools.sim.workloads import generate
 from tests.support.replicas import Replica, endpoints, prompt
-from tests.support.routing import config_of
+from tests.support.routing import completed, config_of, submit
 
 UPSTREAM = config_of("prefix-cache-scorer", "token-load-scorer")
 SESSIONS = config_of(("session-affinity-filter", "{strategy: session_id}"))
@@ -58,7 +57,7 @@ def pair(text=None, clock=lambda: 0.0):
 
 
 def observer(replica, kind):
-    (found,) = (o for o in replica.router.policy.observers if isinstance(o, kind))
+    (found,) = (named.plugin for named in replica.router.policy.with_role(kind))
     return found
 
 
@@ -124,7 +123,7 @@ def test_a_remote_booking_outlives_a_config_reload():
     a, b = pair(UPSTREAM)
     before = a.route(prompt("before"), to=0)
     b.hear(a)
-    b.router.adopt(config.build(UPSTREAM, "test", b.context).policy)
+    b.configured.reload(UPSTREAM)
     a.serve(prompt("after"), to=2)
     before.release(complete=True)
     b.hear(a)
@@ -134,7 +133,7 @@ def test_a_remote_booking_outlives_a_config_reload():
 
 def test_a_failed_request_leaves_no_affinity():
     a, b = pair()
-    with a.route(prompt("x"), to=0) as booking:
+    with completed(a.route(prompt("x"), to=0)) as booking:
         booking.respond(503)
     b.hear(a)
     assert not any(account.picture.free for account in observer(b, Books).accounts.values())
@@ -178,9 +177,9 @@ def test_a_batch_that_is_sent_again_says_how_long_it_has_waited():
 def test_a_reload_away_from_the_cost_policy_drops_its_books_and_one_back_opens_new_ones():
     a = Replica("a")
     old, open_ = observer(a, Books), a.route(to=0)
-    a.router.adopt(config.build(config_of("queue-scorer"), "test", a.context).policy)
-    assert not [o for o in a.router.policy.observers if isinstance(o, Books)]
-    a.router.adopt(config.build(None, "test", a.context).policy)
+    a.configured.reload(config_of("queue-scorer"))
+    assert not a.router.policy.with_role(Books)
+    a.configured.reload(None)
     open_.release(complete=True)
     a.serve(prompt("talk"), to=2)
     assert observer(a, Books) is not old and a.serve(prompt("talk", 6500)) == 2
@@ -228,7 +227,7 @@ def test_a_queue_waits_for_the_others_requests_and_moves_when_they_end():
     bookings = [a.route(to=i) for i in range(3)]
     b.hear(a)
     placed = []
-    assert b.router.submit(b.request(), placed.append) and not placed
+    assert submit(b.router, b.request(), placed.append) and not placed
     bookings[1].release(complete=True)
     b.hear(a)
     assert [booking.lease.endpoint.name for booking in placed] == ["e1"]
@@ -244,7 +243,7 @@ def test_only_prompt_news_teaches_speeds(age, learns):
     booking.first_token()
     booking.release(complete=True)
     b.hear(a, age)
-    assert (observer(b, Books).speeds.prefill != Books(b.context).speeds.prefill) is learns
+    assert (observer(b, Books).speeds.prefill != Books(b.configured.context).speeds.prefill) is learns
 
 
 def test_history_survives_in_a_cache_that_scrapes_show_to_be_busy():

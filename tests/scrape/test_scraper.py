@@ -43,7 +43,7 @@ async def scraping(endpoints, settings=None, **options):
         task.cancel()
         with suppress(asyncio.CancelledError):
             await task
-        assert not store.watchers
+        assert not store.events.own
 
 
 class SkippingSelector(selectors.DefaultSelector):

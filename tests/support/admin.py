@@ -5,19 +5,17 @@ from contextlib import asynccontextmanager
 from random import Random
 from types import SimpleNamespace
 
-from epp import config
 from epp.admin.decisions import detail
 from epp.admin.gateway import GatewayWatch
 from epp.admin.history import History
 from epp.admin.pool_view import PoolView
 from epp.admin.web import serve_admin
+from epp.config import build_router
 from epp.config.options import Settings
 from epp.core.datastore import Datastore
-from epp.core.outliers import Health
-from epp.core.router import Router
 from epp.core.types import Endpoint, Metrics, Request, Usage
-from epp.plugin import Context
 from epp.tools.testbed.process import LOOPBACK, free_port
+from tests.support.routing import route
 
 
 class Rig:
@@ -33,9 +31,8 @@ class Rig:
         self.endpoints = self.store.endpoints
         self.history = History(self.store, self.clock, **limits)
         self.gateway = GatewayWatch(self.store, self.clock, lambda: self.leader)
-        policy = config.build(text, "test", Context(self.clock, rng := Random(1))).policy
-        listeners, health = [self.history, self.gateway], Health(self.store, self.clock)
-        self.router = Router(self.store, policy, self.clock, rng, listeners, health)
+        observers = [self.history, self.gateway]
+        self.router = build_router(self.store, self.clock, Random(1), text, observers=observers).router
         for endpoint in self.endpoints:
             self.scraped(endpoint)
 
@@ -52,7 +49,7 @@ class Rig:
         return Request(id=id, prompts=[prompt], body_bytes=len(prompt), subset=subset, **fields)
 
     def send(self, *args, status=200, served=None, cached=0, **fields):
-        return self.answer(self.router.route(self.request(*args, **fields)), status, served, cached)
+        return self.answer(route(self.router, self.request(*args, **fields)), status, served, cached)
 
     def answer(self, booking, status=200, served=None, cached=0):
         """The first token takes a quarter of a second, and the other 19 half a second."""

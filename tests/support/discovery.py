@@ -5,6 +5,7 @@ import contextlib
 
 from epp.discovery.informer import Limits
 from epp.discovery.kube import connect
+from epp.plugin import Observer
 from tests.support.wait import eventually
 
 QUICK = Limits(first_retry=0.02, last_retry=0.2, optional_wait=120)
@@ -53,12 +54,12 @@ async def becomes(read, expected):
     assert read() == expected
 
 
-class Changes:
+class Changes(Observer):
     """Each endpoint that joins or leaves a datastore, as `+address` or `-address`."""
 
     def __init__(self, store):
         self.seen = []
-        store.watchers.append(self)
+        store.subscribe(self)
 
     def endpoint_added(self, endpoint):
         self.seen.append(f"+{endpoint.address}")

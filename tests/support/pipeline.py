@@ -4,10 +4,11 @@ from random import Random
 
 import yaml
 
-from epp.config import build
+from epp.config import build, build_router
+from epp.config.options import Settings
 from epp.core.datastore import Datastore
-from epp.core.router import Router
 from epp.plugin import Context, Endpoint, Metrics, Request
+from tests.support.routing import route
 
 GIE = "inference.networking.x-k8s.io/v1alpha1"
 LLM_D = "llm-d.ai/v1alpha1"
@@ -43,13 +44,24 @@ def request(*prompts, **fields):
 
 
 class Pipeline:
-    def __init__(self, text, count=3, **options):
-        self.context = new_context()
-        self.resolved = build(text, "c.yaml", self.context, **options)
+    def __init__(self, text, count=3, environ=None):
+        self.now = NOW
         self.store = Datastore()
         self.store.set_endpoints(Endpoint(f"e{i}", f"127.0.0.{i + 1}", 8000) for i in range(count))
         self.endpoints = self.store.endpoints
-        self.router = Router(self.store, self.resolved.policy, self.context.clock, self.context.rng)
+        settings = Settings(environ=environ or {})
+        self.configured = build_router(
+            self.store, lambda: self.now, Random(1), text, source="c.yaml", settings=settings
+        )
+        self.router = self.configured.router
+
+    @property
+    def context(self):
+        return self.configured.context
+
+    @property
+    def resolved(self):
+        return self.configured.config
 
     def scraped(self, age=0.0, **columns):
         """`scraped(waiting=[0, 4, 8])` gives each endpoint its figure."""
@@ -59,7 +71,7 @@ class Pipeline:
 
     def send(self, to, *prompts, **fields):
         """Books a request on the endpoint of that number."""
-        return self.router.route(request(*prompts, subset=frozenset([self.endpoints[to].address]), **fields))
+        return route(self.router, request(*prompts, subset=frozenset([self.endpoints[to].address]), **fields))
 
     def _ask(self, name, method, prompts, fields):
         asked = request(*prompts, **fields)
@@ -73,4 +85,4 @@ class Pipeline:
         return [self.endpoints.index(e) for e in self._ask(name, "filter", prompts, fields)]
 
     def saturation(self):
-        return self.resolved.policy.detector.saturation(self.store.endpoints)
+        return self.router.saturation(self.store.endpoints)

@@ -2,14 +2,12 @@
 
 from random import Random
 
-from epp import config
+from epp.config import build_router
 from epp.core.datastore import Datastore
-from epp.core.router import Router
 from epp.core.types import Endpoint, Metrics, Request
-from epp.plugin import Context
 from epp.replication.mirror import Mirror
 from epp.replication.outbox import Outbox
-from tests.support.routing import Recorder
+from tests.support.routing import Recorder, completed, route
 
 
 def endpoints(count=3):
@@ -30,25 +28,25 @@ class Replica:
         self.store = Datastore(pool, "default")
         self.store.set_endpoints(endpoints())
         self.store.synced = True
-        self.context = Context(clock, Random(name))
         self.outbox, self.recorder = Outbox(name, clock), Recorder()
-        policy = config.build(text, "test", self.context).policy
-        self.router = Router(self.store, policy, clock, self.context.rng, [self.recorder, self.outbox])
-        self.router.responses.announce = self.outbox.stored
+        self.configured = build_router(
+            self.store, clock, Random(name), text, observers=[self.recorder, self.outbox]
+        )
+        self.router = self.configured.router
         self.mirror = Mirror(name, self.router)
 
     def request(self, text=b"Hello", to=None, **fields):
         """`to` is the number of the only endpoint that may serve it."""
         subset = None if to is None else frozenset([f"127.0.0.1:{8000 + to}"])
         defaults = {"api": "completions", "model": "m", "prompts": [text], "body_bytes": len(text) + 30}
-        return Request(subset=subset, arrived=self.context.clock(), **defaults | fields)
+        return Request(subset=subset, arrived=self.router.clock(), **defaults | fields)
 
     def route(self, *args, **fields):
-        return self.router.route(self.request(*args, **fields))
+        return route(self.router, self.request(*args, **fields))
 
     def serve(self, *args, **fields):
         """A whole request. Returns the number of its endpoint."""
-        with self.route(*args, **fields) as booking:
+        with completed(self.route(*args, **fields)) as booking:
             booking.respond(200)
             booking.first_token()
         return booking.lease.endpoint.port - 8000

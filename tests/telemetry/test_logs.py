@@ -6,13 +6,12 @@ from random import Random
 
 import pytest
 
-from epp.config import build
+from epp.config import build_router
 from epp.core.datastore import Datastore
 from epp.core.errors import Code, Rejected, SetupError
-from epp.core.router import Router
 from epp.core.types import Endpoint, Request, Usage
-from epp.plugin import Context
 from epp.telemetry.logs import VERBOSE, RequestLog, Throttle, configure
+from tests.support.routing import route
 
 log = logging.getLogger("epp.test")
 FORGED = 'x\n{"level":"error"}\r\x1b[2J\u2028\x85\udcff'
@@ -127,8 +126,7 @@ def test_a_repeated_warning_is_throttled_and_the_loss_is_counted():
 
 def send_traffic(refusals=1):
     store = Datastore()
-    policy = build(None, "default", Context(lambda: 1.0, Random(0))).policy
-    router = Router(store, policy, lambda: 1.0, Random(0), [RequestLog()])
+    router = build_router(store, lambda: 1.0, Random(0), observers=[RequestLog()]).router
     store.set_endpoints([Endpoint("pod-rank-0", "127.0.0.1", 8000)])
     private = {
         "path": "/v1/completions?key=SECRET",
@@ -136,7 +134,7 @@ def send_traffic(refusals=1):
         "prompts": [b"SECRET"],
     }
     for status in (200, 502):
-        booking = router.route(Request(id=f"r{status}", api="completions", model="m", **private))
+        booking = route(router, Request(id=f"r{status}", api="completions", model="m", **private))
         booking.respond(status)
         booking.release(complete=True, usage=Usage(7, 3))
     for _ in range(refusals):

@@ -4,22 +4,23 @@ from random import Random
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from epp.config import build
+from epp.config import build_router
 from epp.core.datastore import Datastore
 from epp.core.errors import Code, Rejected, SetupError
 from epp.core.model_rules import Rule
-from epp.core.router import Policy, Router
-from epp.core.scheduler import Named, Profile, Scheduler
 from epp.core.types import Endpoint, Metrics, Request, Route, Scores, Usage
 from epp.plugin import Context, Observer, register
 from epp.telemetry import series
 from epp.telemetry.metrics import Telemetry
 from epp.telemetry.rows import MAX_ROWS
+from epp.testkit import config
+from tests.support.routing import completed, route, submit
 from tests.support.stack import Samples
 
 ALL = ("gie", "llm-d", "v0.5")
 
 
+@register("test-plugin")
 class Plugin:
     """Picks the first endpoint, and believes that 25 tokens are cached there."""
 
@@ -46,17 +47,18 @@ class Rig:
         self.now = 100.0
         self.store = Datastore("pool", "ns")
         self.telemetry = Telemetry(self.store, lambda: self.now, schemes=schemes or ["gie"], staleness=2)
-        plugin = Named("mine", "test-plugin", Plugin())
-        scheduler = Scheduler({"default": Profile([plugin], [plugin], plugin)}, plugin)
-        policy = Policy(scheduler, plugin.plugin)
-        self.router = Router(self.store, policy, lambda: self.now, Random(0), [self.telemetry])
+        text = config({"name": "mine", "type": "test-plugin"}, saturationDetector={"pluginRef": "mine"})
+        self.configured = build_router(
+            self.store, lambda: self.now, Random(0), text, observers=[self.telemetry]
+        )
+        self.router = self.configured.router
         self.store.set_endpoints(
             Endpoint(f"p{i}-rank-0", f"127.0.0.{i + 1}", 8000, "ns", f"p{i}") for i in range(endpoints)
         )
 
     def route(self, model="m", **fields):
         defaults = {"api": "chat", "body_bytes": 500, "prompts": [b"x" * 400], "arrived": self.now}
-        return self.router.route(Request(model=model, **defaults | fields))
+        return route(self.router, Request(model=model, **defaults | fields))
 
     def serve(self, model="m", status=200, **fields):
         booking = self.route(model, stream=True, **fields)
@@ -163,9 +165,7 @@ apiVersion: inference.networking.x-k8s.io/v1alpha1
 kind: EndpointPickerConfig
 plugins: [{type: prefix-cache-scorer, parameters: {autoTune: false, blockSizeTokens: 25}}]
 """
-    policy = build(text, "test", Context(lambda: rig.now, Random(0))).policy
-    rig.router = Router(rig.store, policy, lambda: rig.now, Random(0), [rig.telemetry])
-    rig.telemetry.watch_indexes(policy.observers)
+    rig.configured.reload(text)
     rig.serve()
     rig.serve()
     page = rig.page()
@@ -222,7 +222,7 @@ def test_bodiless_requests_are_left_out():
 def test_faults_and_mismatches():
     rig = Rig()
     for served in ("127.0.0.1:8000", "127.0.0.2:8000", "127.0.0.9:8000", ""):
-        with rig.route("faulty") as booking:
+        with completed(rig.route("faulty")) as booking:
             booking.respond(200, served)
     page = rig.page()
     assert page.value("epp_served_endpoint_mismatches_total") == 2
@@ -385,7 +385,7 @@ def test_faults_of_observers_and_detectors_are_counted_under_their_config_names(
     flowControl: {{saturationDetector: {{pluginRef: watcher}}}}
     """
     rig = Rig()
-    rig.router.adopt(build(text, "test", Context(lambda: rig.now, Random(0))).policy)
+    rig.configured.reload(text)
 
     def faults():
         labels = {"plugin_name": "watcher", "plugin_type": "test-broken-watcher"}
@@ -393,6 +393,6 @@ def test_faults_of_observers_and_detectors_are_counted_under_their_config_names(
         return {sample.labels["extension_point"]: sample.value for sample in found}
 
     assert faults() == {"Observer": 0, "SaturationDetector": 0}
-    rig.router.submit(Request(api="chat", body_bytes=9), (bookings := []).append)
+    submit(rig.router, Request(api="chat", body_bytes=9), (bookings := []).append)
     bookings[0].release(complete=True)
     assert faults() == {"Observer": 2, "SaturationDetector": 1}

@@ -9,7 +9,7 @@ import pytest
 
 from epp.cli import main
 from epp.config.pacing import Pacing
-from epp.core.booking import Listener
+from epp.core.events import RouterObserver
 from epp.tools.sim import experiment, report
 from epp.tools.sim.engine import ENGINES
 from epp.tools.sim.policies import POLICIES
@@ -62,7 +62,7 @@ def test_the_search_finds_a_slope_a_cliff_or_nothing(strain, expected, guess):
 def test_the_router_sees_scrapes_as_old_as_the_pacing_makes_them(pacing):
     ages = []
 
-    class Ages(Listener):
+    class Ages(RouterObserver):
         def routed(self, booking):
             ages.append(booking.lease.started - booking.lease.endpoint.metrics.at)
 

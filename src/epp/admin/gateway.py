@@ -5,9 +5,10 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
-from epp.core.booking import Booking, Listener
+from epp.core.booking import Booking
 from epp.core.datastore import Datastore
 from epp.core.errors import Rejected
+from epp.core.events import RouterObserver
 from epp.core.types import Clock, Decision, Endpoint, Request
 
 _LULL = 30.0
@@ -17,7 +18,7 @@ _LONGEST_STEP = 0.5
 _ANSWERS = 100
 
 
-class GatewayWatch(Listener):
+class GatewayWatch(RouterObserver):
     def __init__(self, store: Datastore, clock: Clock, leader: Callable[[], bool | None]) -> None:
         """`leader` gives None without an election."""
         self.leader = leader
@@ -28,7 +29,6 @@ class GatewayWatch(Listener):
         self._last_busy = -math.inf
         self._bypassed = 0.0
         self._answers: deque[tuple[str, str]] = deque(maxlen=_ANSWERS)
-        store.watchers.append(self)
 
     def bypassed_seconds(self) -> float | None:
         """How long pods have been busy since the last request here. None on a standby, which gets none."""
@@ -78,13 +78,7 @@ class GatewayWatch(Listener):
         forget = gap > _LULL or self.leader() is False
         self._bypassed = 0.0 if forget else self._bypassed + min(gap, _LONGEST_STEP)
 
-    def endpoint_added(self, endpoint: Endpoint) -> None:
-        pass
-
-    def endpoint_removed(self, endpoint: Endpoint) -> None:
-        pass
-
     def _saw(self, request: Request) -> None:
         # Health checks may come this way while the work goes round.
-        if request.api or request.body_bytes:
+        if request.is_inference:
             self._last_request, self._bypassed = request.arrived, 0.0

@@ -9,9 +9,10 @@ from itertools import chain
 
 from msgspec import Struct
 
-from epp.core.booking import Booking, Listener
+from epp.core.booking import Booking
 from epp.core.datastore import Datastore
 from epp.core.errors import Rejected
+from epp.core.events import RouterObserver
 from epp.core.types import Clock, Decision, Endpoint, ProfileRun, Request, Scores
 
 _NAME = 128
@@ -106,7 +107,7 @@ class Tally:
     ttft: float | None = None
 
 
-class History(Listener):
+class History(RouterObserver):
     """Call `settle` before reading it.
 
     Code that runs once for each request runs from a cold cache, at several times the cost, so most of the
@@ -128,7 +129,6 @@ class History(Listener):
         self._detailed: deque[Entry] = deque()
         self._entries = entries
         self._room = figure_bytes
-        store.watchers.append(self)
 
     def newest_first(self) -> Iterator[Entry]:
         """An entry may come twice. Use it up before the next request is recorded."""
@@ -195,9 +195,6 @@ class History(Listener):
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
         self.tallies.pop(endpoint, None)
-
-    def scraped(self, endpoint: Endpoint) -> None:
-        pass
 
     def _begin(self, request: Request, decision: Decision, now: float) -> Entry:
         return Entry(

@@ -87,7 +87,7 @@ class PoolView:
         }
 
     def _endpoints(self, served: Counter[str]) -> Iterator[Json]:
-        books = next((o for o in self.router.policy.observers if isinstance(o, Books)), None)
+        books = next((named.plugin for named in self.router.policy.with_role(Books)), None)
         for endpoint in self.router.store.endpoints:
             # Before any request has ended, the speeds are only the policy's first guess.
             speed = _speed(books, endpoint) if books and self.history.completions else None
@@ -122,14 +122,14 @@ class PoolView:
         }
 
     def _health(self, endpoint: Endpoint) -> Json | None:
-        health = self.router.health
+        health = self.router.outliers
         if health is None or (record := health.records.get(endpoint)) is None:
             return None
         return {
             "state": health.state(endpoint).value,
             "cause": record.cause or None,
             "ejections": record.ejections,
-            "seconds_left": figure(max(0.0, record.until - self.router.clock()), 1)
+            "seconds_left": figure(max(0.0, record.ejected_until - self.router.clock()), 1)
             if record.ejections
             else 0,
         }

@@ -90,7 +90,14 @@ def _read(request: Request, api: str, body: Any) -> Steps[None]:
     if isinstance(body, dict):
         yield from READERS[api](request, body)
         _read_options(request, body)
-        request.api = api
+        set_api(request, api)
+
+
+def set_api(request: Request, api: str) -> None:
+    """Sets the request's API, and what that implies about the engine's work."""
+    request.api = api
+    request.has_output = api not in ("embeddings", "count_tokens")
+    request.fills_cache = api != "count_tokens"
 
 
 def _fault(error: Exception) -> str:

@@ -5,7 +5,7 @@ import logging
 from contextlib import AsyncExitStack
 
 from epp.config.options import Settings
-from epp.core.booking import Listener
+from epp.core.events import RouterObserver
 from epp.core.types import Clock
 from epp.telemetry.metrics import Telemetry
 from epp.telemetry.recorder import TraceRecorder
@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 
 def optional_listeners(
     settings: Settings, clock: Clock, telemetry: Telemetry, resources: AsyncExitStack
-) -> list[Listener]:
-    listeners: list[Listener] = []
+) -> list[RouterObserver]:
+    listeners: list[RouterObserver] = []
     if settings.tracing:
         try:
             from epp.telemetry.tracing import Tracing

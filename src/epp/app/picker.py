@@ -16,7 +16,7 @@ from epp.app.ports import Port, choose_tls, choose_transport
 from epp.app.sources import Source, choose_source, open_cluster
 from epp.app.wiring import Parts
 from epp.config.options import Settings
-from epp.core.booking import Listener
+from epp.core.events import RouterObserver
 from epp.discovery.kube import Cluster, review_access
 from epp.discovery.leader import Election, lease_name
 from epp.extproc.exchange import PROCESS
@@ -34,7 +34,7 @@ _REFUSAL_SECONDS = 1.0
 
 
 async def serve(
-    settings: Settings, listeners: Sequence[Listener] = (), *, drain: asyncio.Event | None = None
+    settings: Settings, listeners: Sequence[RouterObserver] = (), *, drain: asyncio.Event | None = None
 ) -> None:
     """Serves until `drain` is set and open streams have ended. Cancelling it stops at once."""
     for warning in settings.warnings:
@@ -47,7 +47,7 @@ async def serve(
 
 
 class _Picker:
-    def __init__(self, settings: Settings, listeners: Sequence[Listener]) -> None:
+    def __init__(self, settings: Settings, listeners: Sequence[RouterObserver]) -> None:
         self.settings = settings
         self.resources = AsyncExitStack()
         self.tasks: list[asyncio.Task[None]] = []
@@ -65,7 +65,7 @@ class _Picker:
         return self.parts.ready() and not self.draining and not standby
 
     async def start(self) -> None:
-        settings, resolved = self.settings, self.parts.config.resolved
+        settings, resolved = self.settings, self.parts.configured.config
         for note in (*settings.notes, *resolved.notes):
             log.info(note)
         cluster = await open_cluster(settings, resolved.file_discovery)

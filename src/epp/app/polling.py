@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from random import Random
 
 from epp.config.resolved import Resolved
-from epp.core.booking import Booking, Listener
+from epp.core.booking import Booking
 from epp.core.datastore import Datastore
+from epp.core.events import RouterObserver
 from epp.core.types import Clock, Endpoint
 from epp.scrape import Scraper
 from epp.scrape.models import API_KEY_VARIABLE, ModelLister
 
 
-class Polling(Listener):
+class Polling(RouterObserver):
     def __init__(self, store: Datastore, clock: Clock, environ: Mapping[str, str], config: Resolved) -> None:
         self._store = store
         self._clock = clock

@@ -12,17 +12,15 @@ from epp.admin.gateway import GatewayWatch
 from epp.admin.history import History
 from epp.app.extras import optional_listeners
 from epp.app.polling import Polling
-from epp.app.reload import LiveConfig
+from epp.app.reload import ConfigReloader
+from epp.config import build_router, read_file
 from epp.config.options import Settings
 from epp.config.resolved import Resolved
-from epp.core.booking import Listener
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
-from epp.core.outliers import Health
-from epp.core.router import Router
+from epp.core.events import RouterObserver
 from epp.extproc.backlog import Backlog
 from epp.extproc.exchange import Processor
-from epp.plugin import Context
 from epp.replication.outbox import Outbox
 from epp.replication.sharing import Sharing
 from epp.telemetry.logs import RequestLog
@@ -35,22 +33,34 @@ class Parts:
     def __init__(
         self,
         settings: Settings,
-        listeners: Sequence[Listener],
+        listeners: Sequence[RouterObserver],
         leader: Callable[[], bool | None],
         resources: AsyncExitStack,
     ) -> None:
         self._settings = settings
         clock, rng, staleness = time.monotonic, Random(), settings.metrics_staleness_threshold
         store = self.store = Datastore(settings.pool_name or "default", settings.pool_namespace)
-        self.config = LiveConfig(settings, Context(clock, rng, staleness))
-        resolved = self.config.resolved
+        loop = asyncio.get_running_loop()
+        text = read_file(settings.config_file) if settings.config_file else settings.config_text
+        self.configured = build_router(
+            store,
+            clock,
+            rng,
+            text,
+            call_at=lambda at, action: loop.call_later(max(0.001, at - clock()), action),
+            source=str(settings.config_file or ("--config-text" if settings.config_text else "built-in")),
+            settings=settings,
+        )
+        router = self.router = self.configured.router
+        resolved = self.configured.config
+        self.config = ConfigReloader(self.configured, text)
 
         self.polling = Polling(store, clock, settings.environ, resolved)
         self.telemetry = Telemetry(store, clock, schemes=settings.metric_names, staleness=staleness)
         self.gateway = GatewayWatch(store, clock, leader)
         self.history = History(store, clock) if settings.admin_port else None
         outbox = Outbox(uuid4().hex, clock) if settings.shared_state_url else None
-        listeners = [
+        for observer in [
             self.telemetry,
             SplitMetrics(self.telemetry, store),
             RequestLog(),
@@ -59,20 +69,14 @@ class Parts:
             *filter(None, (self.history, outbox)),
             *optional_listeners(settings, clock, self.telemetry, resources),
             *listeners,
-        ]
-        health = Health(store, clock, settings.stall_timeout) if settings.eject_sick_pods else None
-        router = self.router = Router(store, resolved.policy, clock, rng, listeners, health)
-        loop = asyncio.get_running_loop()
-        router.flow.set_alarm = lambda at: loop.call_later(max(0.001, at - clock()), router.flow.tick)
-        buffered = max(settings.max_buffered_bytes, settings.max_request_bytes)
-        # A request's priority counts only once it is read, so a full queue must leave room for uploads.
-        router.flow.cap_bytes(buffered * 3 // 4)
+        ]:
+            store.subscribe(observer)
         self.sharing = Sharing(settings, router, outbox) if outbox else None
         self.processor = Processor(
             router,
             apis=resolved.apis,
             max_request_bytes=settings.max_request_bytes,
-            max_buffered_bytes=buffered,
+            max_buffered_bytes=settings.buffer_budget,
             upload_timeout=settings.upload_timeout,
             honour_subset=not settings.disable_endpoint_subset_filter,
             emit_scores=settings.emit_endpoint_scores,
@@ -95,14 +99,13 @@ class Parts:
         if self._settings.config_file and self._settings.config_file.is_file():
             yield self.config.follow(self._apply)
 
-    def _apply(self, old: Resolved, new: Resolved) -> None:
+    def _apply(self, new: Resolved) -> None:
+        old = self.configured.config
         if new.file_discovery != old.file_discovery:
             raise SetupError(f"{self.config.source}: a change to file-discovery needs a restart")
         if (new.scrape, new.models) != (old.scrape, old.models):
             self.polling.configure(new)
         self.processor.apis = new.apis
-        self.telemetry.watch_indexes(new.policy.observers)
-        self.router.adopt(new.policy)
 
     async def _expire_uploads(self) -> None:
         while True:
@@ -111,7 +114,6 @@ class Parts:
 
     def _export(self) -> None:
         add, config, polling = self.telemetry.add, self.config, self.polling
-        self.telemetry.watch_indexes(self.router.policy.observers)
         watch_router(self.telemetry, self.router, self._settings.metric_names)
         if self.sharing:
             self.sharing.export(add)

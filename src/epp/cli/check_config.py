@@ -12,7 +12,7 @@ from random import Random
 from epp.config import build, read_file
 from epp.config.resolved import Resolved
 from epp.config.schema import json_schema
-from epp.core.scheduler import Named
+from epp.core.guard import Named
 from epp.plugin import Context
 
 

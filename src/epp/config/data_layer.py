@@ -10,8 +10,7 @@ from epp.config.document import Document
 from epp.config.plugins import Plugins
 from epp.config.resolved import EngineSpec, FileDiscovery, ScrapeSettings, parse_metric_spec
 from epp.config.source import Place, Source, suggest
-from epp.plugin import Params, register
-from epp.plugins.params import Duration
+from epp.plugin import Duration, Params, register
 
 ENGINES = ("vllm", "sglang", "trtllm-serve", "triton-tensorrt-llm", "triton", "llama.cpp")
 """The names of the scraper's built-in engines."""

@@ -9,11 +9,9 @@ from epp.config.document import Band, FlowControl, Quantity
 from epp.config.plugins import Plugins
 from epp.config.source import Place, Source
 from epp.core.errors import Code
-from epp.core.flow_queues import BandSpec, Fairness, FlowSpec, Limits, Ordering, UsageLimit
+from epp.core.flow_queues import BandSpec, FlowSpec, QueueLimits
 from epp.core.units import parse_duration, parse_quantity
-from epp.plugin import Context, SaturationDetector
-from epp.plugins.flow.detectors import UtilizationDetector
-from epp.plugins.flow.saturation import BookedUtilization
+from epp.plugin import Fairness, Ordering, UsageLimit
 
 N = TypeVar("N", int, float)
 
@@ -26,9 +24,7 @@ _BAND_BYTES = 10**9
 def build_flow(
     section: FlowControl,
     dialect: Dialect,
-    detector: SaturationDetector,
     plugins: Plugins,
-    context: Context,
     source: Source,
 ) -> FlowSpec:
     llm_d = dialect is Dialect.LLM_D
@@ -40,8 +36,8 @@ def build_flow(
             source.problem(place, str(error))
             return None
 
-    def limits(given: Band | FlowControl, place: Place, default: Limits) -> Limits:
-        return Limits(
+    def limits(given: Band | FlowControl, place: Place, default: QueueLimits) -> QueueLimits:
+        return QueueLimits(
             number(parse_quantity, given.max_requests, *place, "maxRequests") or default.requests,
             number(parse_quantity, given.max_bytes, *place, "maxBytes") or default.bytes,
         )
@@ -50,13 +46,13 @@ def build_flow(
         # Upstream declares its default policies itself, so a config may name them without doing so.
         if (name := name or default) == default:
             plugins.add(default)
-        return plugins.find(name, place, kind, what)
+        return plugins.named(name, place, kind, what)
 
     def band(given: Band, *path: str | int) -> BandSpec:
         place = (*_HERE, *path)
         fairness, ordering = (*place, "fairnessPolicyRef"), (*place, "orderingPolicyRef")
         return BandSpec(
-            limits(given, place, Limits(5000 * llm_d, _BAND_BYTES)),
+            limits(given, place, QueueLimits(5000 * llm_d, _BAND_BYTES)),
             policy(
                 given.fairness_policy_ref,
                 "global-strict-fairness-policy",
@@ -83,15 +79,12 @@ def build_flow(
     default_band = band(section.default_priority_band or Band(), "defaultPriorityBand")
     negative = section.default_negative_priority_band
     default_ttl = ttl(section.default_request_ttl, "defaultRequestTTL", 60.0 if llm_d else math.inf)
-    if isinstance(detector, UtilizationDetector):
-        detector = BookedUtilization(detector.params, context)
     limit_ref, limit_place = section.usage_limit_policy_plugin_ref, (*_HERE, "usageLimitPolicyPluginRef")
     return FlowSpec(
-        detector=detector,
         usage_limit=policy(
             limit_ref, "static-usage-limit-policy", limit_place, UsageLimit, "a usage limit policy"
         ),
-        limits=limits(section, _HERE, Limits()),
+        limits=limits(section, _HERE, QueueLimits()),
         bands=bands,
         default_band=default_band,
         negative_band=band(negative, "defaultNegativePriorityBand") if negative else default_band,

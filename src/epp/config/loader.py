@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from importlib.resources import files
 from types import MappingProxyType
+from typing import Any
 
 from epp.config import data_layer, dialects, gaps
 from epp.config.document import GIE_API, LLM_D_API, Document
@@ -15,8 +16,8 @@ from epp.config.resolved import Resolved, ScrapeSettings
 from epp.config.source import Place, Source
 from epp.config.validate import validate
 from epp.core.errors import SetupError
-from epp.core.router import Policy
-from epp.core.scheduler import Named
+from epp.core.guard import Named
+from epp.core.policy import Policy
 from epp.plugin import Admitter, Context, Filter, Observer, Picker, ProfileHandler, SaturationDetector, Scorer
 
 _DEFAULT_SCRAPE = ScrapeSettings()
@@ -35,6 +36,13 @@ def build(
     `source` names the text in messages, and `scrape` is what the flags said. A context may be built on
     again: the new plugins find the state in `context.shared`, and a failure leaves the old ones in place.
     """
+    with context._state.rebuilding():
+        return _build(text, source, context, scrape, environ)
+
+
+def _build(
+    text: str | None, source: str, context: Context, scrape: ScrapeSettings, environ: Mapping[str, str]
+) -> Resolved:
     if text is None:
         text = files("epp.config").joinpath("default.yaml").read_text(encoding="utf-8")
     report = Source(source)
@@ -48,15 +56,15 @@ def build(
     dialects.apply_environment(environ, declared, report)
 
     names = tuple(dict.fromkeys(p.name for p in document.scheduling_profiles)) or (DEFAULT_PROFILE,)
-    trial = replace(context, profiles=names, _askers={})
+    trial = replace(context, profiles=names, flow_control="flowControl" in gates)
     plugins = trial.plugins = Plugins(declared, dialect, document.api_version == LLM_D_API, report, trial)
     for name in list(declared):
         plugins.build(name)
     scheduler = build_scheduler(document, plugins, report)
-    detector = plugins.find(detector_name, detector_place, SaturationDetector, "a saturation detector")
+    detector = plugins.named(detector_name, detector_place, SaturationDetector, "a saturation detector")
     flow = None
     if "flowControl" in gates:
-        flow = build_flow(document.flow_control, dialect, detector, plugins, trial, report)
+        flow = build_flow(document.flow_control, dialect, plugins, report)
     apis = data_layer.parsed_apis(document, plugins, report)
     scrape = data_layer.scrape_settings(document, plugins, report, scrape)
     models = data_layer.model_list_settings(document, plugins, report, scrape)
@@ -67,21 +75,18 @@ def build(
 
     context.profiles, context.plugins = names, plugins
     order = list(declared)
-    admitters = [
-        Named(name, declared[name].type, plugin)
-        for name in order
-        if isinstance(plugin := plugins[name], Admitter)
+    named = {name: Named(name, declared[name].type, plugin) for name, plugin in plugins.items()}
+    state = context._state
+    shared = [
+        replace(named[owner], plugin=value)
+        for key, value in state.objects.items()
+        if (owner := state.owners.get(key)) is not None
     ]
-    trial._drop_unasked()
-    observers = trial._observers()
-    # What is built outside any plugin's constructor belongs to the queue's detector.
-    owned = [
-        *((name or detector_name, o) for name, o in observers),
-        (detector_name, flow.detector if flow else detector),
-    ]
-    named = [Named(name, declared[name].type, plugin) for name, plugin in owned]
-    shared = [x for x in trial._shared.values() if isinstance(x, Observer)]
-    policy = Policy(scheduler, detector, [o for _, o in observers], admitters, flow, named, shared)
+    # In the order in which they were built, so that a plugin hears of an event after those that it depends on.
+    everything = {id(each.plugin): each for each in (*shared, *named.values())}.values()
+    observers: list[Named[Any]] = [each for each in everything if isinstance(each.plugin, Observer)]
+    admitters: list[Named[Any]] = [named[name] for name in order if isinstance(plugins[name], Admitter)]
+    policy = Policy(scheduler, detector, observers, admitters, flow, list(named.values()), shared)
     return Resolved(
         policy,
         scrape=replace(scrape, interval=scrape.interval or _scrape_interval(policy)),

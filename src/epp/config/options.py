@@ -72,3 +72,8 @@ class Settings:
     """Flags that probably do not say what was meant."""
     notes: tuple[str, ...] = ()
     """Flags and variables that have no effect here."""
+
+    @property
+    def buffer_budget(self) -> int:
+        """The bytes of request bodies that may be held at once. The largest allowed request always fits."""
+        return max(self.max_buffered_bytes, self.max_request_bytes)

@@ -7,18 +7,20 @@ in vain, and under the empty name a note on the plugin as a whole.
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from typing import Any, get_type_hints
 
 import epp.plugins
-from epp import plugin
 from epp.config import gaps
 from epp.config.dialects import GIE_CLASSES, Declaration, Dialect
 from epp.config.resolved import PluginInfo
 from epp.config.source import Place, Source, suggest
 from epp.config.validate import spellings, validate
+from epp.core.context import available_types, registry
 from epp.core.errors import SetupError
+from epp.core.guard import Named
 from epp.plugin import Context, Params
 from epp.plugins.params import LOAD_PRODUCER, PREFIX_PRODUCER
 
@@ -28,7 +30,7 @@ def built_in() -> Mapping[str, type]:
     import_module("epp.config.data_layer")
     for module in pkgutil.walk_packages(epp.plugins.__path__, "epp.plugins."):
         import_module(module.name)
-    return {name: cls for name, cls in plugin._registry.items() if cls.__module__.startswith("epp.")}
+    return {name: cls for name, cls in registry.items() if cls.__module__.startswith("epp.")}
 
 
 @cache
@@ -72,10 +74,6 @@ class Plugins(dict[str, object]):
         self._context = context
         self._stack: list[str] = []
 
-    @property
-    def building(self) -> str:
-        return self._stack[-1] if self._stack else ""
-
     def __getitem__(self, name: str) -> object:
         """For constructors. A default producer comes into being when one asks for it."""
         if not self._stack:
@@ -106,6 +104,14 @@ class Plugins(dict[str, object]):
             self._source.problem(place, f"{name!r} is not {what}; name one that is")
             return None
         return built
+
+    def named(self, name: str, place: Place, kind: Any, what: str) -> Named[Any]:
+        """`find`, with the plugin's name and type."""
+        plugin = self.find(name, place, kind, what)
+        return Named(name, self.declared[name].type if name in self.declared else name, plugin)
+
+    def _types(self) -> dict[str, str]:
+        return {name: declaration.type for name, declaration in self.declared.items()}
 
     def _undeclared(self, name: str) -> str:
         fix = "" if name in built_in() else suggest(name, self.declared, "declare it under plugins")
@@ -142,13 +148,19 @@ class Plugins(dict[str, object]):
         params = validate(model, given, declaration.parameters_place, self._source, unknown)
         if params is None:
             raise _Reported
-        arguments = {"params": params, "context": self._context}
+
+        def warn(text: str, parameter: str) -> None:
+            self._source.note(
+                (*declaration.parameters_place, parameter) if parameter else declaration.place, text
+            )
+
+        context = replace(self._context, name=declaration.name, _type_of=self._types, _warn=warn)
+        arguments = {"params": params, "context": context}
         built = cls(**{name: arguments[name] for name in wanted})
         for owner in (params, built):
             caveats: Callable[[], Mapping[str, str]] = getattr(owner, "_caveats", dict)
             for parameter, message in caveats().items():
-                place = (*declaration.parameters_place, parameter) if parameter else declaration.place
-                self._source.note(place, message)
+                warn(message, parameter)
         dumped = params.model_dump(mode="json", by_alias=True, exclude_none=True, fallback=str)
         shown = {name: value for name, value in dumped.items() if value not in ("", [], {})}
         self.info.append(PluginInfo(declaration.name, declaration.type, shown, declaration.added))
@@ -160,7 +172,7 @@ class Plugins(dict[str, object]):
             return GIE_CLASSES[name]
         if name in built_in():
             return built_in()[name]
-        available = plugin._available()
+        available = available_types()
         if name in available:
             return available[name]()
         if name in gaps.PLUGINS:

@@ -1,15 +1,13 @@
 """Assembles the scheduler from plugins, with upstream's defaulting."""
 
-from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from epp.config.document import Document, Member, ProfileEntry
 from epp.config.plugins import Plugins
 from epp.config.source import Place, Source
-from epp.core.scheduler import Named, Profile, Scheduler
+from epp.core.guard import Named
+from epp.core.scheduler import Profile, Scheduler
 from epp.plugin import Filter, Picker, ProfileHandler, SaturationDetector, Scorer
-from epp.plugins.handlers import Followed, Follower
 
 DEFAULT_PROFILE = "default"
 
@@ -23,7 +21,6 @@ def build_scheduler(document: Document, plugins: Plugins, source: Source) -> Sch
             source.problem(place, f"a second profile is named {entry.name!r}; rename it")
         profiles[entry.name] = _profile(entry, place, plugins, source)
 
-    followers = _followers(profiles, plugins)
     _note_idle(plugins, source)
     handlers = _declared(plugins, ProfileHandler)
     for name in handlers[1:]:
@@ -36,21 +33,7 @@ def build_scheduler(document: Document, plugins: Plugins, source: Source) -> Sch
         return None
     name = handlers[0] if handlers else "single-profile-handler"
     handler = _default(name, plugins, ProfileHandler, "a profile handler")
-    if followers:
-        handler = replace(handler, plugin=Followed(handler.plugin, followers))
     return Scheduler(profiles, handler)
-
-
-def _followers(profiles: Mapping[str, Profile], plugins: Plugins) -> list[Follower]:
-    """A filter or scorer follows only if a profile lists it. Any other is active once declared."""
-    listed = {member.name for profile in profiles.values() for member in (*profile.filters, *profile.scorers)}
-    followers = {
-        name: plugin
-        for name, plugin in plugins.items()
-        if isinstance(plugin, Follower) and (name in listed or not isinstance(plugin, Filter | Scorer))
-    }
-    plugins.referenced.update(followers)
-    return list(followers.values())
 
 
 def _note_idle(plugins: Plugins, source: Source) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from epp.core.router import Policy
+from epp.core.policy import Policy
 
 _LABEL = r"""\s*([a-zA-Z_]\w*)\s*=\s*(?:"([^"]*)"|([^\s,"{}=~][^,"{}=]*?))\s*(?:,|$)"""
 _SPEC = re.compile(r"([a-zA-Z_:][\w:]*)\s*(?:\{(.*)\})?", re.ASCII)

@@ -1,4 +1,4 @@
-"""The two kinds of failure: a request that is refused, and a set-up that cannot work."""
+"""The two kinds of failure: a request that is refused, and a setup that cannot work."""
 
 from collections.abc import Mapping
 from enum import Enum
@@ -32,7 +32,7 @@ class Rejected(Exception):
 
     @classmethod
     def for_now(cls, code: Code, message: str, reason: str, retry_after: int = 1) -> "Rejected":
-        """A refusal for want of room. `reason` ends llm-d's `rejected-...`."""
+        """A refusal that the client may retry. `reason` completes llm-d's `rejected-...` header value."""
         headers = {"x-llm-d-request-dropped-reason": f"rejected-{reason}", "retry-after": str(retry_after)}
         return cls(code, message, headers)
 

@@ -1,85 +1,64 @@
-"""Waiting requests: a band for each priority, and in it a flow for each fairness id."""
+"""Waiting requests: a band for each priority, and in each band a flow for each fairness id."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from operator import attrgetter
-from typing import Protocol, runtime_checkable
 
-from epp.core.booking import Booking
-from epp.core.errors import Code, Rejected
-from epp.core.types import Request
-from epp.plugin import SaturationDetector
-
-Done = Callable[[Booking | Rejected], None]
-"""Takes the end of a request's wait. It must not raise."""
+from epp.core.errors import Code
+from epp.core.guard import Guard, Named, number_from
+from epp.core.roles import Fairness, Ordering, UsageLimit
+from epp.core.types import Ticket
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
-    request: Request
-    done: Done
-    enqueued: float
-    serial: int
-    size: int
-    order: tuple[float, int] = (0.0, 0)
-    """Its place in its flow; lowest goes first."""
+class QueueOutcome(Enum):
+    """How a wait ended. The values are upstream's `outcome` label."""
 
-
-Flows = Mapping[str, Sequence[Ticket]]
-"""A band's flows by fairness id, least recently served first. None is empty."""
-
-
-@runtime_checkable
-class Ordering(Protocol):
-    def rank(self, ticket: Ticket) -> float:
-        """Lowest goes first; of equals, the earliest to arrive."""
-
-
-@runtime_checkable
-class Fairness(Protocol):
-    def take_turn(self, flows: Flows) -> Ticket:
-        """The head of the flow that goes now."""
-
-
-@runtime_checkable
-class UsageLimit(Protocol):
-    def ceiling(self, priority: int, priorities: Sequence[int]) -> float:
-        """The saturation at which a band stops. `priorities` are those of all bands, highest first."""
+    DISPATCHED = "Dispatched"
+    FULL = "RejectedCapacity"
+    FULL_AND_NO_ENDPOINTS = "RejectedNoEndpoints"
+    EXPIRED = "EvictedTTL"
+    EXPIRED_WITH_NO_ENDPOINTS = "EvictedNoEndpoints"
+    CANCELLED = "EvictedContextCancelled"
+    SHUT_DOWN = "EvictedOther"
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
-    """Zero is no limit."""
+class QueueLimits:
+    """The most that may wait. Zero is no limit."""
 
     requests: int = 0
     bytes: int = 0
 
-    def passed_by(self, requests: int, size: int) -> bool:
+    def exceeded_by(self, requests: int, size: int) -> bool:
         return 0 < self.requests < requests or 0 < self.bytes < size
 
 
 @dataclass(frozen=True, slots=True)
 class BandSpec:
-    limits: Limits
-    fairness: Fairness
-    ordering: Ordering
+    """What a config says about one priority."""
+
+    limits: QueueLimits
+    fairness: Named[Fairness]
+    ordering: Named[Ordering]
 
 
 @dataclass(frozen=True, slots=True)
 class FlowSpec:
     """What a config says about flow control."""
 
-    detector: SaturationDetector
-    usage_limit: UsageLimit
-    limits: Limits
+    usage_limit: Named[UsageLimit]
+    limits: QueueLimits
     bands: Mapping[int, BandSpec]
     default_band: BandSpec
     negative_band: BandSpec
     ttl: float
+    """The longest wait, in seconds."""
     no_endpoint_ttl: float
+    """The longest wait while the pool is empty."""
     expired: Code
-    """GIE and llm-d answer an expired request differently."""
+    """The answer to a request that waited too long, on which GIE and llm-d differ."""
 
     def band(self, priority: int) -> BandSpec:
         return self.bands.get(priority) or (self.negative_band if priority < 0 else self.default_band)
@@ -90,13 +69,24 @@ _ORDER = attrgetter("order")
 
 @dataclass(slots=True)
 class Band:
+    """The waiting requests of one priority. If one of its policies fails, they go in order of arrival."""
+
     spec: BandSpec
+    guard: Guard
     flows: dict[str, list[Ticket]] = field(default_factory=dict)
+    """By fairness id, least recently served first."""
     requests: int = 0
     bytes: int = 0
 
+    def __post_init__(self) -> None:
+        self.guard.declare("OrderingPolicy", self.spec.ordering)
+        self.guard.declare("FairnessPolicy", self.spec.fairness)
+
     def add(self, ticket: Ticket) -> None:
-        ticket.order = self.spec.ordering.rank(ticket), ticket.serial
+        ordering = self.spec.ordering
+        arguments = (ordering.plugin.rank, ticket)
+        rank = self.guard.call("OrderingPolicy", ordering, number_from, arguments, ticket.enqueued)
+        ticket.order = rank, ticket.order[1]
         insort(self.flows.setdefault(ticket.request.fairness_id, []), ticket, key=_ORDER)
         self.requests += 1
         self.bytes += ticket.size
@@ -112,11 +102,19 @@ class Band:
 
     def next(self) -> Ticket:
         """The ticket whose turn it is. Its flow goes to the back."""
-        ticket = self.spec.fairness.take_turn(self.flows)
+        ticket = self.guard.call("FairnessPolicy", self.spec.fairness, self._take_turn, (), None)
+        if ticket is None:
+            ticket = min((flow[0] for flow in self.flows.values()), key=_ORDER)
         name = ticket.request.fairness_id
         self.flows[name] = self.flows.pop(name)
         return ticket
 
     def last(self) -> Ticket:
-        """The ticket that is easiest to spare: the tail of the longest flow."""
+        """The ticket to evict first: the tail of the longest flow."""
         return max(self.flows.values(), key=len)[-1]
+
+    def _take_turn(self) -> Ticket | None:
+        ticket = self.spec.fairness.plugin.take_turn(self.flows)
+        if ticket not in self.flows.get(ticket.request.fairness_id, ()):
+            raise ValueError("returned a ticket that is not waiting in this band")
+        return ticket

@@ -20,11 +20,12 @@ class Rule:
     priority: int = 0
 
     def draw(self, rng: Random) -> str:
+        """Picks a target by weight, or evenly if none has a weight."""
         weights = [weight or 0 for _, weight in self.targets]
         return rng.choices(self.targets, weights if any(weights) else None)[0][0]
 
 
-class Models:
+class ModelRules:
     """The rules in force. Each setter takes its whole set, oldest first, and the oldest rule wins."""
 
     def __init__(self) -> None:
@@ -50,7 +51,7 @@ class Models:
         return {name for rule in rules for name, _ in rule.targets}
 
     def resolve(self, request: Request, rng: Random) -> None:
-        """Sets the target model and the priority. A rule beats a target that the request asked for."""
+        """Sets the request's target model and priority. A rule overrides a target given in a header."""
         model = self.inference_models.get(request.model)
         request.priority = self.objectives.get(request.objective, model.priority if model else 0)
         if not request.api:

@@ -1,48 +1,27 @@
 """One request's story: resolve its model, queue or admit it, schedule it, book it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
 from random import Random
 
-from epp.core.booking import Booking, Events, Fanout, Listener
+from epp.core.booking import Booking
+from epp.core.candidates import Candidates
 from epp.core.datastore import Datastore
 from epp.core.errors import Code, Rejected
-from epp.core.flow_control import FlowControl
-from epp.core.flow_queues import Done, FlowSpec, Ticket
-from epp.core.outliers import Health
-from epp.core.scheduler import Call, Named, Scheduler
-from epp.core.served_models import StoredResponses, serving
-from epp.core.types import Clock, Decision, Endpoint, Request, Route
-from epp.plugin import Admitter, Observer, SaturationDetector
-from epp.plugins.flow.saturation import Watched, measure
-
-_PREVIOUS, _MODEL, _EJECTED = "previous-response", "model-not-served", "ejected"
-# An ejected pod may have recovered, while one that lacks the model is sure to refuse.
-_WAIVERS = ((_PREVIOUS,), (_PREVIOUS, _EJECTED), (_PREVIOUS, _MODEL), (_PREVIOUS, _MODEL, _EJECTED))
-
-
-@dataclass(frozen=True, slots=True, weakref_slot=True)
-class Policy:
-    """The part of a router that a config decides."""
-
-    scheduler: Scheduler
-    detector: SaturationDetector
-    observers: Sequence[Observer] = ()
-    admitters: Sequence[Named[Admitter]] = ()
-    flow: FlowSpec | None = None
-    names: Sequence[Named[object]] = ()
-    """The config's name and type for each observer and detector."""
-    shared: Sequence[Observer] = ()
-    """Those of `observers` that the next policy has too, unless it has no use for them."""
-
-    def name_of(self, plugin: object) -> tuple[str, str]:
-        found = ((named.name, named.type) for named in self.names if named.plugin is plugin)
-        return next(found, (type(plugin).__name__, type(plugin).__name__))
+from epp.core.events import Events, Observer
+from epp.core.flow_control import CallAt, Done, FlowControl
+from epp.core.guard import Named, number_from
+from epp.core.outliers import OutlierDetector
+from epp.core.policy import Policy
+from epp.core.roles import SaturationDetector
+from epp.core.served_models import StoredResponses
+from epp.core.types import Clock, Decision, Endpoint, Request, Route, Ticket
 
 
 class Router:
-    """Nothing here waits, so every pick sees the bookings of all earlier ones."""
+    """Nothing here waits, so every pick sees the bookings of all earlier ones.
+
+    `epp.config.build_router` makes one from a config.
+    """
 
     def __init__(
         self,
@@ -50,184 +29,132 @@ class Router:
         policy: Policy,
         clock: Clock,
         rng: Random,
-        listeners: Sequence[Listener] = (),
-        health: Health | None = None,
+        call_at: CallAt,
+        outliers: OutlierDetector | None,
     ) -> None:
         self.store = store
         self.clock = clock
-        self.health = health
+        self.outliers = outliers
+        self.guard = store.events.guard
         self.responses = StoredResponses(store)
-        self.flow = FlowControl(self, clock)
-        self._rng = rng
-        # The queue hears last, when every book is up to date.
-        self._listeners = [*([health] if health else []), *listeners, _MoveQueue(self.flow)]
-        self._faults = Fanout(Listener, "plugin_faults", self._listeners)
+        self.candidates = Candidates(store, self.responses, outliers)
+        self.flow = FlowControl(self, call_at)
         self.policy = Policy(policy.scheduler, policy.detector)
-        self._events = Events((), ())
-        store.watchers.append(self._events)
-        store.after_change.append(self.flow.move)
+        self._rng = rng
+        store.wake_queue = self.flow.dispatch
         self.adopt(policy)
 
-    def adopt(self, policy: Policy) -> None:
-        """Routes by another policy from now on. Open requests end under the one that booked them."""
-        known = set(map(id, self.policy.observers))
-        failed = partial(self._count_faults, policy, "Observer")
-        for observer in policy.observers:
-            failed(observer, 0)
-        newcomers = Events(
-            [observer for observer in policy.observers if id(observer) not in known], (), failed
-        )
-        kept = set(map(id, policy.observers))
-        leavers = Events([observer for observer in self.policy.shared if id(observer) not in kept], ())
-        for endpoint in self.store.endpoints:
-            newcomers.endpoint_added(endpoint)
-            leavers.endpoint_removed(endpoint)
-        events = Events(policy.observers, self._listeners, failed)
-        self.store.watchers[self.store.watchers.index(self._events)] = events
-        self.policy, self._events = policy, events
-        self.remote_events = Events(policy.observers, (), failed)
-        """For other replicas' bookings, which no listener hears of."""
-        self._detector = self._watch(policy, policy.flow.detector if policy.flow else policy.detector)
-        self.flow.configure(policy.flow and replace(policy.flow, detector=self._detector))
+    def submit(self, request: Request, done: Done) -> Booking | Rejected | Ticket:
+        """Routes a request, or refuses it, or queues it and returns its ticket.
 
-    def submit(self, request: Request, done: Done) -> Ticket | None:
-        """Gives `done` the booking or the refusal. With a ticket that comes later, unless it is cancelled."""
-        self._arrive(request)
-        if self.flow.spec is not None and request.body_bytes:
+        `done` is called only for a ticket, and only after this has returned: with the booking or the
+        refusal that ends the wait. It is not called once the ticket is cancelled with `flow.cancel`.
+        """
+        self.store.models.resolve(request, self._rng)
+        self.store.events.arrived(request)
+        if self.flow.spec is not None and request.is_inference:
             return self.flow.enter(request, done)
-        done(self.place(request))
-        return None
-
-    def route(self, request: Request) -> Booking:
-        """Books an endpoint at once, past any queue, or raises `Rejected`."""
-        self._arrive(request)
-        if isinstance(result := self.place(request), Rejected):
-            raise result
-        return result
+        return self.place(request)
 
     def place(self, request: Request) -> Booking | Rejected:
-        decision = Decision()
+        """Picks an endpoint and books it. The queue calls this when a request's turn has come."""
+        decision, events = Decision(request_id=request.id), self.store.events
         try:
-            candidates = self._candidates(request)
-            preferred = self._preferred(request, candidates, decision)
-            self._admit(request, preferred, decision)
-            route = self.policy.scheduler.schedule(request, preferred, decision)
-            if decision.excluded and not route.targets:
-                route = self._relax(request, candidates, preferred, decision)
-            decision.route = route if route.targets else self._last_resort(request, preferred, decision)
+            endpoints, decision.excluded = self.candidates.preferred(request)
+            self._admit(request, endpoints, decision)
+            route = self._schedule(request, endpoints, decision)
+            if route.targets:
+                events.route_chosen(request, {r.profile: r.picked for r in decision.runs if r.picked}, route)
+            else:
+                route = self._last_resort(request, endpoints, decision)
         except Rejected as error:
-            self._events.listeners_rejected(request, error, decision)
+            events.rejected(request, error, decision)
+            # A traceback refers to the caller's frames, so a caller that kept the error would keep its body.
+            error.__traceback__ = error.__cause__ = error.__context__ = None
             return error
-        booking = Booking(request, decision.route, decision, self.store, self._events, self.clock)
-        self._events.listeners_routed(booking)
-        return booking
+        decision.route = route
+        return Booking(request, route, decision, self.store, events, self.clock, self.flow.dispatch)
 
     def refused(self, request: Request, error: Rejected) -> None:
         """Records a request that was refused before it could be placed."""
-        self._events.listeners_rejected(request, error, Decision())
+        self.store.events.rejected(request, error, Decision())
 
-    def abandoned(self, request: Request) -> None:
-        self._events.listeners_abandoned(request)
+    def book_remote(self, request: Request, route: Route) -> Booking:
+        """Books a request that another replica routed. Plugins hear of it, but metrics and logs do not.
 
-    def usable(self) -> Sequence[Endpoint]:
-        """The endpoints whose room counts. A sick one has plenty, and it is of no use."""
-        endpoints = self.store.endpoints
-        return self.health.without_sick(endpoints, probing=True) if self.health else endpoints
+        Updates come in batches, so the caller wakes the queue once it has applied them all.
+        """
+        return Booking(request, route, Decision(), self.store, self._plugin_events, self.clock, lambda: None)
 
-    def _watch(self, policy: Policy, detector: SaturationDetector) -> SaturationDetector:
-        failed = partial(self._count_faults, policy, "SaturationDetector", detector)
-        failed(0)
-        return Watched(detector, failed)
+    def saturation(self, endpoints: Sequence[Endpoint]) -> float:
+        """How full the endpoints are. A detector that fails holds nothing back."""
+        detector = self.policy.detector
+        arguments = (detector.plugin.saturation, endpoints)
+        return self.guard.call("SaturationDetector", detector, number_from, arguments, 0.0)
 
-    def _count_faults(self, policy: Policy, point: str, plugin: object, count: int = 1) -> None:
-        self._faults(point, *policy.name_of(plugin), count)
+    def adopt(self, policy: Policy) -> None:
+        """Routes by another policy from now on. Open requests end under the one that booked them."""
+        old, guard = self.policy, self.guard
+        joining = Events(guard, _without(policy.observers, old.observers))
+        # A shared object that no plugin wants any more is told that the pool is gone, so that it frees its state.
+        leaving = Events(guard, _without(old.shared, policy.observers))
+        for endpoint in self.store.endpoints:
+            joining.endpoint_added(endpoint)
+            leaving.endpoint_removed(endpoint)
+        for observer in policy.observers:
+            guard.declare("Observer", observer)
+        guard.declare("SaturationDetector", policy.detector)
+        self.policy = policy
+        self.store.events = Events(guard, policy.observers, self.store.events.own, policy)
+        self._plugin_events = Events(guard, policy.observers, (), policy)
+        self.flow.configure(policy.flow)
 
-    def _arrive(self, request: Request) -> None:
-        self.store.models.resolve(request, self._rng)
-        self._events.arrived(request)
+    def _admit(self, request: Request, endpoints: Sequence[Endpoint], decision: Decision) -> None:
+        # With flow control, a sheddable request has waited for room instead.
+        if request.priority < 0 and self.policy.flow is None and self.saturation(endpoints) >= 1:
+            message = "system saturated, sheddable request dropped"
+            raise Rejected.for_now(Code.RESOURCE_EXHAUSTED, message, "saturated")
+        for each in self.policy.admitters:
+            self.guard.call("Admission", each, each.plugin.admit, (request, endpoints), decision=decision)
 
-    def _candidates(self, request: Request) -> Sequence[Endpoint]:
-        candidates: Sequence[Endpoint] = self.store.endpoints
-        if (subset := request.subset) is not None:
-            candidates = [e for e in candidates if e.address in subset or e.host in subset]
-        if not candidates:
-            message = "failed to find endpoint candidates for serving the request"
-            raise Rejected.for_now(Code.UNAVAILABLE, message, "no-endpoints")
-        return candidates
+    def _schedule(self, request: Request, preferred: Sequence[Endpoint], decision: Decision) -> Route:
+        """Runs the profiles. If their filters pass no preferred endpoint, tries the less preferred ones.
 
-    def _preferred(
-        self, request: Request, endpoints: Sequence[Endpoint], decision: Decision, waived: Sequence[str] = ()
-    ) -> Sequence[Endpoint]:
-        """The endpoints that can serve the request best, whatever the config."""
-
-        def keep(reason: str, kept: Sequence[Endpoint]) -> Sequence[Endpoint]:
-            if len(kept) < len(endpoints):
-                remaining = set(kept)
-                decision.excluded.append((reason, [e for e in endpoints if e not in remaining]))
-            return kept
-
-        if (
-            request.response_id
-            and _PREVIOUS not in waived
-            and (holder := self.responses.holder(request.response_id))
-            and holder in endpoints
-        ):
-            return keep(_PREVIOUS, [holder])
-        if request.target_model and _MODEL not in waived:
-            endpoints = keep(_MODEL, serving(request.target_model, endpoints))
-        if self.health and _EJECTED not in waived:
-            endpoints = keep(_EJECTED, self.health.without_sick(endpoints, probing=request.body_bytes > 0))
-        return endpoints
-
-    def _relax(
-        self,
-        request: Request,
-        candidates: Sequence[Endpoint],
-        preferred: Sequence[Endpoint],
-        decision: Decision,
-    ) -> Route:
-        """The config's filters are rules, so preferences give way to them. But not for want of room."""
-        route, tried = Route(()), [set(preferred)]
-        for waived in _WAIVERS:
-            if route.targets or self._lacked_room(decision):
+        That does not apply when the preferred endpoints are only full: the request is then refused.
+        """
+        scheduler = self.policy.scheduler
+        route = scheduler.schedule(request, preferred, decision, self.guard)
+        if route.targets or not decision.excluded:
+            return route
+        for endpoints, excluded in self.candidates.widened(request, preferred):
+            if route.targets or self._filtered_for_load(decision):
                 break
-            endpoints = self._preferred(request, candidates, attempt := Decision(), waived)
-            if set(endpoints) not in tried:
-                tried.append(set(endpoints))
-                decision.excluded, decision.runs = attempt.excluded, []
-                route = self.policy.scheduler.schedule(request, endpoints, decision)
+            decision.excluded, decision.runs = excluded, []
+            route = scheduler.schedule(request, endpoints, decision, self.guard)
         return route
 
-    def _lacked_room(self, decision: Decision) -> bool:
-        """Whether a load filter had a part in emptying the last profile that came up empty."""
+    def _filtered_for_load(self, decision: Decision) -> bool:
+        """Whether a saturation detector, used as a filter, helped to empty the last profile that was empty."""
         if (run := next((run for run in reversed(decision.runs) if not run.scored), None)) is None:
             return False
         dropped, filters = dict(run.dropped), self.policy.scheduler.profiles[run.profile].filters
         return any(f.name in dropped and isinstance(f.plugin, SaturationDetector) for f in filters)
 
-    def _admit(self, request: Request, endpoints: Sequence[Endpoint], decision: Decision) -> None:
-        policy = self.policy
-        if request.priority < 0 and policy.flow is None and measure(self._detector, endpoints) >= 1:
-            message = "system saturated, sheddable request dropped"
-            raise Rejected.for_now(Code.RESOURCE_EXHAUSTED, message, "saturated")
-        for admitter in policy.admitters:
-            with Call("Admission", admitter, request, decision):
-                admitter.plugin.admit(request, endpoints)
-
     def _last_resort(self, request: Request, endpoints: Sequence[Endpoint], decision: Decision) -> Route:
-        if not request.body_bytes and not request.api:
+        """Handles a request for which the profiles found no endpoint."""
+        if not request.is_inference:
             # Filters are about inference. Any endpoint can answer `GET /v1/models`.
             return Route([min(endpoints, key=lambda e: (e.inflight, self._rng.random()))])
-        culprits = ", ".join(run.dropped[-1][0] for run in decision.runs if run.dropped and not run.scored)
-        message = "failed to find target endpoint" + (f": none passed {culprits}" if culprits else "")
+        filters = ", ".join(run.dropped[-1][0] for run in decision.runs if run.dropped and not run.scored)
+        message = "failed to find target endpoint" + (f": none passed {filters}" if filters else "")
         raise Rejected.for_now(Code.RESOURCE_EXHAUSTED, message, "saturated")
 
 
-class _MoveQueue(Listener):
-    def __init__(self, flow: FlowControl) -> None:
-        self._flow = flow
-
-    def first_token(self, booking: Booking) -> None:
-        self._flow.move()
-
-    prefilled = finished = first_token
+def _without(plugins: Sequence[Named[object]], others: Sequence[Named[Observer]]) -> list[Named[Observer]]:
+    """The observers among `plugins` that are not among `others`."""
+    known = {id(other.plugin) for other in others}
+    return [
+        Named(each.name, each.type, each.plugin)
+        for each in plugins
+        if isinstance(each.plugin, Observer) and id(each.plugin) not in known
+    ]

@@ -1,28 +1,13 @@
 """Runs profiles: filters, then weighted scorers, then a picker. Records all of it in a `Decision`."""
 
-import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Generic, TypeVar
 
-from epp.core.errors import Code, Rejected
-from epp.core.types import Column, Decision, Endpoint, PluginCall, ProfileRun, Request, Route, Scores
-from epp.plugin import Filter, Picker, ProfileHandler, Scorer
-
-log = logging.getLogger(__name__)
-
-P = TypeVar("P", covariant=True)
-
-
-@dataclass(frozen=True, slots=True)
-class Named(Generic[P]):
-    name: str
-    type: str
-    plugin: P
-    weight: float = 1.0
-    """Used for scorers only."""
+from epp.core.guard import Guard, Named, check_headers
+from epp.core.roles import Filter, Picker, ProfileHandler, Scorer
+from epp.core.types import Column, Decision, Endpoint, ProfileRun, Request, Route, Scores
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,60 +16,103 @@ class Profile:
     scorers: Sequence[Named[Scorer]]
     picker: Named[Picker]
 
+    def run(
+        self, name: str, request: Request, endpoints: Sequence[Endpoint], decision: Decision, guard: Guard
+    ) -> Sequence[Endpoint]:
+        """The profile's picks; none if its filters left no endpoint."""
+        decision.runs.append(record := ProfileRun(name))
+        for each in self.filters:
+            kept = guard.call("Filter", each, _filter, (each.plugin, request, endpoints), decision=decision)
+            if kept is not endpoints:
+                remaining = set(kept)
+                if dropped := [e for e in endpoints if e not in remaining]:
+                    record.dropped.append((each.name, dropped))
+            if not kept:
+                return ()
+            endpoints = kept
+
+        totals = [0.0] * len(endpoints)
+        for scorer in self.scorers:
+            # A scorer that fails is left out, since the others can still choose.
+            arguments = (scorer, request, endpoints, totals, record)
+            totals = guard.call("Scorer", scorer, _add_scores, arguments, totals, decision)
+        record.scored, record.totals = endpoints, totals
+
+        picker = self.picker
+        record.picked = guard.call(
+            "Picker", picker, _pick, (picker.plugin, request, endpoints, totals), decision=decision
+        )
+        return record.picked
+
 
 @dataclass(frozen=True, slots=True)
 class Scheduler:
     profiles: Mapping[str, Profile]
     handler: Named[ProfileHandler]
 
-    def schedule(self, request: Request, endpoints: Sequence[Endpoint], decision: Decision) -> Route:
-        """Fills in `decision` as it goes, so that a rejection is explained too. The route may be empty."""
+    def schedule(
+        self, request: Request, endpoints: Sequence[Endpoint], decision: Decision, guard: Guard
+    ) -> Route:
+        """Fills in `decision` as it goes, so that a refusal is explained too. The route may be empty."""
 
         def run(name: str) -> Sequence[Endpoint]:
-            decision.runs.append(record := ProfileRun(name))
-            _run_profile(self.profiles[name], request, endpoints, decision, record)
-            return record.picked
+            return self.profiles[name].run(name, request, endpoints, decision, guard)
 
-        began = perf_counter()
+        began, arguments = perf_counter(), (self.handler.plugin, request, run, endpoints)
         try:
-            with Call("ProfilePicker", self.handler, request, decision) as call:
-                route = self.handler.plugin.route(request, run)
-                _check_among([*route.targets, *route.stages.values()], endpoints)
-                call.began += sum(inner.seconds for inner in decision.calls)
+            return guard.call("ProfilePicker", self.handler, _route, arguments, decision=decision)
         finally:
-            decision.seconds = perf_counter() - began
-        return route
+            decision.seconds += perf_counter() - began
 
 
-def _run_profile(
-    profile: Profile, request: Request, endpoints: Sequence[Endpoint], decision: Decision, record: ProfileRun
-) -> None:
-    for filter_ in profile.filters:
-        with Call("Filter", filter_, request, decision):
-            kept = filter_.plugin.filter(request, endpoints)
-            if kept is not endpoints:
-                kept = list(kept)
-                _check_among(kept, endpoints)
-                remaining = set(kept)
-                if dropped := [e for e in endpoints if e not in remaining]:
-                    record.dropped.append((filter_.name, dropped))
-        if not kept:
-            return
-        endpoints = kept
+# Each of these calls a plugin and checks its answer, under the guard.
 
-    totals = [0.0] * len(endpoints)
-    for scorer in profile.scorers:
-        with Call("Scorer", scorer, request, decision, optional=True):
-            scores = _clamped(scorer.plugin.score(request, endpoints), len(endpoints))
-            weight = scorer.weight
-            totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
-            record.columns.append(Column(scorer.name, weight, scores))
-    record.scored, record.totals = endpoints, totals
 
-    with Call("Picker", profile.picker, request, decision):
-        picked = list(profile.picker.plugin.pick(request, endpoints, totals))
-        _check_among(picked, endpoints)
-        record.picked = picked
+def _filter(plugin: Filter, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    kept = plugin.filter(request, endpoints)
+    if kept is not endpoints:
+        _check_among(kept := list(kept), endpoints)
+    return kept
+
+
+def _add_scores(
+    scorer: Named[Scorer],
+    request: Request,
+    endpoints: Sequence[Endpoint],
+    totals: list[float],
+    record: ProfileRun,
+) -> list[float]:
+    scores, weight = _clamped(scorer.plugin.score(request, endpoints), len(endpoints)), scorer.weight
+    totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
+    record.columns.append(Column(scorer.name, weight, scores))
+    return totals
+
+
+def _pick(
+    plugin: Picker, request: Request, endpoints: Sequence[Endpoint], totals: Sequence[float]
+) -> list[Endpoint]:
+    _check_among(picked := list(plugin.pick(request, endpoints, totals)), endpoints)
+    return picked
+
+
+def _route(
+    plugin: ProfileHandler,
+    request: Request,
+    run: Callable[[str], Sequence[Endpoint]],
+    endpoints: Sequence[Endpoint],
+) -> Route:
+    check_route(route := plugin.route(request, run), endpoints)
+    return route
+
+
+def check_route(route: Route, offered: Sequence[Endpoint]) -> None:
+    """Raises for a route that could not be booked or sent to the proxy."""
+    _check_among([*route.targets, *route.stages.values()], offered)
+    check_headers(route.headers)
+    if route.port and not 0 < int(route.port) < 65536:
+        raise ValueError(f"gave the route the port {route.port}")
+    if route.stages and not all(stage and isinstance(stage, str) for stage in route.stages):
+        raise ValueError("gave the route a stage with no name")
 
 
 def _clamped(scores: Sequence[float], count: int) -> Sequence[float]:
@@ -101,33 +129,3 @@ def _clamped(scores: Sequence[float], count: int) -> Sequence[float]:
 def _check_among(chosen: Sequence[Endpoint], offered: Sequence[Endpoint]) -> None:
     if not (chosen[0] in offered if len(chosen) == 1 else set(chosen).issubset(offered)):
         raise ValueError("returned something that is not one of the endpoints it was given")
-
-
-class Call:
-    """Times a plugin and contains its faults: an optional one is skipped, any other fails this request."""
-
-    __slots__ = ("began", "decision", "named", "optional", "point", "request")
-
-    def __init__(
-        self, point: str, named: Named[object], request: Request, decision: Decision, optional: bool = False
-    ) -> None:
-        self.point = point
-        self.named = named
-        self.request = request
-        self.decision = decision
-        self.optional = optional
-
-    def __enter__(self) -> "Call":
-        self.began = perf_counter()
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        call = PluginCall(self.point, self.named.name, self.named.type, perf_counter() - self.began)
-        self.decision.calls.append(call)
-        if not isinstance(error, Exception) or isinstance(error, Rejected):
-            return False
-        self.decision.faults.append(call)
-        log.error("plugin %s failed", call.name, exc_info=error, extra={"request_id": self.request.id})
-        if self.optional:
-            return True
-        raise Rejected(Code.INTERNAL, f"plugin {call.name} failed") from error

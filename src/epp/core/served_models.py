@@ -1,6 +1,6 @@
-"""What each endpoint holds: its models, and the responses that it has stored."""
+"""Which models each endpoint serves, and which responses it has stored."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -29,7 +29,8 @@ def targets_served(store: Datastore) -> dict[tuple[str, str], int]:
 def model_list(store: Datastore, own: Iterable[Entry], answered: Endpoint) -> list[Entry]:
     """One endpoint's entries, then the rest of the pool's, then the names that clients may use.
 
-    `answered` has accepted the client. What other endpoints keep behind a key is added only if it checks one too.
+    `answered` is the endpoint that accepted the client's request. Models that other endpoints list only
+    to holders of an API key are added only if `answered` checks for a key too.
     """
     entries = {entry["id"]: entry for entry in own}
     for endpoint in store.endpoints:
@@ -59,22 +60,22 @@ class StoredResponses:
     def __init__(self, store: Datastore) -> None:
         self._store = store
         # By address and UID, so that a departed endpoint is not kept alive, nor mistaken for its successor.
-        self._makers: dict[int, tuple[str, str]] = {}
+        self._recent: dict[int, tuple[str, str]] = {}
         self._older: dict[int, tuple[str, str]] = {}
-        self.announce: Callable[[int, Endpoint], None] | None = None
-        """Tells other replicas, which `adopt` it."""
 
     def remember(self, response_id: str, endpoint: Endpoint) -> None:
         self.adopt(key := _digest(response_id), endpoint)
-        if self.announce:
-            self.announce(key, endpoint)
+        self._store.events.response_stored(key, endpoint)
 
     def adopt(self, key: int, endpoint: Endpoint) -> None:
-        if len(self._makers) >= _MAX_RESPONSES // 2:
-            self._older, self._makers = self._makers, {}
-        self._makers[key] = endpoint.address, endpoint.uid
+        """Records a response by the hash of its id, which is all that other replicas share."""
+        # Two generations bound the memory with no work for each entry: the older is dropped whole.
+        if len(self._recent) >= _MAX_RESPONSES // 2:
+            self._older, self._recent = self._recent, {}
+        self._recent[key] = endpoint.address, endpoint.uid
 
     def holder(self, response_id: str) -> Endpoint | None:
-        address, uid = self._makers.get(key := _digest(response_id)) or self._older.get(key) or ("", "")
+        """The endpoint that stored the response, if that is known and it is still in the pool."""
+        address, uid = self._recent.get(key := _digest(response_id)) or self._older.get(key) or ("", "")
         endpoint = self._store.find(address)
         return endpoint if endpoint is not None and endpoint.uid == uid else None

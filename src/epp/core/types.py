@@ -11,10 +11,11 @@ Clock = Callable[[], float]
 """Monotonic seconds. The simulator's are virtual."""
 
 BYTES_PER_TOKEN = 4
+"""The usual size of a token of text. The picker has no tokenizer, so its estimates start from this."""
 
 
 def canonical_host(host: str) -> str:
-    """One spelling for each IP address, without brackets. A host name is left alone."""
+    """Normalises an IP address, and strips its brackets. A host name is left alone."""
     if ":" not in host:
         return host
     try:
@@ -24,11 +25,12 @@ def canonical_host(host: str) -> str:
 
 
 def join_address(host: str, port: int | str) -> str:
+    """`host:port`, with brackets around an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def canonical_address(text: str) -> str:
-    """`host:port` as in `Endpoint.address`, or a bare host as in `Endpoint.host`."""
+    """Normalises `host:port` to compare with `Endpoint.address`, or a bare host with `Endpoint.host`."""
     text = text.strip()
     if text.startswith("[") and "]:" in text:
         host, _, port = text.rpartition(":")
@@ -53,9 +55,9 @@ class Request:
     target_model: str = ""
     """The name that the model server gets."""
     rewrite_rule: str = ""
-    """The object that chose `target_model`, if any did."""
+    """The name of the InferenceModel or InferenceModelRewrite that chose `target_model`, if one did."""
     prompts: Sequence[bytes] = field(default=(), repr=False)
-    """All that decides what the engine caches, in order: one entry for each item of a batch.
+    """The parts of the body that the engine's prefix cache depends on: one entry for each item of a batch.
     Emptied once the response has begun."""
     tokenized: bool = False
     """The client sent token ids. Each takes `BYTES_PER_TOKEN` bytes of its prompt."""
@@ -74,13 +76,27 @@ class Request:
     state: dict[object, Any] = field(default_factory=dict, repr=False)
     """Plugins' data about this request, each under its own key."""
     remote_bytes: int | None = None
-    """Set if another replica routed it: the size of its prompts. Their text, and its headers, stay there."""
+    """The size of its prompts, if another replica routed it. Their text and its headers are not shared."""
     late: bool = False
-    """News of it came from another replica, and too late for its timings to mean anything."""
+    """Another replica's update about it was delayed, so its timings say nothing about the engine."""
+    has_output: bool = True
+    """The engine generates tokens for it. False for embeddings, for instance."""
+    fills_cache: bool = True
+    """The engine keeps its prompt in the prefix cache. False for a call that only counts tokens."""
+    _dropped_bytes: int = field(default=0, init=False, repr=False)
 
     @property
     def prompt_bytes(self) -> int:
-        return self.remote_bytes or sum(map(len, self.prompts))
+        """The size of its prompts, also after they have been emptied."""
+        return self.remote_bytes or self._dropped_bytes or sum(map(len, self.prompts))
+
+    @property
+    def is_inference(self) -> bool:
+        """Whether it gives an engine work to do. `GET /v1/models` and health checks do not."""
+        return bool(self.api or self.body_bytes)
+
+    def _drop_prompts(self) -> None:
+        self._dropped_bytes, self.prompts = self.prompt_bytes, ()
 
 
 @dataclass(slots=True)
@@ -88,7 +104,7 @@ class Metrics:
     """One scrape of a model server. None means unknown, which is not zero."""
 
     at: float = -math.inf
-    """When the scrape was sent: the figures are no older than this."""
+    """When the scrape was sent: the values are no older than this."""
     interval: float = 0.0
     """How long after `at` the next scrape was due."""
     engine: str = ""
@@ -102,7 +118,7 @@ class Metrics:
     waiting_lora: frozenset[str] = frozenset()
 
     def fresh(self, now: float, threshold: float) -> bool:
-        """Whether the figures are within `threshold`, or within three intervals if that is longer."""
+        """Whether the scrape is no older than `threshold` seconds, or three intervals if that is longer."""
         return now - self.at <= max(threshold, 3 * self.interval)
 
 
@@ -123,7 +139,7 @@ class Endpoint:
     models: Mapping[str, Mapping[str, Any]] | None = None
     """The entries of its `/v1/models`, by name; None if they are unknown."""
     blank: bool = False
-    """Its metrics page answers, but has no figures. Some engines show none before their first request."""
+    """Its metrics page answers, but shows no load. Some engines show none before their first request."""
     needs_key: bool = False
     """It refuses `/v1/models` to callers without an API key."""
     address: str = field(init=False)
@@ -143,6 +159,8 @@ class Usage:
 
 
 class Outcome(Enum):
+    """How a lease ended."""
+
     COMPLETED = "completed"
     """The response ended, with a status below 400."""
     REFUSED = "refused"
@@ -176,8 +194,21 @@ class Lease:
     usage: Usage = field(default_factory=Usage)
 
 
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """A request that waits in the flow-control queue."""
+
+    request: Request
+    enqueued: float
+    """When it began to wait."""
+    size: int
+    """Its body, in bytes."""
+    order: tuple[float, int] = (0.0, 0)
+    """Its rank from the ordering policy, then its place in the order of arrival. The lowest goes first."""
+
+
 class Scores(list[float]):
-    """A scorer's figures, with the working behind them. Every column has one value for each endpoint."""
+    """A scorer's scores, with an explanation. Each term and fact has one value for each endpoint."""
 
     __slots__ = ("facts", "terms")
 
@@ -196,6 +227,8 @@ class Scores(list[float]):
 
 @dataclass(slots=True)
 class Column:
+    """One scorer's scores in one run of a profile."""
+
     scorer: str
     weight: float
     scores: Sequence[float]
@@ -234,6 +267,8 @@ class Route:
 
 @dataclass(slots=True)
 class PluginCall:
+    """One call of a plugin, and how long it took."""
+
     point: str
     """Upstream's name for the extension point, such as `Scorer`."""
     name: str
@@ -251,5 +286,6 @@ class Decision:
     route: Route | None = None
     calls: list[PluginCall] = field(default_factory=list)
     faults: list[PluginCall] = field(default_factory=list)
-    """The calls that raised or returned nonsense."""
+    """The calls that raised, or returned something invalid."""
     seconds: float = 0.0
+    request_id: str = ""

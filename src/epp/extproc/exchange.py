@@ -18,9 +18,8 @@ from epp.apis.rename import setting_model
 from epp.apis.steps import SMALL_BODY, Steps, finish, joined
 from epp.core.booking import Booking
 from epp.core.errors import Code, Rejected
-from epp.core.flow_queues import Ticket
 from epp.core.router import Router
-from epp.core.types import Request
+from epp.core.types import Request, Ticket
 from epp.extproc import headers, replies, wire
 from epp.extproc.backlog import Backlog
 from epp.extproc.listing import asks_for_models
@@ -263,7 +262,11 @@ class Exchange:
             router.refused(request, error)
             self._refuse(error)
             return
-        self._ticket = router.submit(request, partial(self._placed, body, end))
+        result = router.submit(request, partial(self._placed, body, end))
+        if isinstance(result, Ticket):
+            self._ticket = result
+        else:
+            self._placed(body, end, result)
 
     def _placed(self, body: bytes | None, end: bool, result: Booking | Rejected) -> None:
         self._ticket = None

@@ -101,7 +101,7 @@ class Response:
         if request.api == "responses" and status < 300:
             self._head = b""
         if events and status < 300 and self._mode != pb.BUFFERED:
-            booking.lease.streaming = True
+            booking.stream_began()
             self._token_marker = _TOKEN_MARKERS.get(request.api, b"data:")
         if request.target_model != request.model and 0 < len(request.model) <= _MAX_NAME:
             lines = events or "ndjson" in content_type
@@ -124,8 +124,7 @@ class Response:
             self._sink.send(_UNCHANGED_BODY if out == data else replies.proceed("response_body", body=out))
 
         if data and (booking := self._booking) is not None:
-            booking.response_bytes += len(data)
-            booking.lease.chunks += 1
+            booking.count_chunk(len(data))
             if self._usage is not None:
                 self._usage.feed(data)
             if self._head is not None:
@@ -158,7 +157,7 @@ class Response:
         for event in events:
             # A stream has sent its 200 before the engine sees the request, so an event is how it refuses.
             if status := _status_of_error(event, 400):
-                booking.lease.status = status
+                booking.stream_failed(status)
             elif self._token_marker in event and not _LAST_EVENT.match(event):
                 booking.first_token()
             else:
@@ -190,7 +189,8 @@ class Response:
         if lease.streaming and lease.status < 400:
             # An engine that dies in mid-stream says so in an event, and then ends the stream as usual.
             tail = b"".join(self._last)[-_TAIL_BYTES:]
-            lease.status = _status_of_error(tail, 500) or lease.status
+            if status := _status_of_error(tail, 500):
+                booking.stream_failed(status)
         booking.release(complete=complete, usage=self._usage.usage() if self._usage else None)
 
 

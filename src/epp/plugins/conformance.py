@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from epp.core.types import canonical_address
-from epp.plugin import Endpoint, Lease, Observer, Params, Request, register
+from epp.plugin import Endpoint, Lease, Observer, Params, Request, canonical_address, register
 
 
 class HeaderFilterParams(Params):

@@ -1,19 +1,11 @@
 """Deciders: whether a stage of a request is worth running on another pod."""
 
-from typing import Protocol, runtime_checkable
-
 from pydantic import NonNegativeInt
 
 from epp.plugin import Context, Endpoint, Params, Request, register
 from epp.plugins.prefix.producers import input_tokens, prefix_producer
 
 PREFIX_DECIDER = "prefix-based-pd-decider"
-
-
-@runtime_checkable
-class Decider(Protocol):
-    def splits(self, request: Request, decoder: Endpoint) -> bool:
-        """Whether to take the stage away from the endpoint that will decode."""
 
 
 class _Decider:

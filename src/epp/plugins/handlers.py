@@ -1,43 +1,15 @@
-"""Profile handlers that run one profile, and what lets other plugins see the picks of any handler."""
+"""Profile handlers that run one profile."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, runtime_checkable
 
 from pydantic import Field
 
-from epp.plugin import Code, Context, Endpoint, Params, ProfileHandler, Rejected, Request, Route, register
+from epp.plugin import Code, Context, Endpoint, Params, Rejected, Request, Route, register
 from epp.plugins.params import HeaderName, existing_profile
 
 Run = Callable[[str], Sequence[Endpoint]]
 Picks = Mapping[str, Sequence[Endpoint]]
 """By profile, for the profiles that ran and picked something."""
-
-
-@runtime_checkable
-class Follower(Protocol):
-    def follow(self, request: Request, picks: Picks, route: Route) -> None:
-        """The handler has found a route, which may still be added to."""
-
-
-class Followed:
-    """A profile handler, then the plugins that act on what it picked."""
-
-    def __init__(self, handler: ProfileHandler, followers: Sequence[Follower]) -> None:
-        self._handler = handler
-        self._followers = followers
-
-    def route(self, request: Request, run: Run) -> Route:
-        picks: dict[str, Sequence[Endpoint]] = {}
-
-        def recorded(name: str) -> Sequence[Endpoint]:
-            if picked := run(name):
-                picks[name] = picked
-            return picked
-
-        route = self._handler.route(request, recorded)
-        for follower in self._followers if route.targets else ():
-            follower.follow(request, picks, route)
-        return route
 
 
 @register("single-profile-handler")

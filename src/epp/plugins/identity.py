@@ -1,6 +1,6 @@
 """Plugins that find out which session a request belongs to."""
 
-from typing import Protocol, Self, runtime_checkable
+from typing import Self
 
 from pydantic import model_validator
 
@@ -9,12 +9,6 @@ from epp.plugins.params import HeaderName
 
 _AGENT_HEADERS = ("x-claude-code-session-id", "x-session-affinity", "session-id", "session_id")
 _DEFAULT_FLOW = Request().fairness_id
-
-
-@runtime_checkable
-class SessionSource(Protocol):
-    def session_id(self, request: Request) -> str:
-        """Empty if the request has none."""
 
 
 class FromHeaders:

@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from epp.plugin import Context, Endpoint, Filter, Params, Request, register
 from epp.plugins.load import has_lora_slot
-from epp.plugins.params import Fraction, referenced
+from epp.plugins.params import Fraction
 
 
 class LowQueueParams(Params):
@@ -99,7 +99,7 @@ class DecisionTreeFilter:
         def build(branch: Branch) -> Filter:
             if branch.decision_tree is not None:
                 return DecisionTreeFilter(branch.decision_tree, context)
-            return referenced(context, branch.plugin_ref or "", Filter, "a filter")
+            return context.plugin(branch.plugin_ref or "", Filter, "a filter")
 
         self._current = build(params.current)
         either, on_success, on_failure = (

@@ -9,10 +9,10 @@ from typing import Literal, Self
 from pydantic import NonNegativeFloat, model_validator
 from xxhash import xxh3_128_intdigest
 
-from epp.plugin import Context, Endpoint, Lease, Observer, Params, Request, Route, register
+from epp.plugin import Context, Endpoint, Lease, Observer, Params, Request, Route, SessionSource, register
 from epp.plugins.handlers import Picks
-from epp.plugins.identity import FromHeaders, SessionSource
-from epp.plugins.params import HeaderName, declared_as, existing_profile, own_name, referenced
+from epp.plugins.identity import FromHeaders
+from epp.plugins.params import HeaderName, existing_profile
 
 MAX_SESSIONS = 100_000
 
@@ -36,8 +36,8 @@ class IdSource(Params):
             return FromHeaders(self.header)
         # Upstream writes a producer's attribute as `<kind of data>/<plugin name>`.
         name = self.attribute.removeprefix("SessionIDDataKey/")
-        name = next(iter(declared_as(context, name)), name)
-        return referenced(context, name, SessionSource, "an agent-identity or a session-id-producer")
+        name = next(iter(context.declared(name)), name)
+        return context.plugin(name, SessionSource, "an agent-identity or a session-id-producer")
 
 
 class IdConfig(Params):
@@ -106,7 +106,7 @@ class _Bindings:
         self._ttl = config.eviction_ttl_seconds or IdConfig().eviction_ttl_seconds
         self._clock = context.clock
         self._table: OrderedDict[int, tuple[Endpoint, float]] = context.shared(
-            (_Bindings, own_name(context)), OrderedDict
+            (_Bindings, context.name), OrderedDict
         )
 
     def find(self, request: Request, turn: _Turn, endpoints: Sequence[Endpoint]) -> Endpoint | None:
@@ -154,7 +154,7 @@ class _Bindings:
 
 class Affinity(Observer):
     def __init__(self, params: SessionParams, context: Context) -> None:
-        self.name = own_name(context)
+        self.name = context.name
         self._profile = params.profile_name and existing_profile(context, params.profile_name, "profileName")
         self._strategy = (
             _Bindings(params.session_id_config or IdConfig(), context)
@@ -179,10 +179,10 @@ class Affinity(Observer):
         turn.bound = home or turn.bound
         return home
 
-    def follow(self, request: Request, picks: Picks, route: Route) -> None:
+    def route_chosen(self, request: Request, picks: Picks, route: Route) -> None:
         picked = picks.get(self._profile) if self._profile else route.targets
         # `GET /v1/models` is no turn of a conversation, and must not move one.
-        if picked and (request.api or request.body_bytes) and (turn := request.state.get(self)):
+        if picked and request.is_inference and (turn := request.state.get(self)):
             turn.picked, turn.is_destination = picked[0], picked is route.targets
             self._strategy.routed(turn, picked[0])
 

@@ -6,10 +6,10 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from epp.plugin import Code, Context, Endpoint, Params, Rejected, Request, Route, register
-from epp.plugins.deciders import PREFIX_DECIDER, AlwaysDecider, Decider
+from epp.plugin import Code, Context, Decider, Endpoint, Observer, Params, Rejected, Request, Route, register
+from epp.plugins.deciders import PREFIX_DECIDER, AlwaysDecider
 from epp.plugins.handlers import Picks, Run, through_port
-from epp.plugins.params import declared_as, existing_profile, own_name, referenced
+from epp.plugins.params import existing_profile
 
 DISAGG_HANDLER = "disagg-profile-handler"
 PD_HANDLER = "pd-profile-handler"
@@ -106,7 +106,7 @@ class DisaggHandler:
 
     def __init__(self, params: DisaggParams, context: Context) -> None:
         profiles, deciders = params._profiles(), params._deciders()
-        self._name = own_name(context)
+        self._name = context.name
         self._decode = existing_profile(context, profiles.decode, "the decode profile")
         self._prefill_first = params.stage_order == "prefill-first"
         self._stages: dict[str, tuple[str, Decider]] = {}
@@ -115,7 +115,7 @@ class DisaggHandler:
             profile, name = getattr(profiles, stage), getattr(deciders, stage)
             decider: Decider | None = AlwaysDecider() if stage == "prefill" and self._prefill_first else None
             if name:
-                decider = referenced(context, name, Decider, "a decider")
+                decider = context.plugin(name, Decider, "a decider")
             if decider and profile in context.profiles:
                 self._stages[stage] = profile, decider
             elif decider:
@@ -135,7 +135,7 @@ class DisaggHandler:
 
     def _pick(self, request: Request, run: Run) -> tuple[Route, Picks]:
         """The route to the decode pod, and the other picks by stage."""
-        if not (request.api or request.body_bytes):
+        if not request.is_inference:
             return Route(run(self._decode)), {}
         picks: dict[str, Sequence[Endpoint]] = {}
         if self._prefill_first and "prefill" in self._stages:
@@ -169,7 +169,7 @@ class PdHandler(DisaggHandler):
         deciders = Deciders(prefill=params.decider_plugin_name)
         super().__init__(DisaggParams(profiles=profiles, deciders=deciders), context)
         self._port = params.primary_port
-        if not declared_as(context, *_HEADER_HANDLERS):
+        if not context.declared(*_HEADER_HANDLERS):
             self._notes.append("nothing tells the sidecar of the prefill pod; add a prefill-header-handler")
 
     def route(self, request: Request, run: Run) -> Route:
@@ -183,7 +183,7 @@ class HeadersParams(Params):
 
 @register(_HEADER_HANDLERS[1])
 @register(_HEADER_HANDLERS[0])
-class HeadersHandler:
+class HeadersHandler(Observer):
     """Names the picks of the prefill and encode profiles to the sidecar, whichever handler ran them."""
 
     def __init__(self, params: HeadersParams, context: Context) -> None:
@@ -194,7 +194,7 @@ class HeadersHandler:
         names = " or ".join(map(repr, self._profiles))
         return {"": f"has no effect: no profile is named {names}"} if self._idle_here else {}
 
-    def follow(self, request: Request, picks: Picks, route: Route) -> None:
+    def route_chosen(self, request: Request, picks: Picks, route: Route) -> None:
         # A profile that chose the destination is not a stage that the destination should call.
         prefill, encode = (
             () if (p := picks.get(name, ())) is route.targets else p for name in self._profiles

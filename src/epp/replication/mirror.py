@@ -13,7 +13,7 @@ from msgspec import Raw
 
 from epp.core.booking import Booking
 from epp.core.router import Router
-from epp.core.types import Decision, Endpoint, Route, Usage
+from epp.core.types import Endpoint, Route, Usage
 from epp.plugins.sessions import Affinity
 from epp.replication.messages import (
     BadMessage,
@@ -81,7 +81,7 @@ class Mirror:
         for event in self._read(batch.events):
             self._apply(peer, event, age)
             self.applied += 1
-        self._router.flow.move()
+        self._router.flow.dispatch()
 
     def check(self, name: str, data: bytes | None) -> bool:
         """Takes a peer's roll, or None if that has expired. True asks for its open bookings, to `restore`."""
@@ -103,7 +103,7 @@ class Mirror:
                 booking.first_token()
             elif serial in peer.prefilled:
                 booking.prefilled()
-        self._router.flow.move()
+        self._router.flow.dispatch()
         return bool(peer.missing)
 
     def restore(self, name: str, data: bytes | None) -> None:
@@ -126,7 +126,7 @@ class Mirror:
         """Without the store nobody will say when they end. Scrapes show them from now on."""
         for peer in self._peers.values():
             self._release_all(peer)
-        self._router.flow.move()
+        self._router.flow.dispatch()
 
     def _apply(self, peer: _Peer, event: Event, age: float) -> None:
         if isinstance(event, Booked):
@@ -159,12 +159,10 @@ class Mirror:
         for claim in event.claims[1:]:
             if claim.stage and (endpoint := self._find(claim.place)):
                 claims[endpoint], stages[claim.stage] = claim, endpoint
-        request = rebuild(event, claims, router.policy.observers)
+        request = rebuild(event, claims, [named.plugin for named in router.policy.observers])
         request.late, request.arrived = late, router.clock()
         route = Route([destination], stages)
-        peer.bookings[serial] = Booking(
-            request, route, Decision(), router.store, router.remote_events, router.clock
-        )
+        peer.bookings[serial] = router.book_remote(request, route)
         self.bookings += 1
         return True
 
@@ -183,7 +181,7 @@ class Mirror:
     def _bind(self, event: Session, age: float) -> None:
         home = self._find(event.place) if event.place else None
         if home or not event.place:
-            for observer in self._router.policy.observers:
+            for observer in (named.plugin for named in self._router.policy.observers):
                 if isinstance(observer, Affinity) and observer.name == event.plugin:
                     observer.adopt(int.from_bytes(event.key), home, age)
 

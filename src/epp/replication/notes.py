@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from epp.apis.parse import set_api
 from epp.core.types import Endpoint, Request
 from epp.plugin import Observer
 from epp.plugins.cost.cache_model import Chain
@@ -55,7 +56,6 @@ def rebuild(event: Booked, claims: Mapping[Endpoint, Claim], observers: Sequence
     """A plugin that the sender's config lacks finds no blocks, and still counts the request."""
     request = Request(
         body_bytes=event.body_bytes,
-        api=event.api,
         model=event.model,
         target_model=event.model,
         tokenized=event.tokenized,
@@ -63,6 +63,7 @@ def rebuild(event: Booked, claims: Mapping[Endpoint, Claim], observers: Sequence
         max_tokens=event.max_tokens,
         remote_bytes=event.prompt_bytes,
     )
+    set_api(request, event.api)
     for observer in observers:
         if isinstance(observer, Books):
             _fill_reading(observer, observer.read(request), event, claims)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from msgspec import Raw
 from msgspec.structs import replace
 
-from epp.core.booking import Booking, Listener
-from epp.core.types import Clock, Endpoint, Lease, Outcome
+from epp.core.booking import Booking
+from epp.core.events import RouterObserver
+from epp.core.types import Clock, Endpoint, Lease, Outcome, Request
 from epp.plugins.sessions import Affinity
 from epp.replication.messages import (
     MAX_BYTES,
@@ -42,11 +43,12 @@ _MAX_HASH_BYTES = MAX_BYTES // 4
 class _Open:
     event: Booked
     encoded: Raw
+    booking: Booking
     lease: Lease
     prefilled: bool = False
 
 
-class Outbox(Listener):
+class Outbox(RouterObserver):
     def __init__(self, name: str, clock: Clock) -> None:
         """`name` must be new with each process."""
         self.name = name
@@ -56,7 +58,7 @@ class Outbox(Listener):
         self._clock = clock
         self._queue: deque[tuple[float, Raw]] = deque()
         self._queued_bytes = 0
-        self._open: dict[Booking, _Open] = {}
+        self._open: dict[Request, _Open] = {}
         self._issued = 0
         self._batches = 0
 
@@ -64,28 +66,32 @@ class Outbox(Listener):
         self._book(booking)
         self._tell_sessions(booking)
 
-    def responded(self, booking: Booking) -> None:
-        moved = (entry := self._open[booking]).lease is not booking.lease
+    def responded(self, lease: Lease, served: str | None, headers: dict[str, str]) -> None:
+        moved = (entry := self._open[lease.request]).lease is not lease
         if moved:
             self._add(Ended(entry.event.serial, complete=False))
-            self._book(booking)
-        if moved or booking.lease.status >= 500:
-            self._tell_sessions(booking)
+            self._book(entry.booking)
+        if moved or lease.status >= 500:
+            self._tell_sessions(entry.booking)
 
-    def first_token(self, booking: Booking) -> None:
-        self._add(FirstToken(self._open[booking].event.serial))
+    def first_token(self, lease: Lease) -> None:
+        self._add(FirstToken(self._open[lease.request].event.serial))
 
-    def prefilled(self, booking: Booking) -> None:
-        (entry := self._open[booking]).prefilled = True
-        self._add(Prefilled(entry.event.serial))
+    def released(self, lease: Lease) -> None:
+        """Reports the end of the earlier stages, if no first token has implied it."""
+        if lease.stage and lease.outcome is Outcome.COMPLETED:
+            entry = self._open[lease.request]
+            if not entry.prefilled and entry.lease.first_token_at is None:
+                entry.prefilled = True
+                self._add(Prefilled(entry.event.serial))
 
     def finished(self, booking: Booking) -> None:
-        lease, serial = booking.lease, self._open.pop(booking).event.serial
+        lease, serial = booking.lease, self._open.pop(booking.request).event.serial
         usage, complete = lease.usage, lease.outcome is Outcome.COMPLETED
         counts = map(plausible, (usage.prompt_tokens, usage.output_tokens, usage.cached_tokens))
         self._add(Ended(serial, complete, plausible(lease.status) or 0, lease.chunks, *counts))
 
-    def stored(self, key: int, endpoint: Endpoint) -> None:
+    def response_stored(self, key: int, endpoint: Endpoint) -> None:
         self._add(StoredResponse(key, place_of(endpoint)))
 
     @property
@@ -128,7 +134,7 @@ class Outbox(Listener):
     def _book(self, booking: Booking) -> None:
         event = describe(self._issued, booking.request, {"": booking.lease.endpoint, **booking.route.stages})
         self._issued += 1
-        self._open[booking] = _Open(event, self._add(event), booking.lease)
+        self._open[booking.request] = _Open(event, self._add(event), booking, booking.lease)
 
     def _tell_sessions(self, booking: Booking) -> None:
         for owner in booking.request.state:

@@ -56,7 +56,6 @@ class Sharing:
         self._overfull = False
         self._due = asyncio.Event()
         outbox.wake = self._due.set
-        router.responses.announce = outbox.stored
 
     def status(self) -> dict[str, Any]:
         error = next(iter(self._errors.values()), None)

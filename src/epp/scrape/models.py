@@ -8,6 +8,7 @@ from random import Random
 from epp.config.resolved import ScrapeSettings
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
+from epp.core.events import Observer
 from epp.core.served_models import entries_of
 from epp.core.types import Endpoint
 from epp.scrape.client import Client, ScrapeError, tls_context
@@ -23,7 +24,7 @@ _TIMEOUT = 5.0
 _KEPT = ("id", "object", "created", "owned_by", "parent", "max_model_len")
 
 
-class ModelLister:
+class ModelLister(Observer):
     def __init__(self, store: Datastore, settings: ScrapeSettings, rng: Random, api_key: str = "") -> None:
         if not (api_key.isascii() and api_key.isprintable()):
             raise SetupError(
@@ -38,13 +39,13 @@ class ModelLister:
         self._warned = False
 
     async def run(self) -> None:
-        self._store.watchers.append(self)
+        self._store.subscribe(self)
         try:
             for endpoint in self._store.endpoints:
                 self.endpoint_added(endpoint)
             await asyncio.Event().wait()
         finally:
-            self._store.watchers.remove(self)
+            self._store.unsubscribe(self)
             for endpoint in list(self._tasks):
                 self.endpoint_removed(endpoint)
 

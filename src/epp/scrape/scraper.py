@@ -9,6 +9,7 @@ from random import Random
 from epp.config.pacing import Pacing, is_busy
 from epp.config.resolved import ScrapeSettings
 from epp.core.datastore import Datastore
+from epp.core.events import Observer
 from epp.core.types import Clock, Endpoint, Metrics
 from epp.scrape.client import Client, ScrapeError, tls_context
 from epp.scrape.engines import Engines, count_figures
@@ -53,7 +54,7 @@ class _Target:
     due: float = 0.0
 
 
-class Scraper:
+class Scraper(Observer):
     def __init__(
         self,
         store: Datastore,
@@ -83,13 +84,13 @@ class Scraper:
 
     async def run(self) -> None:
         """Scrapes until cancelled."""
-        self._store.watchers.append(self)
+        self._store.subscribe(self)
         try:
             for endpoint in self._store.endpoints:
                 self.endpoint_added(endpoint)
             await asyncio.Event().wait()
         finally:
-            self._store.watchers.remove(self)
+            self._store.unsubscribe(self)
             for endpoint in list(self._targets):
                 self.endpoint_removed(endpoint)
             await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -127,9 +128,6 @@ class Scraper:
             target.task.cancel()
             # A cancelled task keeps its frames, and so the target: a cycle.
             del target.task
-
-    def scraped(self, endpoint: Endpoint) -> None:
-        pass
 
     async def _follow(self, target: _Target, due: float) -> None:
         # The first interval is cut at random, which spreads out endpoints that arrived together.

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
-from epp.core.flow_control import Exit, FlowControl, Meter
-from epp.core.flow_queues import Limits
+from epp.core.events import RouterObserver
+from epp.core.flow_control import FlowControl
+from epp.core.flow_queues import QueueLimits, QueueOutcome
 from epp.core.types import Request
 from epp.telemetry import series
 from epp.telemetry.exposition import Family, Histogram, Reading
@@ -53,7 +54,7 @@ _LLM_D = (
 )
 
 
-class FlowMetrics(Meter):
+class FlowMetrics(RouterObserver):
     def __init__(self, flow: FlowControl, rows: Rows, pool: str) -> None:
         self._flow = flow
         self._rows = rows
@@ -62,15 +63,15 @@ class FlowMetrics(Meter):
         self._entries: dict[tuple[Row, str], Histogram] = defaultdict(partial(Histogram, series.FAST))
         self._cycles = Histogram(series.FAST)
 
-    def entered(self, request: Request, outcome: Exit | None, seconds: float) -> None:
-        queued = outcome in (None, Exit.DISPATCHED)
+    def queue_entered(self, request: Request, outcome: QueueOutcome | None, seconds: float) -> None:
+        queued = outcome in (None, QueueOutcome.DISPATCHED)
         name = "NotYetFinalized" if queued or outcome is None else outcome.value
         self._entries[self._rows.of(request), name].observe(seconds)
 
-    def left(self, request: Request, outcome: Exit, waited: float) -> None:
-        self._waits[self._rows.of(request), outcome.value].observe(waited)
+    def queue_left(self, request: Request, outcome: QueueOutcome, waited_s: float) -> None:
+        self._waits[self._rows.of(request), outcome.value].observe(waited_s)
 
-    def cycled(self, seconds: float) -> None:
+    def queue_cycled(self, seconds: float) -> None:
         self._cycles.observe(seconds)
 
     def series(self, schemes: Sequence[str]) -> Iterator[tuple[Family, Callable[[], Iterable[Reading]]]]:
@@ -126,6 +127,6 @@ class FlowMetrics(Meter):
             yield from _share(self._pool, used, spec.limits, unit)
 
 
-def _share(labels: dict[str, str], used: int, limits: Limits, unit: str) -> Iterator[Reading]:
+def _share(labels: dict[str, str], used: int, limits: QueueLimits, unit: str) -> Iterator[Reading]:
     if limit := getattr(limits, unit):
         yield labels, used / limit

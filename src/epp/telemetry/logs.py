@@ -9,8 +9,9 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
-from epp.core.booking import Booking, Listener
+from epp.core.booking import Booking
 from epp.core.errors import Rejected, SetupError
+from epp.core.events import RouterObserver
 from epp.core.types import Clock, Decision, Outcome, ProfileRun, Request, Scores
 
 log = logging.getLogger(__name__)
@@ -150,7 +151,7 @@ def _visible(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-class RequestLog(Listener):
+class RequestLog(RouterObserver):
     """Refusals and failures by default, every pick and end at `--v=3`, and the scores at `--v=4`."""
 
     def routed(self, booking: Booking) -> None:

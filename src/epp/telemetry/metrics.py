@@ -9,11 +9,13 @@ from functools import partial
 from prometheus_client import CollectorRegistry, PlatformCollector, ProcessCollector, generate_latest
 
 from epp import __version__
-from epp.core.booking import Booking, Listener
+from epp.core.booking import Booking
 from epp.core.datastore import Datastore
 from epp.core.errors import Code, Rejected
+from epp.core.events import RouterObserver
+from epp.core.guard import Named
+from epp.core.roles import CacheIndex, CacheMatch
 from epp.core.types import BYTES_PER_TOKEN, Clock, Decision, Endpoint, Outcome, Request, Scores
-from epp.plugins.prefix.index import HasPrefixIndex, PrefixHit, PrefixSize
 from epp.telemetry import rows, series
 from epp.telemetry.exposition import Family, Histogram, Reading
 
@@ -25,7 +27,7 @@ _PLUGIN_LABELS = ("extension_point", "plugin_name", "plugin_type")
 _NO_ENDPOINT = {"status": "failure", "pod_name": "", "endpoint": "", "namespace": "", "port": ""}
 
 
-class Telemetry(Listener):
+class Telemetry(RouterObserver):
     def __init__(self, store: Datastore, clock: Clock, *, schemes: Sequence[str], staleness: float) -> None:
         self._store = store
         self._clock = clock
@@ -34,7 +36,6 @@ class Telemetry(Listener):
         self._rows = rows.Rows(store, by_flow="llm-d" in schemes)
         self._scheduling = Histogram(series.FAST)
         self._plugins: dict[tuple[str, str, str], Histogram] = defaultdict(partial(Histogram, series.FAST))
-        self._faults: Counter[tuple[str, str, str]] = Counter()
         self._picks: dict[Endpoint, Counter[str]] = defaultdict(Counter)
         self._failures: Counter[str] = Counter()
         self._outcomes = {outcome.value: 0 for outcome in Outcome if outcome is not Outcome.MOVED}
@@ -44,7 +45,6 @@ class Telemetry(Listener):
         ProcessCollector(registry=self._process)
         PlatformCollector(registry=self._process)
         self._sources = self._built_in_sources()
-        store.watchers.append(self)
 
     def add(
         self,
@@ -72,13 +72,6 @@ class Telemetry(Listener):
         self._families.append(family)
         self._sources[family.source] = read
 
-    def watch_indexes(self, observers: Iterable[object]) -> None:
-        """Exports the size of each prefix index among a policy's observers."""
-        indexes = [observer for observer in observers if isinstance(observer, HasPrefixIndex)]
-        self._sources["index_size"] = lambda: [
-            (_owner(size), size.blocks) for size in (index.prefix_size() for index in indexes)
-        ]
-
     def render(self) -> bytes:
         return b"".join(self.pieces())
 
@@ -94,8 +87,7 @@ class Telemetry(Listener):
 
     def routed(self, booking: Booking) -> None:
         request = booking.request
-        if not (request.api or request.body_bytes):
-            self._record_faults(booking.decision)
+        if not request.is_inference:
             return
         row = request.state[self] = self._rows.of(request)
         row.requests += 1
@@ -108,17 +100,16 @@ class Telemetry(Listener):
         fits = row.target in picks or len(picks) < _MAX_TARGETS or self._rows.configured(row.target)
         picks[row.target if fits else rows.OTHER] += 1
         self._record_decision(booking.decision)
-        for hit in PrefixHit.of(request) or _hits_in_scores(request, endpoint, booking.decision):
-            self._record_hit(hit)
+        for owner, match in list(self._hits_in_indexes(request, endpoint)) or _hits_in_scores(
+            request, endpoint, booking.decision
+        ):
+            self._record_hit(owner, match)
 
     def rejected(self, request: Request, error: Rejected, decision: Decision) -> None:
         # A request can be refused for its body before any of it is read.
         if not (
-            request.api
-            or request.body_bytes
-            or error.code in (Code.BAD_REQUEST, Code.TOO_LARGE, Code.UPLOAD_TIMEOUT)
+            request.is_inference or error.code in (Code.BAD_REQUEST, Code.TOO_LARGE, Code.UPLOAD_TIMEOUT)
         ):
-            self._record_faults(decision)
             return
         row = self._rows.of(request)
         row.errors[error.code.label] += 1
@@ -159,35 +150,39 @@ class Telemetry(Listener):
             if first is not None and tokens > 1:
                 histograms["per_token"].observe((lease.ended_at - first) / (tokens - 1))
 
-    def endpoint_added(self, endpoint: Endpoint) -> None:
-        pass
-
     def endpoint_removed(self, endpoint: Endpoint) -> None:
         self._picks.pop(endpoint, None)
-
-    def scraped(self, endpoint: Endpoint) -> None:
-        pass
-
-    def plugin_faults(self, point: str, name: str, type_name: str, count: int) -> None:
-        self._faults[point, name, type_name] += count
 
     def _record_decision(self, decision: Decision) -> None:
         self._scheduling.observe(decision.seconds)
         for call in decision.calls:
             self._plugins[call.point, call.name, call.type].observe(call.seconds)
-        if decision.faults:
-            self._record_faults(decision)
 
-    def _record_faults(self, decision: Decision) -> None:
-        for call in decision.faults:
-            self._faults[call.point, call.name, call.type] += 1
+    def _cache_indexes(self) -> Sequence[Named[CacheIndex]]:
+        policy = self._store.events.policy
+        return policy.with_role(CacheIndex) if policy else ()
 
-    def _record_hit(self, hit: PrefixHit) -> None:
-        if hit.plugin_name not in self._hits:
-            self._hits[hit.plugin_name] = _owner(hit), Histogram(series.RATIO), Histogram(series.HIT_BYTES)
-        _, ratios, sizes = self._hits[hit.plugin_name]
-        ratios.observe(hit.ratio)
-        sizes.observe(hit.hit_bytes)
+    def _hits_in_indexes(
+        self, request: Request, endpoint: Endpoint
+    ) -> Iterator[tuple[Named[object], CacheMatch]]:
+        call = self._store.events.guard.call
+        for index in self._cache_indexes():
+            if match := call("CacheIndex", index, index.plugin.cache_match, (request, endpoint), None):
+                yield index, match
+
+    def _index_sizes(self) -> Iterator[Reading]:
+        for index in self._cache_indexes():
+            yield (
+                _owner(index),
+                self._store.events.guard.call("CacheIndex", index, index.plugin.cache_blocks, (), 0),
+            )
+
+    def _record_hit(self, owner: Named[object], match: CacheMatch) -> None:
+        if owner.name not in self._hits:
+            self._hits[owner.name] = _owner(owner), Histogram(series.RATIO), Histogram(series.HIT_BYTES)
+        _, ratios, sizes = self._hits[owner.name]
+        ratios.observe(match.share)
+        sizes.observe(match.bytes)
 
     def _built_in_sources(self) -> dict[str, Callable[[], Iterable[Reading]]]:
         store = self._store
@@ -196,11 +191,11 @@ class Telemetry(Listener):
             "scheduling": lambda: [({}, self._scheduling)] if any(self._scheduling.counts) else [],
             "plugin_duration": lambda: _by_plugin(self._plugins),
             # Zeros too: `increase` misses the first count of a series that begins at 1.
-            "plugin_faults": lambda: _by_plugin(dict.fromkeys(self._plugins, 0) | self._faults),
+            "plugin_faults": lambda: _by_plugin(dict.fromkeys(self._plugins, 0) | store.events.guard.faults),
             "attempts": self._attempts,
             "outcomes": lambda: [({"outcome": outcome}, n) for outcome, n in self._outcomes.items()],
             "mismatches": lambda: [({}, self._mismatches)],
-            "index_size": list,
+            "index_size": self._index_sizes,
             "hit_ratio": lambda: [(labels, ratios) for labels, ratios, _ in self._hits.values()],
             "hit_bytes": lambda: [(labels, sizes) for labels, _, sizes in self._hits.values()],
             "fresh": lambda: [({"name": store.name}, len(self._fresh()))],
@@ -247,20 +242,26 @@ class Telemetry(Listener):
             yield from ((labels | {"target_model_name": target}, count) for target, count in picks.items())
 
 
-def _hits_in_scores(request: Request, endpoint: Endpoint, decision: Decision) -> Iterator[PrefixHit]:
-    """What a scorer that records no `PrefixHit` says in its `cached_tokens`."""
+def _hits_in_scores(
+    request: Request, endpoint: Endpoint, decision: Decision
+) -> Iterator[tuple[Named[object], CacheMatch]]:
+    """What a scorer that is no `CacheIndex` says in its `cached_tokens`."""
     for run in decision.runs:
         for column in run.columns if run.picked and run.picked[0] is endpoint else ():
             cached = column.scores.facts.get("cached_tokens") if isinstance(column.scores, Scores) else None
             if cached and (size := request.prompt_bytes):
                 held = min(size, int(cached[run.scored.index(endpoint)] * BYTES_PER_TOKEN))
                 kind = next(call.type for call in decision.calls if call.name == column.scorer)
-                yield PrefixHit(column.scorer, kind, held / size, held)
+                yield Named(column.scorer, kind, None), CacheMatch({}, held, held / size)
                 return
 
 
-def _owner(item: PrefixHit | PrefixSize) -> dict[str, str]:
-    return {"plugin_name": item.plugin_name, "plugin_type": item.plugin_type}
+def _owner(index: Named[object]) -> dict[str, str]:
+    # The default policy's series were released under its type, whatever a config names it.
+    return {
+        "plugin_name": index.type if index.type == "cost-scorer" else index.name,
+        "plugin_type": index.type,
+    }
 
 
 def _by_plugin(values: Mapping[tuple[str, str, str], float | Histogram]) -> list[Reading]:

@@ -11,8 +11,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import BinaryIO
 
-from epp.core.booking import Booking, Listener
+from epp.core.booking import Booking
 from epp.core.errors import Rejected, SetupError
+from epp.core.events import RouterObserver
 from epp.core.types import BYTES_PER_TOKEN, Clock, Decision, Outcome, Request, Usage
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ MAX_TOKENS = 10_000_000
 """The longest prompt or answer that a trace may hold."""
 
 
-class TraceRecorder(Listener):
+class TraceRecorder(RouterObserver):
     """The event loop only hands requests over. A thread hashes and writes, and what it cannot take is counted."""
 
     def __init__(self, path: Path, max_bytes: int, clock: Clock) -> None:

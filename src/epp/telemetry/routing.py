@@ -12,7 +12,7 @@ from epp.telemetry.rows import Rows
 
 
 def watch_router(telemetry: Telemetry, router: Router, schemes: Sequence[str]) -> None:
-    store, health = router.store, router.health
+    store, health = router.store, router.outliers
 
     def export(name: str, kind: str, text: str, labels: str) -> Family:
         return Family(name, kind, text, name, labels.split())
@@ -29,7 +29,7 @@ def watch_router(telemetry: Telemetry, router: Router, schemes: Sequence[str]) -
     )
     telemetry.include(export("epp_model_target_endpoints", "gauge", text, labels), targets)
 
-    meter = router.flow.meter = FlowMetrics(router.flow, Rows(store, by_flow=True), store.name)
+    store.subscribe(meter := FlowMetrics(router.flow, Rows(store, by_flow=True), store.name))
     for family, read in meter.series(schemes):
         telemetry.include(family, read)
 

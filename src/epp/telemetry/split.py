@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
-from epp.core.booking import Booking, Listener
+from epp.core.booking import Booking
 from epp.core.datastore import Datastore
+from epp.core.events import RouterObserver
 from epp.plugins.split import DISAGG_HANDLER, PD_HANDLER, Split
 from epp.telemetry.exposition import Family, Reading
 from epp.telemetry.metrics import Telemetry
@@ -17,7 +18,7 @@ _LABELS = ("model_name", "decision_type")
 _PREFIXES = {"llm_d_epp_": ("plugin_name", "plugin_type", *_LABELS), "llm_d_inference_scheduler_": _LABELS}
 
 
-class SplitMetrics(Listener):
+class SplitMetrics(RouterObserver):
     def __init__(self, telemetry: Telemetry, store: Datastore) -> None:
         """Only llm-d has these series, so its names go out under every scheme."""
         self._rows = Rows(store, by_flow=False)

@@ -13,15 +13,16 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from epp import __version__
-from epp.core.booking import Booking, Listener
+from epp.core.booking import Booking
 from epp.core.errors import Rejected, SetupError
-from epp.core.types import Clock, Decision, Outcome, Request
+from epp.core.events import RouterObserver
+from epp.core.types import Clock, Decision, Lease, Outcome, Request
 
 _PROPAGATOR = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
 _MAX_TEXT = 256
 
 
-class Tracing(Listener):
+class Tracing(RouterObserver):
     def __init__(self, environ: Mapping[str, str], clock: Clock) -> None:
         self._clock = clock
         named = "OTEL_SERVICE_NAME" in environ or "service.name=" in environ.get(
@@ -48,8 +49,8 @@ class Tracing(Listener):
         span.set_status(StatusCode.ERROR, str(error))
         span.end()
 
-    def first_token(self, booking: Booking) -> None:
-        booking.request.state[self].add_event("first token")
+    def first_token(self, lease: Lease) -> None:
+        lease.request.state[self].add_event("first token")
 
     def finished(self, booking: Booking) -> None:
         span: Span = booking.request.state.pop(self)

@@ -4,7 +4,7 @@ import math
 from collections import OrderedDict, deque
 from dataclasses import dataclass
 
-from epp.core.types import Metrics
+from epp.plugin import Metrics
 from epp.plugins.cost.cache_model import Picture
 from epp.plugins.cost.speeds import Factor, step_work
 

@@ -3,18 +3,16 @@
 from dataclasses import dataclass
 from itertools import count
 
-from epp.core.types import BYTES_PER_TOKEN
-from epp.plugin import Context, Endpoint, Lease, Observer, Outcome, Request
+from epp.plugin import BYTES_PER_TOKEN, CacheMatch, Context, Endpoint, Lease, Observer, Outcome, Request
 from epp.plugins.cost.cache_model import Chain
 from epp.plugins.cost.endpoint_load import Account, Flight
 from epp.plugins.cost.speeds import Mean, Speeds, prefill_work
-from epp.plugins.prefix.index import PrefixHit, PrefixSize, seed_of
+from epp.plugins.prefix.index import seed_of
 
 PLUGIN_TYPE = "cost-scorer"
 _MAX_CHAINS = 16
 """Items of a batch that are matched against caches."""
 _MEDIA_TOKENS = 1000
-_NO_OUTPUT = frozenset({"embeddings", "count_tokens"})
 _MAX_MODELS = 1024
 _MAX_TOKENS = 10_000_000
 
@@ -61,7 +59,7 @@ class Books(Observer):
             if not request.api:
                 # An upload's size says little of its tokens.
                 tokens = tokens or min(request.body_bytes / ratio, self.prompt_tokens.value)
-            if request.api in _NO_OUTPUT or not tokens:
+            if not request.has_output or not tokens:
                 output = 1
             elif request.max_tokens is not None and 0 < request.max_tokens < output:
                 output = request.max_tokens
@@ -94,9 +92,18 @@ class Books(Observer):
                 account.prefill_factor.age(elapsed)
                 account.decode_factor.age(elapsed)
 
-    def prefix_size(self) -> PrefixSize:
-        blocks = sum(len(a.picture.pins) + len(a.picture.free) for a in self.accounts.values())
-        return PrefixSize(PLUGIN_TYPE, PLUGIN_TYPE, blocks)
+    def cache_match(self, request: Request, endpoint: Endpoint) -> CacheMatch | None:
+        reading, account = self.read(request), self.accounts.get(endpoint)
+        if account is None or not reading.size:
+            return None
+        if account not in reading.matched[0]:
+            self.match(reading, [account])
+        tokens = reading.matched[1][reading.matched[0].index(account)]
+        size = round(tokens * reading.bytes_per_token)
+        return CacheMatch({"gpu": tokens}, size, size / reading.size)
+
+    def cache_blocks(self) -> int:
+        return sum(len(a.picture.pins) + len(a.picture.free) for a in self.accounts.values())
 
     def endpoint_added(self, endpoint: Endpoint) -> None:
         if endpoint not in self.accounts:
@@ -147,9 +154,6 @@ class Books(Observer):
         account.settle(now, self.bytes_per_token)
         if not lease.stage:
             reading.destination = account, flight
-            if reading.size:
-                hit_bytes = round(cached * reading.bytes_per_token)
-                PrefixHit(PLUGIN_TYPE, PLUGIN_TYPE, hit_bytes / reading.size, hit_bytes).record(request)
         elif reading.destination:
             decoder, spared = reading.destination
             decoder.withdraw(spared, now, self._prefill_speed(decoder))
@@ -190,7 +194,7 @@ class Books(Observer):
         if made > 1:
             account.picture.fill(next(self._serials), int(made * self.bytes_per_token))
         for chain in reading.chains:
-            account.picture.unpin(chain, computed and request.api != "count_tokens")
+            account.picture.unpin(chain, computed and request.fills_cache)
         account.settle(now, self.bytes_per_token)
         if (others := account.models.pop(request.target_model) - 1) > 0:
             account.models[request.target_model] = others
@@ -207,7 +211,7 @@ class Books(Observer):
     def _count(self, lease: Lease, reading: Reading, output: int | None) -> None:
         """Learns how long requests are, and how many bytes make a token."""
         request = lease.request
-        if not request.api or request.api in _NO_OUTPUT:
+        if not request.api or not request.has_output:
             return
         self.prompt_tokens.add(reading.tokens / reading.seats)
         if output:
@@ -255,7 +259,7 @@ def _plausible(tokens: int | None) -> int | None:
 
 
 def _output_tokens(lease: Lease) -> int | None:
-    if lease.request.api in _NO_OUTPUT:
+    if not lease.request.has_output:
         return 1
     if (reported := _plausible(lease.usage.output_tokens)) is not None:
         return reported

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from epp.plugin import Context, Endpoint, Params, Request, register
-from epp.plugins.params import Duration
+from epp.plugin import Context, Duration, Endpoint, Params, Request, register
+from epp.plugins.flow.saturation import BookedUtilization
 from epp.plugins.prefix.producers import load_producer
 
 
@@ -24,6 +24,7 @@ class UtilizationDetector:
     def __init__(self, params: UtilizationParams, context: Context) -> None:
         self.params = params
         self._clock = context.clock
+        self._for_queue = BookedUtilization(params, context) if context.flow_control else None
 
     def _fresh(self, endpoints: Sequence[Endpoint]) -> list[Endpoint]:
         now, threshold = self._clock(), self.params.metrics_staleness_threshold
@@ -31,6 +32,8 @@ class UtilizationDetector:
 
     def saturation(self, endpoints: Sequence[Endpoint]) -> float:
         """Stale figures are unknown, so they count neither way."""
+        if self._for_queue:
+            return self._for_queue.saturation(endpoints)
         queue, kv = self.params.queue_depth_threshold, self.params.kv_cache_util_threshold
         loads = [
             max((e.metrics.waiting or 0) / queue, (e.metrics.kv_usage or 0) / kv)

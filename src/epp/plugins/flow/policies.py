@@ -1,16 +1,28 @@
 """The plugins of flow control: who goes next, and when a band may go at all."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from epp.core.flow_queues import Flows, Ticket
-from epp.core.types import BYTES_PER_TOKEN
-from epp.plugin import Code, Context, Endpoint, Lease, Observer, Params, Rejected, Request, register
+from epp.plugin import (
+    BYTES_PER_TOKEN,
+    Code,
+    Context,
+    Endpoint,
+    Lease,
+    Observer,
+    Params,
+    Rejected,
+    Request,
+    Ticket,
+    register,
+)
 from epp.plugins.flow.detectors import UtilizationDetector, UtilizationParams
-from epp.plugins.params import own_name
+
+Flows = Mapping[str, Sequence[Ticket]]
 
 _MAX_TENANTS = 10_000
 _Tenant = tuple[int, int]
@@ -113,7 +125,7 @@ class TokenFairness:
 
     def __init__(self, params: TokenFairnessParams, context: Context) -> None:
         self._weight = params.output_token_weight
-        self._ledger = context.shared((_TokenLedger, own_name(context)), _TokenLedger)
+        self._ledger = context.shared((_TokenLedger, context.name), _TokenLedger)
 
     def take_turn(self, flows: Flows) -> Ticket:
         ticket = self._ledger.take_turn(flows)
@@ -184,7 +196,7 @@ class ProbabilisticAdmitter:
             kv_cache_util_threshold=params.kv_cache_util_threshold,
             metrics_staleness_threshold=f"{context.staleness:f}s",  # type: ignore[arg-type]
         )
-        self._detector = UtilizationDetector(thresholds, context)
+        self._detector = UtilizationDetector(thresholds, replace(context, flow_control=False))
 
     def admit(self, request: Request, endpoints: Sequence[Endpoint]) -> None:
         if request.priority >= 0 or not (saturation := self._detector.saturation(endpoints)):

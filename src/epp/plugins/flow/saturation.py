@@ -1,49 +1,14 @@
 """How full the pool is, counting what was sent since each endpoint's last scrape."""
 
-import logging
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from epp.plugin import Context, Endpoint, Lease, Metrics, Observer, SaturationDetector
-from epp.plugins.flow.detectors import UtilizationParams
+from epp.plugin import Context, Endpoint, Lease, Metrics, Observer
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from epp.plugins.flow.detectors import UtilizationParams
 
-_ROLE = "llm-d.ai/role"
 _FIRST_SCRAPE = 5.0
-
-
-class Watched:
-    """A detector, and whom `measure` tells of its faults."""
-
-    def __init__(self, detector: SaturationDetector, failed: Callable[[], None]) -> None:
-        self.saturation = detector.saturation
-        self.failed = failed
-
-
-def measure(detector: SaturationDetector, endpoints: Sequence[Endpoint]) -> float:
-    """A broken detector holds nothing back. This runs on the turns of scrapes and of other requests."""
-    try:
-        if math.isnan(saturation := detector.saturation(endpoints)):
-            raise ValueError("gave a figure that is not a number")
-    except Exception:
-        log.exception("the saturation detector failed")
-        if isinstance(detector, Watched):
-            detector.failed()
-        return 0.0
-    return saturation
-
-
-def by_stage(detector: SaturationDetector, endpoints: Sequence[Endpoint]) -> dict[str, float]:
-    """With split serving a request needs both stages, so the fuller one decides."""
-    prefill = [e for e in endpoints if e.labels.get(_ROLE) in ("prefill", "encode-prefill")]
-    decode = [e for e in endpoints if e.labels.get(_ROLE) not in ("prefill", "encode-prefill", "encode")]
-    if not decode or len(decode) == len(endpoints):
-        return {"effective": measure(detector, endpoints)}
-    stages = {"decode": measure(detector, decode)}
-    if prefill:
-        stages["prefill"] = measure(detector, prefill)
-    return stages | {"effective": max(stages.values())}
 
 
 class Unscraped(Observer):
@@ -92,7 +57,7 @@ class Unscraped(Observer):
 class BookedUtilization:
     """`utilization-detector` for a queue: without our own bookings, one good scrape would empty it."""
 
-    def __init__(self, params: UtilizationParams, context: Context) -> None:
+    def __init__(self, params: "UtilizationParams", context: Context) -> None:
         self._params = params
         self._clock = context.clock
         self._unscraped = context.shared(Unscraped, lambda: Unscraped(context))

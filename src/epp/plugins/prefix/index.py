@@ -2,52 +2,16 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, count, filterfalse, groupby, islice, takewhile
 from operator import xor
 from struct import Struct
-from typing import Protocol, runtime_checkable
 
 from xxhash import xxh3_64_intdigest
 
-from epp.core.types import Endpoint, Request
+from epp.plugin import Endpoint, Request
 
 _BATCH = 256
-
-
-@dataclass(frozen=True, slots=True)
-class PrefixHit:
-    """How much of a request one index believed its destination to hold, when it was booked."""
-
-    plugin_name: str
-    plugin_type: str
-    ratio: float
-    hit_bytes: int
-
-    def record(self, request: Request) -> None:
-        """Replaces any earlier hit of the same plugin, as when the gateway serves from elsewhere."""
-        request.state.setdefault(PrefixHit, {})[self.plugin_name] = self
-
-    @staticmethod
-    def of(request: Request) -> Iterable["PrefixHit"]:
-        hits: dict[str, PrefixHit] = request.state.get(PrefixHit, {})
-        return hits.values()
-
-
-@dataclass(frozen=True, slots=True)
-class PrefixSize:
-    plugin_name: str
-    plugin_type: str
-    blocks: int
-    """Summed over the endpoints."""
-
-
-@runtime_checkable
-class HasPrefixIndex(Protocol):
-    """An observer that keeps a picture of the caches."""
-
-    def prefix_size(self) -> PrefixSize: ...
 
 
 def seed_of(request: Request) -> int:

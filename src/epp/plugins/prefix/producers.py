@@ -12,10 +12,20 @@ from typing import ClassVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from epp.core.types import BYTES_PER_TOKEN
-from epp.plugin import Context, Endpoint, Lease, Observer, Outcome, Params, Request, register
-from epp.plugins.params import LOAD_PRODUCER, PREFIX_PRODUCER, own_name, referenced
-from epp.plugins.prefix.index import PrefixHit, PrefixIndex, PrefixSize, block_hashes, seed_of
+from epp.plugin import (
+    BYTES_PER_TOKEN,
+    CacheMatch,
+    Context,
+    Endpoint,
+    Lease,
+    Observer,
+    Outcome,
+    Params,
+    Request,
+    register,
+)
+from epp.plugins.params import LOAD_PRODUCER, PREFIX_PRODUCER
+from epp.plugins.prefix.index import PrefixIndex, block_hashes, seed_of
 
 _DEFAULT_CAPACITY = 31250
 _MAX_TUNED_CAPACITY = 1_000_000
@@ -80,7 +90,7 @@ class PrefixProducer(Observer):
     _partial = True
 
     def __init__(self, params: PrefixParams, context: Context) -> None:
-        self.name = own_name(context)
+        self.name = context.name
         self._index = context.shared((PrefixIndex, self.name), PrefixIndex)
         self._unproven: dict[Lease, list[int]] = {}
         """The blocks that each request added, until it is known to have reached the engine."""
@@ -134,10 +144,6 @@ class PrefixProducer(Observer):
             return
         tuned = self._auto_tune and min(max(endpoint.metrics.num_blocks or 0, 0), _MAX_TUNED_CAPACITY)
         self._unproven[lease] = self._index.add(endpoint, match.hashes, tuned or self._capacity)
-        if not lease.stage:
-            held = match.held.get(endpoint, 0)
-            hit = PrefixHit(self.name, PREFIX_PRODUCER, held / len(match.hashes), held * match.block_bytes)
-            hit.record(lease.request)
 
     def first_token(self, lease: Lease) -> None:
         self._unproven.pop(lease, None)
@@ -147,8 +153,15 @@ class PrefixProducer(Observer):
         if added and lease.outcome not in (Outcome.COMPLETED, Outcome.ABORTED):
             self._index.remove(lease.endpoint, added)
 
-    def prefix_size(self) -> PrefixSize:
-        return PrefixSize(self.name, PREFIX_PRODUCER, len(self._index))
+    def cache_match(self, request: Request, endpoint: Endpoint) -> CacheMatch | None:
+        match = self.match(request)
+        if not match.hashes:
+            return None
+        held = match.held.get(endpoint, 0)
+        return CacheMatch({"gpu": match.tokens(endpoint)}, held * match.block_bytes, held / len(match.hashes))
+
+    def cache_blocks(self) -> int:
+        return len(self._index)
 
 
 class GiePrefixParams(PrefixParams):
@@ -203,7 +216,7 @@ class LoadProducer(Observer):
         if params.prefix_match_info_producer_name:
             prefix_producer(context, params.prefix_match_info_producer_name)
         self._claims: dict[Lease, _Claim] = {}
-        self.tokens: Counter[Endpoint] = context.shared((LoadProducer, own_name(context)), Counter)
+        self.tokens: Counter[Endpoint] = context.shared((LoadProducer, context.name), Counter)
 
     def uncached(self, request: Request, endpoints: Sequence[Endpoint]) -> list[int]:
         """The tokens that the request would add to each endpoint's prefill work."""
@@ -260,8 +273,8 @@ def input_tokens(request: Request) -> int:
 
 
 def prefix_producer(context: Context, name: str) -> PrefixProducer:
-    return referenced(context, name or PREFIX_PRODUCER, PrefixProducer, f"an {PREFIX_PRODUCER}")
+    return context.plugin(name or PREFIX_PRODUCER, PrefixProducer, f"an {PREFIX_PRODUCER}")
 
 
 def load_producer(context: Context, name: str) -> LoadProducer:
-    return referenced(context, name or LOAD_PRODUCER, LoadProducer, f"an {LOAD_PRODUCER}")
+    return context.plugin(name or LOAD_PRODUCER, LoadProducer, f"an {LOAD_PRODUCER}")

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from epp.plugin import Context, Endpoint, Lease, Observer, Params, Request, register
-from epp.plugins.params import Fraction, own_name
+from epp.plugins.params import Fraction
 from epp.plugins.prefix.producers import load_producer, prefix_producer
 
 
@@ -100,7 +100,7 @@ class NoHitLruScorer(Observer):
     def __init__(self, params: NoHitParams, context: Context) -> None:
         self._prefix = prefix_producer(context, params.prefix_match_info_producer_name)
         self._size = params.lru_size if params.lru_size > 0 else NoHitParams().lru_size
-        self._used: dict[Endpoint, None] = context.shared((NoHitLruScorer, own_name(context)), dict)
+        self._used: dict[Endpoint, None] = context.shared((NoHitLruScorer, context.name), dict)
 
     def score(self, request: Request, endpoints: Sequence[Endpoint]) -> list[float]:
         cold = request.state[self] = self._prefix.match(request).held.keys().isdisjoint(endpoints)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 from random import Random
 
-from epp.core.booking import Booking, Listener
+from epp.core.booking import Booking
 from epp.core.datastore import Datastore
+from epp.core.events import Events, Observer, RouterObserver
 from epp.core.router import Router
 from epp.core.types import Endpoint
-from epp.plugin import Context
 from epp.replication.mirror import Mirror
 from epp.replication.outbox import PACE, Outbox
 from epp.tools.sim.simulation import Build, Replica, Setup, Simulation
@@ -24,7 +24,7 @@ class _Engines(dict[Endpoint, Replica]):
         return next(replica for known, replica in self.items() if known.uid == endpoint.uid)
 
 
-class _Busy(Listener):
+class _Busy(RouterObserver):
     """Scrapes are paced by what all pickers have sent."""
 
     def __init__(self, engines: _Engines) -> None:
@@ -37,7 +37,7 @@ class _Busy(Listener):
         self._engines[booking.lease.endpoint].endpoint.inflight -= 1
 
 
-class Fleet(Simulation):
+class Fleet(Simulation, Observer):
     """The gateway gives each request to a picker at random. All pickers scrape at the same moments.
 
     Batches are written at the server's pace and applied `delay` seconds later. None shares nothing.
@@ -46,7 +46,7 @@ class Fleet(Simulation):
     def __init__(self, setup: Setup, build: Build, seed: int, pickers: int, delay: float | None) -> None:
         super().__init__(setup, build, seed)
         self.replicas = engines = _Engines(self.replicas)
-        self.store.watchers, self.store.after_change = [self], []
+        self.store.events = Events(self.router.guard, own=[self])
         self.routers: list[Router] = []
         self.shared_bytes = 0
         self._delay = delay or 0.0
@@ -56,10 +56,10 @@ class Fleet(Simulation):
         for i in range(pickers):
             store = Datastore(self.store.name)
             store.set_endpoints(map(replace, self.store.endpoints))
-            context = Context(lambda: self.now, Random(f"policy/{seed}/{i}"))
-            policy = build(context, {endpoint: engines[endpoint].engine for endpoint in store.endpoints})
-            outboxes = [] if delay is None else [Outbox(str(i), context.clock)]
-            router = Router(store, policy, context.clock, context.rng, [_Busy(engines), *outboxes])
+            outboxes = [] if delay is None else [Outbox(str(i), lambda: self.now)]
+            router = self._build_router(
+                store, build, Random(f"policy/{seed}/{i}"), [_Busy(engines), *outboxes]
+            )
             self.routers.append(router)
             for outbox in outboxes:
                 outbox.wake = partial(self._wake, outbox)
@@ -69,12 +69,6 @@ class Fleet(Simulation):
         for router in self.routers:
             if own := router.store.find(endpoint.address):
                 router.store.set_metrics(own, endpoint.metrics)
-
-    def endpoint_added(self, endpoint: Endpoint) -> None:
-        pass
-
-    def endpoint_removed(self, endpoint: Endpoint) -> None:
-        pass
 
     def _route(self, job: Job, sample: Sample) -> None:
         self.router = self._gateway.choice(self.routers)

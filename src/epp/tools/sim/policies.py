@@ -11,11 +11,9 @@ from epp import config
 from epp.config.pacing import Pacing
 from epp.config.resolved import Resolved
 from epp.core.errors import SetupError
-from epp.core.router import Policy
-from epp.core.scheduler import Named, Scheduler
 from epp.plugin import Context
 from epp.tools.sim import peers
-from epp.tools.sim.simulation import Build, Engines, Setup
+from epp.tools.sim.simulation import Build, Setup
 
 log = logging.getLogger(__name__)
 
@@ -57,16 +55,11 @@ def _resolve(name: str, text: str | None) -> Resolved:
 
 
 def from_config(name: str, text: str | None, pacing: Pacing | None = None) -> Contender:
-    return Contender(name, lambda context, _: config.build(text, name, context).policy, text, pacing=pacing)
+    return Contender(name, Build(text, name), text, pacing=pacing)
 
 
 def _from_peer(name: str, kind: type[peers.Peer]) -> Contender:
-    def build(context: Context, engines: Engines) -> Policy:
-        peer = kind(context, engines)
-        policy = config.build(None, name, context).policy
-        return replace(policy, scheduler=Scheduler({}, Named(name, name, peer)), observers=[peer])
-
-    return Contender(name, build, proxy=True)
+    return Contender(name, Build(source=name, peer=kind), proxy=True)
 
 
 POLICIES = {

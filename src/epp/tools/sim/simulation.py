@@ -11,13 +11,18 @@ from itertools import count
 from random import Random
 from typing import Any, Literal
 
+from epp.config import build_router
+from epp.config.options import Settings
 from epp.config.pacing import Pacing, is_busy
-from epp.core.booking import Booking, Listener
+from epp.core.booking import Booking
 from epp.core.datastore import Datastore
 from epp.core.errors import Rejected
-from epp.core.flow_control import FlowControl
-from epp.core.router import Policy, Router
-from epp.core.types import Endpoint, Metrics, Request, Usage
+from epp.core.events import RouterObserver
+from epp.core.guard import Named
+from epp.core.policy import Policy
+from epp.core.router import Router
+from epp.core.scheduler import Scheduler
+from epp.core.types import Endpoint, Metrics, Request, Ticket, Usage
 from epp.plugin import Context
 from epp.tools.sim.engine import Engine, EngineModel, Gauges, Generation
 from epp.tools.sim.stats import Sample
@@ -27,8 +32,18 @@ log = logging.getLogger(__name__)
 
 Responses = Literal["streamed", "whole", "hidden"]
 Engines = dict[Endpoint, Engine]
-Build = Callable[[Context, Engines], Policy]
-"""Makes a policy. Only peers that are granted the truth about caches look at the engines."""
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    """What to route with."""
+
+    text: str | None = None
+    """A config; None is the built-in one."""
+    source: str = "built-in"
+    peer: Callable[[Context, Engines], Any] | None = None
+    """Makes another router's rule, which replaces the config's plugins. It may look inside the engines."""
+
 
 _DISPATCH = 0.005
 _SCRAPE_DELAY = 0.05
@@ -69,7 +84,9 @@ class Replica:
 
 
 class Simulation:
-    def __init__(self, setup: Setup, build: Build, seed: int, listeners: Sequence[Listener] = ()) -> None:
+    def __init__(
+        self, setup: Setup, build: Build, seed: int, listeners: Sequence[RouterObserver] = ()
+    ) -> None:
         self.now = 0.0
         self.setup = setup
         self.store = Datastore("simulated")
@@ -81,14 +98,31 @@ class Simulation:
             first_scrape = self._rng.random() - 2
             self.replicas[endpoint] = Replica(endpoint, engine, first_scrape if setup.pacing else math.inf)
         self.store.set_endpoints(self.replicas)
-        context = Context(lambda: self.now, Random(f"policy/{seed}"))
-        policy = build(context, {endpoint: replica.engine for endpoint, replica in self.replicas.items()})
-        self.router = Router(self.store, policy, context.clock, context.rng, listeners)
         self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
         self._order = count()
         self._polling = False
-        self.router.flow.set_alarm = lambda at: self.call_at(at, FlowControl.tick, self.router.flow)
+        self.router = self._build_router(self.store, build, Random(f"policy/{seed}"), listeners)
         self._intervals = (math.inf, math.inf)
+
+    def _build_router(
+        self, store: Datastore, build: Build, rng: Random, observers: Sequence[RouterObserver]
+    ) -> Router:
+        configured = build_router(
+            store,
+            lambda: self.now,
+            rng,
+            build.text,
+            call_at=lambda at, action: self.call_at(at, lambda _: action(), None),
+            source=build.source,
+            settings=Settings(eject_sick_pods=False),
+            observers=observers,
+        )
+        router = configured.router
+        if build.peer:
+            rule = build.peer(configured.context, {e: self.replicas[e].engine for e in store.endpoints})
+            peer = Named(build.source, build.source, rule)
+            router.adopt(Policy(Scheduler({}, peer), router.policy.detector, [peer]))
+        return router
 
     def run(self, jobs: Iterable[Job], rate: float) -> list[Sample]:
         """Sends so many jobs a second, and returns a sample for each that went through the router."""
@@ -132,7 +166,10 @@ class Simulation:
             objective=str(job.priority),
             state={Job: job},
         )
-        if self.router.submit(request, partial(self._placed, job, sample)) and not self._polling:
+        result = self.router.submit(request, partial(self._placed, job, sample))
+        if not isinstance(result, Ticket):
+            self._placed(job, sample, result)
+        elif not self._polling:
             self._poll(None)
 
     def _placed(self, job: Job, sample: Sample, result: Booking | Rejected) -> None:

@@ -14,8 +14,9 @@ import aiohttp
 from rich.console import Console
 
 from epp.admin.text import brief
-from epp.core.booking import Booking, Listener
+from epp.core.booking import Booking
 from epp.core.errors import Rejected, SetupError
+from epp.core.events import RouterObserver
 from epp.core.types import Decision, Lease, Outcome, Request
 from epp.tools.sim.text import Prompt
 from epp.tools.testbed.replies import Json, output_text
@@ -33,7 +34,7 @@ class _Record:
     result: Lease | Rejected
 
 
-class Recorder(Listener):
+class Recorder(RouterObserver):
     def __init__(self) -> None:
         self.samples: asyncio.Queue[_Record] = asyncio.Queue(_BURST)
         self.visitors: asyncio.Queue[_Record] = asyncio.Queue(100)

@@ -1,0 +1,73 @@
+"""The one way to make a router. The server, the simulator, the benchmarks and the tests all use it."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+
+from epp.config.loader import build
+from epp.config.options import Settings
+from epp.config.resolved import Resolved
+from epp.core.context import Context
+from epp.core.datastore import Datastore
+from epp.core.events import Observer
+from epp.core.flow_control import CallAt
+from epp.core.outliers import OutlierDetector
+from epp.core.router import Router
+from epp.core.types import Clock
+
+_DEFAULTS = Settings()
+
+
+@dataclass(slots=True)
+class ConfiguredRouter:
+    """A router, and the config that is in force on it."""
+
+    router: Router
+    config: Resolved
+    context: Context
+    source: str
+    settings: Settings
+
+    def reload(self, text: str | None, prepare: Callable[[Resolved], None] = lambda config: None) -> None:
+        """Switches to another config, whose plugins find the old ones' state in `context.shared`.
+
+        `prepare` is shown the new config first. If it raises, or the config is wrong, nothing changes.
+        """
+        context, settings = replace(self.context), self.settings
+        with context._state.rebuilding():
+            config = build(text, self.source, context, scrape=settings.scrape, environ=settings.environ)
+            prepare(config)
+        # Plugins and their context refer to each other. Break that cycle when their last request has ended.
+        weakref.finalize(self.config.policy, self.context.plugins.clear)
+        self.config, self.context = config, context
+        self.router.adopt(config.policy)
+
+
+def build_router(
+    store: Datastore,
+    clock: Clock,
+    rng: Random,
+    text: str | None = None,
+    *,
+    call_at: CallAt = lambda at, action: None,
+    source: str = "built-in",
+    settings: Settings = _DEFAULTS,
+    observers: Sequence[Observer] = (),
+) -> ConfiguredRouter:
+    """Builds a router over `store` from a config's text, or from the built-in config for None.
+
+    `source` names the text in messages. `settings` are the picker's flags, so by default the router is the
+    one that `epp` runs with no flags. Without `call_at`, the queue acts only on events, and not when time
+    passes. Raises `SetupError` if the config is wrong.
+    """
+    context = Context(clock, rng, settings.metrics_staleness_threshold)
+    config = build(text, source, context, scrape=settings.scrape, environ=settings.environ)
+    outliers = OutlierDetector(store, clock, settings.stall_timeout) if settings.eject_sick_pods else None
+    for observer in (outliers, *observers):
+        if observer is not None:
+            store.subscribe(observer)
+    router = Router(store, config.policy, clock, rng, call_at, outliers)
+    # A request's priority is known only once it has been read, so a full queue must leave room for uploads.
+    router.flow.cap_bytes(settings.buffer_budget * 3 // 4)
+    return ConfiguredRouter(router, config, context, source, settings)

@@ -1,0 +1,168 @@
+"""The one way to hear of what happens: subclass `Observer`, and `Events` calls the hooks that you override."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from epp.core.errors import Rejected
+from epp.core.guard import Guard, Named, check_headers
+from epp.core.scheduler import check_route
+from epp.core.types import Decision, Endpoint, Lease, Request, Route
+
+if TYPE_CHECKING:
+    from epp.core.booking import Booking
+    from epp.core.flow_queues import QueueOutcome
+    from epp.core.policy import Policy
+
+Hook = Callable[..., None]
+
+
+class Observer:
+    """Subclass this to keep state, and override what you need."""
+
+    def endpoint_added(self, endpoint: Endpoint) -> None:
+        """The endpoint joined the pool, or was in it when this observer was built."""
+
+    def endpoint_removed(self, endpoint: Endpoint) -> None:
+        """The endpoint left the pool. Its open leases are still released later."""
+
+    def scraped(self, endpoint: Endpoint) -> None:
+        """`endpoint.metrics` is new."""
+
+    def arrived(self, request: Request) -> None:
+        """The request is parsed, and not yet queued. Its `fairness_id` may still be changed."""
+
+    def route_chosen(self, request: Request, picks: Mapping[str, Sequence[Endpoint]], route: Route) -> None:
+        """The profile handler found a route, which is not yet booked. Stages and headers may be added to it.
+
+        `picks` has the picks of each profile that ran and found something, by the profile's name.
+        """
+
+    def booked(self, lease: Lease) -> None:
+        """The request is on its way. `endpoint.inflight` already counts it."""
+
+    def responded(self, lease: Lease, served: str | None, headers: dict[str, str]) -> None:
+        """The response began. What is put in `headers` is set on it.
+
+        `served` is the address that the gateway says answered: empty if its metadata lacks that key,
+        and None if it sent no metadata.
+        """
+
+    def first_token(self, lease: Lease) -> None:
+        """The first token of a streamed response arrived."""
+
+    def released(self, lease: Lease) -> None:
+        """Called exactly once for each `booked`, however the request ended."""
+
+
+class RouterObserver(Observer):
+    """An observer that is part of the picker, such as its metrics, logs and history.
+
+    Its further hooks show the router's own records, which are not part of the plugin API.
+    """
+
+    def routed(self, booking: "Booking") -> None:
+        """All of a request's leases are booked."""
+
+    def finished(self, booking: "Booking") -> None:
+        """All of a request's leases are released. Called exactly once for each `routed`."""
+
+    def rejected(self, request: Request, error: Rejected, decision: Decision) -> None:
+        """The picker answered the request itself, with an error."""
+
+    def abandoned(self, request: Request) -> None:
+        """The client left while its request was queued."""
+
+    def response_stored(self, key: int, endpoint: Endpoint) -> None:
+        """The endpoint holds a response of the Responses API. `key` is the hash of its id."""
+
+    def queue_entered(self, request: Request, outcome: "QueueOutcome | None", seconds: float) -> None:
+        """Queueing the request took `seconds`. `outcome` is None if it has to wait."""
+
+    def queue_left(self, request: Request, outcome: "QueueOutcome", waited_s: float) -> None:
+        """The request's wait is over."""
+
+    def queue_cycled(self, seconds: float) -> None:
+        """One pass over the queue took `seconds`."""
+
+
+class Events:
+    """Calls a hook on each observer that overrides it: first the config's plugins, then the picker's own.
+
+    The set of observers is fixed, and a change makes a new `Events`. A booking keeps the one that it began
+    with, so whoever heard `booked` also hears `released`, even if the config is reloaded in between.
+    """
+
+    def __init__(
+        self,
+        guard: Guard,
+        plugins: Sequence[Named[Observer]] = (),
+        own: Sequence[Observer] = (),
+        policy: "Policy | None" = None,
+    ) -> None:
+        self.guard = guard
+        self.plugins = plugins
+        self.own = own
+        self.policy = policy
+        """The policy that `plugins` belong to. It is torn down once nothing refers to it."""
+        self.endpoint_added = self._fan_out("endpoint_added")
+        self.endpoint_removed = self._fan_out("endpoint_removed")
+        self.scraped = self._fan_out("scraped")
+        self.arrived = self._fan_out("arrived", _edit_request)
+        self.route_chosen = self._fan_out("route_chosen", _edit_route)
+        self.booked = self._fan_out("booked")
+        self.responded = self._fan_out("responded", _edit_headers)
+        self.first_token = self._fan_out("first_token")
+        self.released = self._fan_out("released")
+        self.routed = self._fan_out("routed")
+        self.finished = self._fan_out("finished")
+        self.rejected = self._fan_out("rejected")
+        self.abandoned = self._fan_out("abandoned")
+        self.response_stored = self._fan_out("response_stored")
+        self.queue_entered = self._fan_out("queue_entered")
+        self.queue_left = self._fan_out("queue_left")
+        self.queue_cycled = self._fan_out("queue_cycled")
+
+    def _fan_out(self, name: str, check: Hook | None = None) -> Hook:
+        """A function that calls the hook on every observer. One that raises cannot harm the request."""
+        default, call = getattr(RouterObserver, name), self.guard.call
+        base = Observer if hasattr(Observer, name) else RouterObserver
+        own = [Named(type(observer).__name__, type(observer).__name__, observer) for observer in self.own]
+        hooks = [
+            (named, partial(check, getattr(named.plugin, name)) if check else getattr(named.plugin, name))
+            for named in (*self.plugins, *own)
+            if isinstance(named.plugin, base) and getattr(type(named.plugin), name) is not default
+        ]
+
+        def fan_out(*args: Any) -> None:
+            for named, hook in hooks:
+                call("Observer", named, hook, args, None)
+
+        return fan_out
+
+
+# Three hooks may change what they are given. An invalid change is undone, and counts as a fault.
+
+
+def _edit_request(hook: Hook, request: Request) -> None:
+    fairness_id, priority = request.fairness_id, request.priority
+    try:
+        hook(request)
+    finally:
+        if not (isinstance(request.fairness_id, str) and isinstance(request.priority, int | float)):
+            request.fairness_id, request.priority = fairness_id, priority
+            raise TypeError("set a fairness_id that is not text, or a priority that is not a number")
+
+
+def _edit_route(hook: Hook, request: Request, picks: Mapping[str, Sequence[Endpoint]], route: Route) -> None:
+    hook(request, picks, edited := replace(route, stages=dict(route.stages), headers=dict(route.headers)))
+    check_route(edited, [*route.targets, *route.stages.values(), *(e for p in picks.values() for e in p)])
+    route.stages, route.headers = edited.stages, edited.headers
+
+
+def _edit_headers(hook: Hook, lease: Lease, served: str | None, headers: dict[str, str]) -> None:
+    hook(lease, served, edited := dict(headers))
+    check_headers(edited)
+    headers.clear()
+    headers.update(edited)

@@ -1,0 +1,79 @@
+"""Counters and gauges that plugins declare through their context. `/metrics` reads them at each scrape."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+PREFIX = "epp_plugin_"
+MAX_SERIES = 1000
+"""For each metric. Label values may come from clients, so further sets of them are counted as `other`."""
+_MAX_VALUE_LENGTH = 256
+_NAME = re.compile(r"[a-z][a-z0-9_]*")
+_TAKEN = {"faults", "faults_total"}
+
+
+@dataclass(slots=True, eq=False)
+class PluginMetric:
+    """One metric and its series. Plugins that declare the same name share it, each with its own `plugin_name`."""
+
+    name: str
+    kind: str
+    help: str
+    labels: Sequence[str]
+    values: dict[tuple[str, ...], float] = field(default_factory=dict)
+    """By the plugin's name, then the values of `labels`."""
+
+    def __post_init__(self) -> None:
+        for name in (self.name, *self.labels):
+            if not _NAME.fullmatch(name):
+                raise ValueError(f"{name!r} cannot name a metric or a label; use lower case, digits and _")
+        if self.name in _TAKEN or len({"plugin_name", *self.labels}) <= len(self.labels):
+            raise ValueError(f"the metric {self.name!r} uses a name or a label that is taken; rename it")
+        if self.name.endswith("_total") != (self.kind == "counter"):
+            raise ValueError(f"{self.name!r}: a counter's name must end in _total, and a gauge's must not")
+
+
+class _Handle:
+    def __init__(self, metric: PluginMetric, plugin_name: str) -> None:
+        self._metric = metric
+        self._plugin_name = plugin_name
+
+    def _key(self, labels: Mapping[str, object]) -> tuple[str, ...]:
+        metric = self._metric
+        if labels.keys() != set(metric.labels):
+            raise ValueError(f"{metric.name} takes the labels {list(metric.labels)}, not {list(labels)}")
+        values = [str(labels[name]) for name in metric.labels]
+        key = (
+            self._plugin_name,
+            *(v if len(v) <= _MAX_VALUE_LENGTH and v.isprintable() else "other" for v in values),
+        )
+        if key in metric.values or len(metric.values) < MAX_SERIES:
+            return key
+        return self._plugin_name, *["other"] * len(values)
+
+
+class Counter(_Handle):
+    """A count that only grows. `context.counter` makes one."""
+
+    def __init__(self, metric: PluginMetric, plugin_name: str) -> None:
+        super().__init__(metric, plugin_name)
+        if not metric.labels:
+            # Prometheus does not see the first increase of a series that begins above zero.
+            self.inc(0)
+
+    def inc(self, amount: float = 1, /, **labels: object) -> None:
+        if not amount >= 0:
+            raise ValueError(f"the counter {self._metric.name} cannot grow by {amount}")
+        key, values = self._key(labels), self._metric.values
+        values[key] = values.get(key, 0.0) + float(amount)
+
+
+class Gauge(_Handle):
+    """A value that can go up and down. `context.gauge` makes one."""
+
+    def set(self, value: float, /, **labels: object) -> None:
+        self._metric.values[self._key(labels)] = float(value)
+
+    def remove(self, **labels: object) -> None:
+        """Drops one series, such as that of an endpoint that has left."""
+        self._metric.values.pop(self._key(labels), None)

@@ -1,0 +1,142 @@
+"""The roles that a plugin can play. A class has a role if it has that role's methods.
+
+The rest of the picker asks for plugins by role, and never by class.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+from epp.core.types import Endpoint, Request, Route, Ticket
+
+# Scheduling
+
+
+@runtime_checkable
+class Filter(Protocol):
+    def filter(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+        """The endpoints that may serve the request."""
+
+
+@runtime_checkable
+class Scorer(Protocol):
+    def score(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[float]:
+        """One score in [0, 1] for each endpoint; higher is better."""
+
+
+@runtime_checkable
+class Picker(Protocol):
+    def pick(
+        self, request: Request, endpoints: Sequence[Endpoint], scores: Sequence[float]
+    ) -> Sequence[Endpoint]:
+        """The destination, then any fallbacks. `scores` are the weighted sums."""
+
+
+@runtime_checkable
+class ProfileHandler(Protocol):
+    def route(self, request: Request, run: Callable[[str], Sequence[Endpoint]]) -> Route:
+        """`run(name)` gives that profile's picks, or nothing if its filters left nothing."""
+
+
+@runtime_checkable
+class Decider(Protocol):
+    def splits(self, request: Request, decoder: Endpoint) -> bool:
+        """Whether to run a stage, such as the prefill, on another endpoint than the one that decodes."""
+
+
+@runtime_checkable
+class SessionSource(Protocol):
+    def session_id(self, request: Request) -> str:
+        """The session that the request belongs to; empty if it has none."""
+
+
+# Admission and flow control
+
+
+@runtime_checkable
+class Admitter(Protocol):
+    def admit(self, request: Request, endpoints: Sequence[Endpoint]) -> None:
+        """Raises `Rejected` to refuse the request. Runs just before the profiles."""
+
+
+@runtime_checkable
+class SaturationDetector(Protocol):
+    def saturation(self, endpoints: Sequence[Endpoint]) -> float:
+        """How full the endpoints are. At 1 or more the queue holds, or negative priorities are shed."""
+
+
+@runtime_checkable
+class Ordering(Protocol):
+    def rank(self, ticket: Ticket) -> float:
+        """The request's place in its flow. The lowest goes first; of equals, the earliest to arrive."""
+
+
+@runtime_checkable
+class Fairness(Protocol):
+    def take_turn(self, flows: Mapping[str, Sequence[Ticket]]) -> Ticket:
+        """The head of the flow that goes next.
+
+        `flows` are one priority's waiting requests by fairness id, least recently served first. None is empty.
+        """
+
+
+@runtime_checkable
+class UsageLimit(Protocol):
+    def ceiling(self, priority: int, priorities: Sequence[int]) -> float:
+        """The saturation at which this priority must wait. `priorities` are all there are, highest first."""
+
+
+# What a plugin knows, for other plugins, metrics and the status page
+
+
+@dataclass(slots=True)
+class CacheMatch:
+    """How much of a prompt one endpoint is believed to have cached."""
+
+    tokens: Mapping[str, float]
+    """By the fastest tier that holds them. The engine's own KV cache is `gpu`."""
+    bytes: int
+    """The length of the cached prefix, in any tier."""
+    share: float
+    """The part of the prompt that is cached, from 0 to 1."""
+
+
+@runtime_checkable
+class CacheIndex(Protocol):
+    def cache_match(self, request: Request, endpoint: Endpoint) -> CacheMatch | None:
+        """What the endpoint held before this request was sent to it. None if there is no prompt to match."""
+
+    def cache_blocks(self) -> int:
+        """The number of entries in the index, summed over the endpoints."""
+
+
+@dataclass(slots=True)
+class Prediction:
+    """What would happen if a request were sent to one endpoint now."""
+
+    ttft_s: float
+    time_per_token_s: float
+    cached_tokens: float = 0.0
+    terms: Mapping[str, float] = field(default_factory=dict)
+    """What it would cost, to itself and to other requests: seconds for each named cause."""
+
+
+@dataclass(slots=True)
+class Speed:
+    """How fast one endpoint has been seen to work."""
+
+    prefill_tokens_per_s: float
+    time_per_token_s: float
+    """At its present load."""
+    prefill_vs_pool: float = 1.0
+    """Its speed as a multiple of the pool's; higher is faster."""
+    decode_vs_pool: float = 1.0
+
+
+@runtime_checkable
+class Predictor(Protocol):
+    def predict(self, request: Request, endpoint: Endpoint) -> Prediction:
+        """Predicts the request's latency on the endpoint. Asking books nothing."""
+
+    def speed(self, endpoint: Endpoint) -> Speed | None:
+        """The speeds that the predictions rest on; None if they are unknown."""
