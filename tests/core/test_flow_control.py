@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from epp.config import build_router
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
-from epp.core.errors import SetupError
-from epp.core.types import Endpoint, Metrics, Request, Usage
+from epp.core.errors import Rejected, SetupError
+from epp.core.types import Endpoint, Metrics, Request, Ticket, Usage
 from epp.telemetry.metrics import Telemetry
 from epp.telemetry.routing import watch_router
-from tests.support.routing import submit
+from tests.support.routing import route, submit
 from tests.support.stack import Samples
 
 GIE = "inference.networking.x-k8s.io/v1alpha1"
@@ -96,6 +96,33 @@ class Pool:
 def test_with_room_nothing_waits_and_no_timer_runs():
     pool = Pool(flow_config(limit=2))
     assert (pool.send("a"), pool.send("b", -1), pool.sent, pool.alarms) == (None, None, ["a", "b"], [])
+
+
+def test_a_result_that_comes_at_once_is_returned_and_not_called_back():
+    router, called = Pool(flow_config(maxRequests=1)).router, []
+    results = [router.submit(Request(body_bytes=1), called.append) for _ in range(3)]
+    assert ([type(result) for result in results], called) == ([Booking, Ticket, Rejected], [])
+    results[0].release(complete=True)
+    assert [booking.request for booking in called] == [results[1].request]
+
+
+def test_a_request_that_is_not_inference_skips_the_queue():
+    pool = Pool(flow_config())
+    pool.send("running")
+    assert pool.send("waiting")
+    assert isinstance(pool.router.submit(Request(path="/v1/models"), None), Booking)
+
+
+def test_an_ejected_endpoint_is_no_room_for_the_queue():
+    pool = Pool(flow_config(), size=2)
+    failing, healthy = pool.store.endpoints
+    for _ in range(3):
+        booking = route(pool.router, Request(body_bytes=1, subset=frozenset([failing.address])))
+        booking.respond(500)
+        booking.release(complete=True)
+    pool.send("running")
+    pool.send("waiting")
+    assert (pool.sent, healthy.inflight, failing.inflight) == (["running"], 1, 0)
 
 
 def test_higher_bands_go_first_and_negative_ones_wait_too():

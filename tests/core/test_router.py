@@ -7,6 +7,7 @@ from epp.core.errors import Code, Rejected
 from epp.core.model_rules import ModelRules, Rule
 from epp.core.types import Endpoint, Metrics, Outcome, Request, Route, canonical_address
 from epp.plugin import Observer, register
+from epp.testkit import Pool, config
 from tests.support.routing import completed, config_of, make_router, route
 
 A, B, C = "127.0.0.1:1", "127.0.0.1:2", "127.0.0.2:1"
@@ -196,3 +197,16 @@ def test_targets_are_drawn_by_weight():
     drawn = Counter(Rule("r", "a", [("x", 1), ("y", 3), ("z", None)]).draw(rng) for _ in range(4000))
     assert (drawn["y"] / 4000, drawn["z"]) == (pytest.approx(0.75, abs=0.03), 0)
     assert {Rule("r", "a", [("x", None), ("y", None)]).draw(rng) for _ in range(50)} == {"x", "y"}
+
+
+@pytest.mark.parametrize(
+    ("queue_weight", "kv_weight", "winner"), [(1, 1, 0), (1, 3, 1), (3, 5, 0), (0, 0.1, 1)]
+)
+def test_scorers_count_by_their_weights(queue_weight, kv_weight, winner):
+    weights = {"queue-scorer": queue_weight, "kv-cache-utilization-scorer": kv_weight}
+    members = [{"pluginRef": name, "weight": weight} for name, weight in weights.items()]
+    pool = Pool(config(*weights, schedulingProfiles=[{"name": "default", "plugins": members}]), endpoints=2)
+    # The first leads by 1 on the queue, and the second by 0.5 on the KV cache.
+    pool.scrape(pool.endpoints[0], waiting=0, kv_usage=0.5)
+    pool.scrape(pool.endpoints[1], waiting=4, kv_usage=0.0)
+    assert pool.send().endpoint is pool.endpoints[winner]
