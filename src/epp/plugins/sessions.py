@@ -1,4 +1,9 @@
-"""Upstream's session affinity. A client's token or id is only ever compared with the candidates."""
+"""Session affinity: sends a session's requests to the endpoint that served its earlier ones.
+
+There are two strategies, as upstream. The client may carry a token that names the endpoint, or the picker
+may keep a table of session ids. A token is only compared with the candidates, so a client cannot use one to
+reach an endpoint that it could not reach otherwise.
+"""
 
 from base64 import b64decode, b64encode
 from collections import OrderedDict
@@ -31,14 +36,6 @@ class IdSource(Params):
             raise ValueError("give either header or attribute")
         return self
 
-    def _build(self, context: Context) -> SessionSource:
-        if self.header:
-            return FromHeaders(self.header)
-        # Upstream writes a producer's attribute as `<kind of data>/<plugin name>`.
-        name = self.attribute.removeprefix("SessionIDDataKey/")
-        name = next(iter(context.declared(name)), name)
-        return context.plugin(name, SessionSource, "an agent-identity or a session-id-producer")
-
 
 class IdConfig(Params):
     sources: tuple[IdSource, ...] = ()
@@ -52,15 +49,26 @@ class SessionParams(Params):
     encoded_endpoint_header_config: TokenConfig | None = None
     session_id_config: IdConfig | None = None
 
-    def _caveats(self) -> dict[str, str]:
-        ids, caveats = self.session_id_config, {}
-        if self.strategy != "session_id":
-            return {"sessionIdConfig": "has no effect unless strategy is session_id"} if ids else {}
-        if self.encoded_endpoint_header_config:
-            caveats["encodedEndpointHeaderConfig"] = "has no effect, because strategy is session_id"
-        if ids and ids.eviction_sweep_seconds is not None:
-            caveats["sessionIdConfig"] = "evictionSweepSeconds has no effect: a binding expires on time"
-        return caveats
+
+def _warn_of_unused(params: SessionParams, context: Context) -> None:
+    ids = params.session_id_config
+    if params.strategy != "session_id":
+        if ids:
+            context.warn("has no effect unless strategy is session_id", "sessionIdConfig")
+        return
+    if params.encoded_endpoint_header_config:
+        context.warn("has no effect, because strategy is session_id", "encodedEndpointHeaderConfig")
+    if ids and ids.eviction_sweep_seconds is not None:
+        context.warn("evictionSweepSeconds has no effect: a binding expires on time", "sessionIdConfig")
+
+
+def _session_source(source: IdSource, context: Context) -> SessionSource:
+    if source.header:
+        return FromHeaders(source.header)
+    # Upstream writes a producer's attribute as `<kind of data>/<plugin name>`. A plugin's type will do too.
+    name = source.attribute.removeprefix("SessionIDDataKey/")
+    name = next(iter(context.declared(name)), name)
+    return context.plugin(name, SessionSource, "an agent-identity or a session-id-producer")
 
 
 @dataclass(slots=True)
@@ -68,14 +76,16 @@ class _Turn:
     """One request of a session."""
 
     key: int | None = None
+    """The hash of its session id, if it has one."""
     bound: Endpoint | None = None
-    """Where the session is, if that endpoint was a candidate."""
+    """The endpoint that the session is bound to, if that was a candidate."""
     picked: Endpoint | None = None
     is_destination: bool = True
+    """False if `picked` runs another stage, such as the prefill."""
 
 
-class _Tokens:
-    """The client holds the state: base64 of the endpoint's `namespace/name`."""
+class _TokenStrategy:
+    """The `encoded_endpoint_header` strategy. The client sends back base64 of the endpoint's `namespace/name`."""
 
     def __init__(self, config: TokenConfig) -> None:
         self._header = config.header or "x-session-token"
@@ -98,90 +108,96 @@ class _Tokens:
         pass
 
 
-class _Bindings:
-    """We hold the state: for the hash of each session id, its endpoint and when it was last used."""
+class _TableStrategy:
+    """The `session_id` strategy. A table has each session's endpoint and the time of its last request."""
 
     def __init__(self, config: IdConfig, context: Context) -> None:
-        self._sources = [source._build(context) for source in config.sources] or [FromHeaders("x-session-id")]
-        self._ttl = config.eviction_ttl_seconds or IdConfig().eviction_ttl_seconds
+        self._sources = [_session_source(source, context) for source in config.sources] or [
+            FromHeaders("x-session-id")
+        ]
+        self._ttl_s = config.eviction_ttl_seconds or IdConfig().eviction_ttl_seconds
         self._clock = context.clock
         self._table: OrderedDict[int, tuple[Endpoint, float]] = context.shared(
-            (_Bindings, context.name), OrderedDict
+            (_TableStrategy, context.name), OrderedDict
         )
 
     def find(self, request: Request, turn: _Turn, endpoints: Sequence[Endpoint]) -> Endpoint | None:
         if not (session := next(filter(None, (s.session_id(request) for s in self._sources)), "")):
             return None
         turn.key = xxh3_128_intdigest(session.encode(errors="surrogatepass"))
-        endpoint, used = self._table.get(turn.key, (None, 0.0))
-        return endpoint if endpoint in endpoints and self._clock() - used <= self._ttl else None
+        endpoint, last_used = self._table.get(turn.key, (None, 0.0))
+        return endpoint if endpoint in endpoints and self._clock() - last_used <= self._ttl_s else None
 
     def routed(self, turn: _Turn, endpoint: Endpoint) -> None:
-        """A session that other scorers sent elsewhere this once keeps its home."""
+        """Binds a new session, or renews a binding. One request that went elsewhere does not move it."""
         self._bind(turn.key, turn.bound or endpoint)
 
     def answered(self, turn: _Turn, endpoint: Endpoint, headers: dict[str, str]) -> None:
+        """Moves the binding if the gateway last_used a fallback endpoint."""
         if endpoint is not turn.picked:
             self._bind(turn.key, endpoint)
 
     def failed(self, turn: _Turn) -> None:
-        """Takes back the binding that this request made."""
+        """Removes the binding, if this request made it."""
         key, table = turn.key, self._table
         if key is not None and turn.bound is None and key in table and table[key][0] is turn.picked:
             del table[key]
 
-    def home(self, key: int) -> Endpoint | None:
+    def endpoint_of(self, key: int) -> Endpoint | None:
         return self._table[key][0] if key in self._table else None
 
-    def adopt(self, key: int, endpoint: Endpoint | None, age: float) -> None:
-        """Another replica bound the session so many seconds ago, or took its binding back."""
+    def adopt(self, key: int, endpoint: Endpoint | None, age_s: float) -> None:
+        """Applies a binding that another replica made `age_s` seconds ago. None removes it."""
         if endpoint is None:
             self._table.pop(key, None)
-        elif age <= self._ttl:
-            self._bind(key, endpoint, age)
+        elif age_s <= self._ttl_s:
+            self._bind(key, endpoint, age_s)
 
-    def _bind(self, key: int | None, endpoint: Endpoint, age: float = 0.0) -> None:
+    def _bind(self, key: int | None, endpoint: Endpoint, age_s: float = 0.0) -> None:
         if key is None:
             return
         table, now = self._table, self._clock()
-        table[key] = endpoint, now - age
+        table[key] = endpoint, now - age_s
         table.move_to_end(key)
-        # Dropping two for each one added empties the table of old sessions, and never stalls the loop.
+        # Removing up to two for each one added clears out expired sessions, with no sweep to stall the loop.
         for _ in range(2):
-            if len(table) > MAX_SESSIONS or (table and now - next(iter(table.values()))[1] > self._ttl):
+            if len(table) > MAX_SESSIONS or (table and now - next(iter(table.values()))[1] > self._ttl_s):
                 table.popitem(last=False)
 
 
 class Affinity(Observer):
+    """What the scorer and the filter share: finding a session's endpoint, and recording where it went."""
+
     def __init__(self, params: SessionParams, context: Context) -> None:
+        _warn_of_unused(params, context)
         self.name = context.name
         self._profile = params.profile_name and existing_profile(context, params.profile_name, "profileName")
         self._strategy = (
-            _Bindings(params.session_id_config or IdConfig(), context)
+            _TableStrategy(params.session_id_config or IdConfig(), context)
             if params.strategy == "session_id"
-            else _Tokens(params.encoded_endpoint_header_config or TokenConfig())
+            else _TokenStrategy(params.encoded_endpoint_header_config or TokenConfig())
         )
 
     def binding(self, request: Request) -> tuple[int, Endpoint | None] | None:
-        """The hash of the request's session id and its home, for other replicas to `adopt`."""
+        """The hash of the request's session id and its endpoint, for other replicas to `adopt`."""
         turn: _Turn | None = request.state.get(self)
-        if turn and turn.picked and turn.key is not None and isinstance(self._strategy, _Bindings):
-            return turn.key, self._strategy.home(turn.key)
+        if turn and turn.picked and turn.key is not None and isinstance(self._strategy, _TableStrategy):
+            return turn.key, self._strategy.endpoint_of(turn.key)
         return None
 
-    def adopt(self, key: int, endpoint: Endpoint | None, age: float) -> None:
-        if isinstance(self._strategy, _Bindings):
-            self._strategy.adopt(key, endpoint, age)
+    def adopt(self, key: int, endpoint: Endpoint | None, age_s: float) -> None:
+        if isinstance(self._strategy, _TableStrategy):
+            self._strategy.adopt(key, endpoint, age_s)
 
-    def _home(self, request: Request, endpoints: Sequence[Endpoint]) -> Endpoint | None:
+    def _bound_endpoint(self, request: Request, endpoints: Sequence[Endpoint]) -> Endpoint | None:
         turn: _Turn = request.state.setdefault(self, _Turn())
-        home = self._strategy.find(request, turn, endpoints)
-        turn.bound = home or turn.bound
-        return home
+        bound = self._strategy.find(request, turn, endpoints)
+        turn.bound = bound or turn.bound
+        return bound
 
     def route_chosen(self, request: Request, picks: Picks, route: Route) -> None:
         picked = picks.get(self._profile) if self._profile else route.targets
-        # `GET /v1/models` is no turn of a conversation, and must not move one.
+        # `GET /v1/models` is not part of a conversation, so it must not bind or move a session.
         if picked and request.is_inference and (turn := request.state.get(self)):
             turn.picked, turn.is_destination = picked[0], picked is route.targets
             self._strategy.routed(turn, picked[0])
@@ -201,8 +217,8 @@ class SessionScorer(Affinity):
     """Prefers the endpoint that served the request's session."""
 
     def score(self, request: Request, endpoints: Sequence[Endpoint]) -> list[float]:
-        home = self._home(request, endpoints)
-        return [float(e is home) for e in endpoints]
+        bound = self._bound_endpoint(request, endpoints)
+        return [float(e is bound) for e in endpoints]
 
 
 @register("session-affinity-filter")
@@ -210,5 +226,5 @@ class SessionFilter(Affinity):
     """Keeps only the endpoint that served the request's session, if it is a candidate."""
 
     def filter(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
-        home = self._home(request, endpoints)
-        return endpoints if home is None else [home]
+        bound = self._bound_endpoint(request, endpoints)
+        return endpoints if bound is None else [bound]

@@ -1,6 +1,6 @@
-"""Upstream's producers: the picture of the caches, and the tokens in flight.
+"""Upstream's two data producers: the approximate prefix index, and the count of tokens in flight.
 
-A producer works when a plugin first asks it about a request, so there is no order to run them in.
+A producer does its work when a plugin first asks it about a request, so producers need no order to run in.
 Each has llm-d's behaviour, and a subclass with GIE's.
 """
 
@@ -29,24 +29,27 @@ from epp.plugins.prefix.index import PrefixIndex, block_hashes, seed_of
 
 _DEFAULT_CAPACITY = 31250
 _MAX_TUNED_CAPACITY = 1_000_000
-"""A model server's own figure must not decide how much memory the picker takes."""
+"""Caps the block count that a model server reports, which would otherwise decide the picker's memory use."""
 _MAX_BATCH_BLOCKS = 8192
-"""The rest of a batch is not looked at, so that a huge one cannot hold up other requests' tokens."""
+"""Only this much of a batch is hashed, so that a huge one cannot delay other requests' tokens."""
 
 
 @dataclass(slots=True)
 class Match:
-    """One request against one index."""
+    """A request's block hashes, and how many of them each endpoint has cached."""
 
     hashes: Sequence[int]
     block_bytes: int
     held: dict[Endpoint, int]
+    """Matched blocks by endpoint. Endpoints with none are left out."""
 
     def ratios(self, endpoints: Sequence[Endpoint]) -> list[float]:
+        """The share of the prompt that each endpoint has cached."""
         held, total = self.held, len(self.hashes)
         return [held[e] / total if e in held else 0.0 for e in endpoints]
 
     def tokens(self, endpoint: Endpoint) -> int:
+        """The number of prompt tokens that the endpoint has cached."""
         return self.held.get(endpoint, 0) * self.block_bytes // BYTES_PER_TOKEN
 
 
@@ -58,50 +61,56 @@ class PrefixParams(Params):
     max_prefix_tokens_to_match: NonNegativeInt = 131072
     lru_capacity_per_server: NonNegativeInt = _DEFAULT_CAPACITY
 
-    _min_block_bytes: ClassVar[int] = 64 * BYTES_PER_TOKEN
+    min_block_bytes: ClassVar[int] = 64 * BYTES_PER_TOKEN
 
-    def _sizes(self) -> dict[str, int | None]:
-        """The parameters that can give the block size, the strongest first, in bytes."""
+    def block_sizes(self) -> dict[str, int | None]:
+        """The parameters that can set the block size, in order of precedence, with their values in bytes."""
         given = {"blockSizeTokens": self.block_size_tokens, "blockSize": self.block_size}
         return {name: tokens and tokens * BYTES_PER_TOKEN for name, tokens in given.items()}
 
-    def _block_bytes(self) -> int:
-        return next(filter(None, self._sizes().values()), 16 * BYTES_PER_TOKEN)
+    def block_bytes(self) -> int:
+        return next(filter(None, self.block_sizes().values()), 16 * BYTES_PER_TOKEN)
 
-    def _caveats(self) -> dict[str, str]:
-        tuned = "applies only until a model server reports its own; set autoTune: false to keep it"
-        sizes = [name for name, size in self._sizes().items() if size]
-        caveats = dict.fromkeys(sizes[1:], f"has no effect, because {sizes[0]} is set") if sizes else {}
-        if sizes and self._block_bytes() < self._min_block_bytes:
-            caveats[sizes[0]] = f"is raised to {self._min_block_bytes // BYTES_PER_TOKEN} tokens, as in llm-d"
-        elif sizes and self.auto_tune:
-            caveats[sizes[0]] = tuned
-        if self.auto_tune and "lru_capacity_per_server" in self.model_fields_set:
-            caveats["lruCapacityPerServer"] = tuned
-        if self.max_prefix_tokens_to_match and "max_prefix_blocks_to_match" in self.model_fields_set:
-            caveats["maxPrefixBlocksToMatch"] = "has no effect unless maxPrefixTokensToMatch is 0"
-        return caveats
+
+def _warn_of_overridden(params: PrefixParams, context: Context) -> None:
+    """Notes each parameter whose value gives way to another parameter, a minimum or auto-tuning."""
+    tuned = "applies only until a model server reports its own; set autoTune: false to keep it"
+    if sizes := [name for name, size in params.block_sizes().items() if size]:
+        for name in sizes[1:]:
+            context.warn(f"has no effect, because {sizes[0]} is set", name)
+        if params.block_bytes() < params.min_block_bytes:
+            context.warn(
+                f"is raised to {params.min_block_bytes // BYTES_PER_TOKEN} tokens, as in llm-d", sizes[0]
+            )
+        elif params.auto_tune:
+            context.warn(tuned, sizes[0])
+    if params.auto_tune and "lru_capacity_per_server" in params.model_fields_set:
+        context.warn(tuned, "lruCapacityPerServer")
+    if params.max_prefix_tokens_to_match and "max_prefix_blocks_to_match" in params.model_fields_set:
+        context.warn("has no effect unless maxPrefixTokensToMatch is 0", "maxPrefixBlocksToMatch")
 
 
 @register(PREFIX_PRODUCER)
 class PrefixProducer(Observer):
     """Remembers which blocks of which prompts each endpoint was sent."""
 
-    _partial = True
+    _hashes_partial_block = True
 
     def __init__(self, params: PrefixParams, context: Context) -> None:
+        _warn_of_overridden(params, context)
         self.name = context.name
         self._index = context.shared((PrefixIndex, self.name), PrefixIndex)
-        self._unproven: dict[Lease, list[int]] = {}
-        """The blocks that each request added, until it is known to have reached the engine."""
+        self._unconfirmed: dict[Lease, list[int]] = {}
+        """The blocks that each request added. They are removed again if the engine refuses or fails it."""
         self._auto_tune = params.auto_tune
         self._capacity = params.lru_capacity_per_server or _DEFAULT_CAPACITY
         self._max_blocks = params.max_prefix_blocks_to_match
         self._max_bytes = params.max_prefix_tokens_to_match * BYTES_PER_TOKEN
-        self._block_bytes = params._block_bytes()
-        self._min_block_bytes = params._min_block_bytes
+        self._block_bytes = params.block_bytes()
+        self._min_block_bytes = params.min_block_bytes
 
     def match(self, request: Request) -> Match:
+        """Looks the request up in the index. The result is kept on the request, so it is hashed once."""
         found: Match | None = request.state.get(self)
         if found is None:
             found = request.state[self] = self._look_up(request)
@@ -115,21 +124,21 @@ class PrefixProducer(Observer):
         size = max(size, self._min_block_bytes)
         limit = max(1, self._max_bytes // size) if self._max_bytes else self._max_blocks
         seed = seed_of(request)
-        texts = self._texts(request)
-        if len(texts) == 1:
-            hashes = block_hashes(texts[0], size, seed, limit, self._partial)
+        prompts = self._prompts(request)
+        if len(prompts) == 1:
+            hashes = block_hashes(prompts[0], size, seed, limit, self._hashes_partial_block)
             return Match(hashes, size, self._index.match(hashes))
         batch: list[int] = []
         held: Counter[Endpoint] = Counter()
-        for text in islice(texts, _MAX_BATCH_BLOCKS):
-            hashes = block_hashes(text, size, seed, limit, self._partial)
+        for prompt in islice(prompts, _MAX_BATCH_BLOCKS):
+            hashes = block_hashes(prompt, size, seed, limit, self._hashes_partial_block)
             held.update(self._index.match(hashes))
             batch += hashes
             if len(batch) >= _MAX_BATCH_BLOCKS:
                 break
         return Match(batch, size, held)
 
-    def _texts(self, request: Request) -> Sequence[bytes]:
+    def _prompts(self, request: Request) -> Sequence[bytes]:
         return request.prompts
 
     def endpoint_added(self, endpoint: Endpoint) -> None:
@@ -143,13 +152,13 @@ class PrefixProducer(Observer):
         if not match.hashes or lease.stage not in ("", "prefill"):
             return
         tuned = self._auto_tune and min(max(endpoint.metrics.num_blocks or 0, 0), _MAX_TUNED_CAPACITY)
-        self._unproven[lease] = self._index.add(endpoint, match.hashes, tuned or self._capacity)
+        self._unconfirmed[lease] = self._index.add(endpoint, match.hashes, tuned or self._capacity)
 
     def first_token(self, lease: Lease) -> None:
-        self._unproven.pop(lease, None)
+        self._unconfirmed.pop(lease, None)
 
     def released(self, lease: Lease) -> None:
-        added = self._unproven.pop(lease, None)
+        added = self._unconfirmed.pop(lease, None)
         if added and lease.outcome not in (Outcome.COMPLETED, Outcome.ABORTED):
             self._index.remove(lease.endpoint, added)
 
@@ -171,20 +180,22 @@ class GiePrefixParams(PrefixParams):
     max_prefix_blocks_to_match: NonNegativeInt = 256
     max_prefix_tokens_to_match: NonNegativeInt = 0
 
-    _min_block_bytes: ClassVar[int] = 1
+    min_block_bytes: ClassVar[int] = 1
 
-    def _sizes(self) -> dict[str, int | None]:
-        return super()._sizes() | {"blockSize": self.block_size, "hashBlockSize": self.hash_block_size}
+    def block_sizes(self) -> dict[str, int | None]:
+        return super().block_sizes() | {"blockSize": self.block_size, "hashBlockSize": self.hash_block_size}
 
 
 class GiePrefixProducer(PrefixProducer):
-    _partial = False
+    """As in GIE: only whole blocks are hashed, and a batch counts as one prompt."""
+
+    _hashes_partial_block = False
 
     def __init__(self, params: GiePrefixParams, context: Context) -> None:
         super().__init__(params, context)
         self._max_blocks = self._max_blocks or GiePrefixParams().max_prefix_blocks_to_match
 
-    def _texts(self, request: Request) -> Sequence[bytes]:
+    def _prompts(self, request: Request) -> Sequence[bytes]:
         return request.prompts if len(request.prompts) < 2 else [b" ".join(request.prompts)]
 
 
@@ -194,14 +205,11 @@ class LoadParams(Params):
     max_estimated_output_tokens: NonNegativeInt | None = None
     prefix_match_info_producer_name: str = ""
 
-    def _caveats(self) -> dict[str, str]:
-        given = self.model_dump(by_alias=True, exclude_unset=True).keys()
-        idle = () if self.add_estimated_output_tokens else given & {"outputRatio", "maxEstimatedOutputTokens"}
-        return dict.fromkeys(idle, "has no effect unless addEstimatedOutputTokens is true")
-
 
 @dataclass(slots=True)
-class _Claim:
+class _BookedTokens:
+    """The tokens that one lease counts for, by when they stop counting."""
+
     until_first_token: int
     until_end: int
 
@@ -211,11 +219,16 @@ class LoadProducer(Observer):
     """Counts the tokens that each endpoint has been sent and has yet to work through."""
 
     def __init__(self, params: LoadParams, context: Context) -> None:
+        if not params.add_estimated_output_tokens:
+            given = params.model_dump(by_alias=True, exclude_unset=True)
+            for parameter in ("outputRatio", "maxEstimatedOutputTokens"):
+                if parameter in given:
+                    context.warn("has no effect unless addEstimatedOutputTokens is true", parameter)
         self._params = params
         self._plugins = context.plugins
         if params.prefix_match_info_producer_name:
             prefix_producer(context, params.prefix_match_info_producer_name)
-        self._claims: dict[Lease, _Claim] = {}
+        self._booked: dict[Lease, _BookedTokens] = {}
         self.tokens: Counter[Endpoint] = context.shared((LoadProducer, context.name), Counter)
 
     def uncached(self, request: Request, endpoints: Sequence[Endpoint]) -> list[int]:
@@ -227,54 +240,59 @@ class LoadProducer(Observer):
         match = prefix.match(request)
         return [max(0, tokens - match.tokens(e)) if e in match.held else tokens for e in endpoints]
 
-    def _claim(self, lease: Lease) -> _Claim:
+    def _tokens_of(self, lease: Lease) -> _BookedTokens:
         params, request = self._params, lease.request
         (uncached,) = self.uncached(request, [lease.endpoint])
         if not params.add_estimated_output_tokens:
-            return _Claim(uncached, 0)
+            return _BookedTokens(uncached, 0)
         estimate = int(params.output_ratio * input_tokens(request) + 0.5)
         caps = (request.max_tokens, params.max_estimated_output_tokens)
-        return _Claim(uncached, min([estimate, *(max(0, cap) for cap in caps if cap is not None)]))
+        return _BookedTokens(uncached, min([estimate, *(max(0, cap) for cap in caps if cap is not None)]))
 
     def booked(self, lease: Lease) -> None:
-        claim = self._claims[lease] = self._claim(lease)
-        self._count(lease.endpoint, claim.until_first_token + claim.until_end)
+        booked = self._booked[lease] = self._tokens_of(lease)
+        self._add(lease.endpoint, booked.until_first_token + booked.until_end)
 
     def first_token(self, lease: Lease) -> None:
-        claim = self._claims[lease]
-        self._count(lease.endpoint, -claim.until_first_token)
-        claim.until_first_token = 0
+        booked = self._booked[lease]
+        self._add(lease.endpoint, -booked.until_first_token)
+        booked.until_first_token = 0
 
     def released(self, lease: Lease) -> None:
-        claim = self._claims.pop(lease)
-        self._count(lease.endpoint, -claim.until_first_token - claim.until_end)
+        booked = self._booked.pop(lease)
+        self._add(lease.endpoint, -booked.until_first_token - booked.until_end)
 
-    def _count(self, endpoint: Endpoint, change: int) -> None:
+    def _add(self, endpoint: Endpoint, change: int) -> None:
         self.tokens[endpoint] += change
         if not self.tokens[endpoint]:
             del self.tokens[endpoint]
 
 
 class GieLoadProducer(LoadProducer):
+    """As in GIE: a request counts for its body and an estimated output, whatever is cached, until it ends."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(LoadParams(), context)
 
     def uncached(self, request: Request, endpoints: Sequence[Endpoint]) -> list[int]:
         return [0] * len(endpoints)
 
-    def _claim(self, lease: Lease) -> _Claim:
+    def _tokens_of(self, lease: Lease) -> _BookedTokens:
         tokens = max(1, lease.request.body_bytes // BYTES_PER_TOKEN)
-        return _Claim(0, tokens + int(1.5 * tokens + 0.5))
+        return _BookedTokens(0, tokens + int(1.5 * tokens + 0.5))
 
 
 def input_tokens(request: Request) -> int:
+    """Estimates the tokens in a request's prompts from their length, rounding each up."""
     sizes = map(len, request.prompts) if request.remote_bytes is None else [request.remote_bytes]
     return sum(-(-size // BYTES_PER_TOKEN) for size in sizes)
 
 
 def prefix_producer(context: Context, name: str) -> PrefixProducer:
+    """The prefix producer of that name. For an empty name the default one, which the loader adds if need be."""
     return context.plugin(name or PREFIX_PRODUCER, PrefixProducer, f"an {PREFIX_PRODUCER}")
 
 
 def load_producer(context: Context, name: str) -> LoadProducer:
+    """The load producer of that name. For an empty name the default one, which the loader adds if need be."""
     return context.plugin(name or LOAD_PRODUCER, LoadProducer, f"an {LOAD_PRODUCER}")
