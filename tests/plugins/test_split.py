@@ -8,11 +8,8 @@ import pytest
 from epp.config import read_file
 from epp.core.context import registry
 from epp.core.errors import Rejected, SetupError
+from epp.core.plugin_metrics import MAX_SERIES, PluginMetric
 from epp.plugins.cost.model import Books
-from epp.plugins.split import Split
-from epp.telemetry.metrics import Telemetry
-from epp.telemetry.rows import MAX_ROWS
-from epp.telemetry.split import SplitMetrics
 from tests.support.pipeline import Pipeline, config, plugin, profile, request, resolve
 from tests.support.routing import completed, route
 
@@ -38,6 +35,13 @@ def with_roles(text, roles=STAGES):
     for endpoint, role in zip(pipeline.endpoints, roles, strict=True):
         endpoint.labels = {"llm-d.ai/role": role}
     return pipeline
+
+
+def decisions(pipeline, counter="disagg_decisions_total"):
+    """The handler's counts, by decision type and model."""
+    (metric,) = (named.plugin for named in pipeline.router.policy.with_role(PluginMetric))
+    assert metric.name == counter
+    return {key[-2:]: count for key, count in metric.values.items()}
 
 
 def disagg(**parameters):
@@ -67,7 +71,7 @@ def test_stages_run_when_their_deciders_agree(plugins, media, runs, headers, kin
     booking = route(pipeline.router, request(b"hello", has_media=media))
     assert [run.profile for run in booking.decision.runs] == runs.split()
     assert (booking.route.addresses(), booking.route.headers) == ([D], headers)
-    assert booking.request.state[Split].kind == kind
+    assert decisions(pipeline) == {(kind, "m"): 1}
     assert [e.inflight for e in pipeline.endpoints] == [1, PREFILLER in headers, ENCODERS in headers]
     booking.first_token()
     assert [e.inflight for e in pipeline.endpoints] == [1, 0, 0]
@@ -84,8 +88,9 @@ def test_every_encoder_is_named_and_booked_but_only_the_first_prefiller():
 
 @pytest.mark.parametrize("plugins", [BOTH, FIRST])
 def test_only_the_decode_stage_is_essential(plugins):
-    booking = route(with_roles(split_config(*plugins), ["decode"]).router, request(b"hello", has_media=True))
-    assert (booking.route.headers, booking.request.state[Split].kind) == ({}, "decode-only")
+    pipeline = with_roles(split_config(*plugins), ["decode"])
+    assert route(pipeline.router, request(b"hello", has_media=True)).route.headers == {}
+    assert decisions(pipeline) == {("decode-only", "m"): 1}
     pipeline = with_roles(split_config(*plugins), ["prefill", "encode"])
     with pytest.raises(Rejected, match=r"ResourceExhausted.*decode-filter"):
         route(pipeline.router, request(b"hello"))
@@ -105,9 +110,10 @@ def test_a_broken_plugin_in_the_prefill_profile_fails_no_request(monkeypatch):
 
 @pytest.mark.parametrize("plugins", [BOTH, FIRST])
 def test_a_request_without_a_body_is_not_split(plugins):
-    booking = route(with_roles(split_config(*plugins)).router, request(api=""))
+    pipeline = with_roles(split_config(*plugins))
+    booking = route(pipeline.router, request(api=""))
     assert (booking.route.addresses(), booking.route.headers) == ([D], {})
-    assert Split not in booking.request.state
+    assert not decisions(pipeline)
 
 
 @pytest.mark.parametrize(
@@ -216,16 +222,11 @@ def test_what_will_never_happen_gets_a_note(plugins, stages, note):
 
 def test_decisions_are_counted_under_bounded_labels():
     pipeline = with_roles(split_config(ALWAYS, plugin("pd-profile-handler", "pd", deciderPluginName=ALWAYS)))
-    telemetry = Telemetry(pipeline.store, pipeline.context.clock, schemes=["gie"], staleness=2)
-    metrics = SplitMetrics(telemetry, pipeline.store)
-    for model in ["", *map(str, range(MAX_ROWS + 9))]:
-        metrics.routed(route(pipeline.router, request(b"hello", model=model)))
-    lines = telemetry.render().decode().splitlines()
-    kind = 'decision_type="prefill-decode"'
-    assert f'llm_d_inference_scheduler_pd_decision_total{{{kind},model_name="other"}} 10' in lines
-    plugin_labels = 'plugin_name="pd",plugin_type="pd-profile-handler"'
-    assert f'llm_d_epp_pd_decision_total{{{kind},model_name="unknown",{plugin_labels}}} 1' in lines
-    assert not any("disagg_decision" in line for line in lines)
+    for model in ["", *map(str, range(MAX_SERIES + 9))]:
+        route(pipeline.router, request(b"hello", model=model)).release(complete=True)
+    counts = decisions(pipeline, "pd_decisions_total")
+    assert len(counts) == MAX_SERIES + 1
+    assert (counts["prefill-decode", "unknown"], counts["prefill-decode", "other"]) == (1, 10)
 
 
 class TestWithTheCostScorer:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 PREFIX = "epp_plugin_"
 MAX_SERIES = 1000
-"""For each metric. Label values may come from clients, so further sets of them are counted as `other`."""
+"""Bounds each metric, since label values may come from clients. In further series the last label is `other`,
+and past twice as many, every label is."""
 _MAX_VALUE_LENGTH = 256
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
 _TAKEN = {"faults", "faults_total"}
@@ -48,6 +49,8 @@ class _Handle:
             *(v if len(v) <= _MAX_VALUE_LENGTH and v.isprintable() else "other" for v in values),
         )
         if key in metric.values or len(metric.values) < MAX_SERIES:
+            return key
+        if values and ((key := (*key[:-1], "other")) in metric.values or len(metric.values) < 2 * MAX_SERIES):
             return key
         return self._plugin_name, *["other"] * len(values)
 

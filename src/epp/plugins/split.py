@@ -26,8 +26,8 @@ class Split:
     """`decode-only`, `prefill-decode`, `encode-decode` or `encode-prefill-decode`."""
 
 
-def _hand_over(route: Route, prefill: Sequence[Endpoint], encode: Sequence[Endpoint]) -> None:
-    """Names the pods to the sidecar, and books them: the one never happens without the other."""
+def _add_stages(route: Route, prefill: Sequence[Endpoint], encode: Sequence[Endpoint]) -> None:
+    """Adds pods to the route both as stages, which are booked, and as the headers that the sidecar reads."""
     stages, headers = dict(route.stages), dict(route.headers)
     if prefill:
         stages["prefill"] = prefill[0]
@@ -38,8 +38,8 @@ def _hand_over(route: Route, prefill: Sequence[Endpoint], encode: Sequence[Endpo
     route.stages, route.headers = stages, headers
 
 
-def _optional(run: Run, profile: str) -> Sequence[Endpoint]:
-    """The decode pod can do any stage itself, so a broken plugin in another stage fails no request."""
+def _run_optional(run: Run, profile: str) -> Sequence[Endpoint]:
+    """Runs a stage's profile. If a plugin in it fails, nothing is picked and the decode pod does the stage."""
     try:
         return run(profile)
     except Rejected as error:
@@ -75,27 +75,22 @@ class DisaggParams(Params):
         nested = {"profiles", "deciders"}
         if self.model_fields_set & nested and self.model_fields_set - nested - {"stage_order"}:
             raise ValueError("mixes profiles or deciders with the older, flat parameters; keep one form")
-        if self.stage_order == "prefill-first" and self._deciders().prefill:
+        if self.stage_order == "prefill-first" and self.stage_deciders().prefill:
             raise ValueError("prefill-first prefills every request elsewhere; remove the prefill decider")
         return self
 
-    def _profiles(self) -> Profiles:
+    def stage_profiles(self) -> Profiles:
         return Profiles(
             decode=self.profiles.decode or self.decode_profile or "decode",
             prefill=self.profiles.prefill or self.prefill_profile or "prefill",
             encode=self.profiles.encode or self.encode_profile or "encode",
         )
 
-    def _deciders(self) -> Deciders:
+    def stage_deciders(self) -> Deciders:
         return Deciders(
             prefill=self.deciders.prefill or self.prefill_decider_plugin_name or self.decider_plugin_name,
             encode=self.deciders.encode or self.encode_decider_plugin_name,
         )
-
-    def _caveats(self) -> dict[str, str]:
-        if self.prefill_decider_plugin_name and self.decider_plugin_name:
-            return {"deciderPluginName": "has no effect, because prefillDeciderPluginName is set"}
-        return {}
 
 
 @register(DISAGG_HANDLER)
@@ -103,14 +98,15 @@ class DisaggHandler:
     """Picks a decode pod, and prefill and encode pods if their deciders agree."""
 
     _type = DISAGG_HANDLER
+    _counter_name = "disagg_decisions_total"
 
     def __init__(self, params: DisaggParams, context: Context) -> None:
-        profiles, deciders = params._profiles(), params._deciders()
+        profiles, deciders = params.stage_profiles(), params.stage_deciders()
         self._name = context.name
         self._decode = existing_profile(context, profiles.decode, "the decode profile")
         self._prefill_first = params.stage_order == "prefill-first"
         self._stages: dict[str, tuple[str, Decider]] = {}
-        self._notes: list[str] = []
+        notes: list[str] = []
         for stage in ("encode", "prefill"):
             profile, name = getattr(profiles, stage), getattr(deciders, stage)
             decider: Decider | None = AlwaysDecider() if stage == "prefill" and self._prefill_first else None
@@ -119,18 +115,28 @@ class DisaggHandler:
             if decider and profile in context.profiles:
                 self._stages[stage] = profile, decider
             elif decider:
-                self._notes.append(f"no profile is named {profile!r}, so decode pods do the {stage} stage")
+                notes.append(f"no profile is named {profile!r}, so decode pods do the {stage} stage")
         used = {self._decode, *(profile for profile, _ in self._stages.values())}
         for profile in context.profiles:
             if profile not in used:
-                self._notes.append(f"the profile {profile!r} never runs: it is no stage that has a decider")
+                notes.append(f"the profile {profile!r} never runs: it is no stage that has a decider")
+        if notes := notes + self._missing(context):
+            context.warn("; ".join(notes))
+        if params.prefill_decider_plugin_name and params.decider_plugin_name:
+            context.warn("has no effect, because prefillDeciderPluginName is set", "deciderPluginName")
+        self._decisions = context.counter(
+            self._counter_name,
+            "Routed requests, by the stages that were given pods of their own.",
+            ("plugin_type", "decision_type", "model_name"),
+        )
 
-    def _caveats(self) -> dict[str, str]:
-        return {"": "; ".join(self._notes)} if self._notes else {}
+    def _missing(self, context: Context) -> list[str]:
+        """Notes on other plugins that this handler needs, and the config lacks."""
+        return []
 
     def route(self, request: Request, run: Run) -> Route:
         route, picks = self._pick(request, run)
-        _hand_over(route, picks.get("prefill", ()), picks.get("encode", ()))
+        _add_stages(route, picks.get("prefill", ()), picks.get("encode", ()))
         return route
 
     def _pick(self, request: Request, run: Run) -> tuple[Route, Picks]:
@@ -139,15 +145,17 @@ class DisaggHandler:
             return Route(run(self._decode)), {}
         picks: dict[str, Sequence[Endpoint]] = {}
         if self._prefill_first and "prefill" in self._stages:
-            picks["prefill"] = _optional(run, self._stages["prefill"][0])
+            picks["prefill"] = _run_optional(run, self._stages["prefill"][0])
         if not (targets := run(self._decode)):
             return Route(()), {}
         for stage, (profile, decider) in self._stages.items():
             if stage not in picks and decider.splits(request, targets[0]):
-                picks[stage] = _optional(run, profile)
+                picks[stage] = _run_optional(run, profile)
         remote = [stage for stage in self._stages if picks.get(stage)]
         kind = "-".join([*remote, "decode"]) if remote else "decode-only"
         request.state[Split] = Split(self._name, self._type, kind)
+        model = request.target_model or "unknown"
+        self._decisions.inc(plugin_type=self._type, decision_type=kind, model_name=model)
         return Route(targets), picks
 
 
@@ -163,14 +171,18 @@ class PdHandler(DisaggHandler):
     """Picks a decode pod, and a prefill pod if its decider agrees. Needs a prefill-header-handler."""
 
     _type = PD_HANDLER
+    _counter_name = "pd_decisions_total"
 
     def __init__(self, params: PdParams, context: Context) -> None:
         profiles = Profiles(decode=params.decode_profile, prefill=params.prefill_profile)
         deciders = Deciders(prefill=params.decider_plugin_name)
         super().__init__(DisaggParams(profiles=profiles, deciders=deciders), context)
         self._port = params.primary_port
-        if not context.declared(*_HEADER_HANDLERS):
-            self._notes.append("nothing tells the sidecar of the prefill pod; add a prefill-header-handler")
+
+    def _missing(self, context: Context) -> list[str]:
+        if context.declared(*_HEADER_HANDLERS):
+            return []
+        return ["nothing tells the sidecar of the prefill pod; add a prefill-header-handler"]
 
     def route(self, request: Request, run: Run) -> Route:
         return through_port(self._pick(request, run)[0], self._port)
@@ -188,15 +200,12 @@ class HeadersHandler(Observer):
 
     def __init__(self, params: HeadersParams, context: Context) -> None:
         self._profiles = params.prefill_profile or "prefill", params.encode_profile or "encode"
-        self._idle_here = not set(self._profiles) & set(context.profiles)
-
-    def _caveats(self) -> dict[str, str]:
-        names = " or ".join(map(repr, self._profiles))
-        return {"": f"has no effect: no profile is named {names}"} if self._idle_here else {}
+        if not set(self._profiles) & set(context.profiles):
+            context.warn(f"has no effect: no profile is named {' or '.join(map(repr, self._profiles))}")
 
     def route_chosen(self, request: Request, picks: Picks, route: Route) -> None:
         # A profile that chose the destination is not a stage that the destination should call.
         prefill, encode = (
             () if (p := picks.get(name, ())) is route.targets else p for name in self._profiles
         )
-        _hand_over(route, prefill, encode)
+        _add_stages(route, prefill, encode)
