@@ -19,7 +19,7 @@ demo: $(VENV)/dev ## Run the picker, Envoy and simulated model servers on loopba
 	@$(BIN)/epp demo $(ARGS)
 
 test: $(VENV)/dev ## Run every test, fetching the programs that they need
-	$(BIN)/python -m tests.support.tools
+	$(BIN)/python -m epp.tools.testbed.fetch
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/dev protos-check ## Run ruff, mypy and import-linter, and check the generated stubs

@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 providers._get_local_constants = lambda: providers._local_constants
 
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.cluster", "tests.support.garbage"]
+pytest_plugins = ["tests.support.cluster_fixtures", "tests.support.garbage"]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -39,7 +39,7 @@ def shared():
 def transport(request):
     """What to give a `Picker` so that it runs on each transport in turn."""
     from epp.extproc.transport import nghttp2
-    from tests.support.tools import tool
+    from epp.tools.testbed.fetch import tool
 
     env = {} if nghttp2.available() else {"EPP_NGHTTP2_LIBRARY": str(tool("libnghttp2"))}
     return SimpleNamespace(name=request.param, flags=[f"--transport={request.param}"], env=env)

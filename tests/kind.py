@@ -20,13 +20,13 @@ from pathlib import Path
 import httpx
 
 from epp.core.errors import SetupError
+from epp.tools.testbed.fetch import ToolError, tool
 from epp.tools.testbed.process import LOOPBACK, Process, free_port, listening
 from epp.tools.testbed.replies import output_text
+from epp.tools.testbed.wait import until
 from tests.support import multiport
 from tests.support.chart import CHART
 from tests.support.multiport import MODEL, POOL, TARGET
-from tests.support.tools import ToolError, tool
-from tests.support.wait import until
 
 ROOT = Path(__file__).parents[1]
 KIND = ROOT / "config" / "kind"

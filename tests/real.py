@@ -14,11 +14,11 @@ import httpx
 import openai
 
 from epp.core.errors import SetupError
+from epp.tools.testbed import fetch
 from epp.tools.testbed.process import LOOPBACK, answers, free_port
 from epp.tools.testbed.stack import Stack
-from tests.support import tools
+from epp.tools.testbed.wait import until
 from tests.support.stack import Samples
-from tests.support.wait import until
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONVERTER_NEEDS = ["gguf==0.19.0", "huggingface_hub==2.8.0", "ml_dtypes==0.7.0", "safetensors==0.8.0"]
@@ -39,10 +39,10 @@ class Turn:
 
 
 def fetch_model():
-    model = tools.ROOT / "smollm2-135m-instruct-f16.gguf"
+    model = fetch.ROOT / "smollm2-135m-instruct-f16.gguf"
     if not model.exists():
         print(f"Fetching and converting {REPOSITORY} (260 MB, once)", flush=True)
-        venv, partial = tools.ROOT / "gguf-venv", model.with_suffix(".partial")
+        venv, partial = fetch.ROOT / "gguf-venv", model.with_suffix(".partial")
         converter = Path(__file__).parent / "support" / "gguf_model.py"
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         pip = [venv / "bin" / "pip", "install", "--quiet", "--disable-pip-version-check"]
@@ -112,7 +112,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make test-real ARGS=...", description=__doc__)
     parser.add_argument("--config-file", help="a config for the picker (default: the built-in one)")
     config = parser.parse_args().config_file
-    program = tools.tool("llama-server")
+    program = fetch.tool("llama-server")
     model = fetch_model()
     with Stack() as stack, ThreadPoolExecutor(len(CITIES)) as threads:
         addresses = [start_llama(stack, program, model, f"llama-{name}") for name in "ab"]
@@ -131,5 +131,5 @@ def main():
 if __name__ == "__main__":
     try:
         main()
-    except (SetupError, tools.ToolError, subprocess.CalledProcessError) as error:
+    except (SetupError, fetch.ToolError, subprocess.CalledProcessError) as error:
         sys.exit(f"test-real: {error}")

@@ -12,7 +12,6 @@ from statistics import fmean
 
 import psutil
 
-from benchmarks.replicas.rig import Rig
 from benchmarks.replicas.simulated import COLUMNS, beside
 from epp.core.errors import SetupError
 from epp.tools.bench.client import Client, Result, Target
@@ -20,6 +19,7 @@ from epp.tools.bench.plan import Shot
 from epp.tools.sim.report import Table
 from epp.tools.sim.stats import summarize
 from epp.tools.sim.workloads import Writer, generate, poisson, shared
+from epp.tools.testbed.replica_set import ReplicaSet
 
 _SERVERS = 4
 _SERVER_FLAGS = ("--block-tokens=512", "--stream-interval=32")
@@ -37,8 +37,10 @@ class Load:
     """How many times faster than real time the model servers run."""
     seed: int
 
-    def rig(self, stack: ExitStack, pickers: int, sharing: bool) -> Rig:
-        return stack.enter_context(Rig(pickers, sharing, _SERVERS, f"--speed={self.speed}", *_SERVER_FLAGS))
+    def rig(self, stack: ExitStack, pickers: int, sharing: bool) -> ReplicaSet:
+        return stack.enter_context(
+            ReplicaSet(pickers, sharing, _SERVERS, f"--speed={self.speed}", *_SERVER_FLAGS)
+        )
 
     def shots(self) -> list[Shot]:
         rate = _SERVERS * self.speed
@@ -47,11 +49,13 @@ class Load:
 
 
 def play(
-    rigs: Sequence[Rig], shots: Sequence[Shot], actions: Sequence[tuple[float, Callable[[], object]]] = ()
+    rigs: Sequence[ReplicaSet],
+    shots: Sequence[Shot],
+    actions: Sequence[tuple[float, Callable[[], object]]] = (),
 ) -> list[list[Result]]:
     """Sends every rig the same requests, at the same time. Each action runs in a thread, at its time."""
 
-    async def send(rig: Rig, start: float) -> list[Result]:
+    async def send(rig: ReplicaSet, start: float) -> list[Result]:
         results: list[Result] = []
         async with Client(Target("rig", rig.url, "model", simulated=True), 120) as client:
             await client.play(shots, start, results.append)
@@ -105,7 +109,7 @@ def restart(load: Load, pickers: int = 4) -> Table:
     }
     took: list[float] = []
 
-    def roll(rig: Rig) -> None:
+    def roll(rig: ReplicaSet) -> None:
         start = time.monotonic()
         rig.roll()
         took.append(time.monotonic() - start)
@@ -124,7 +128,7 @@ def restart(load: Load, pickers: int = 4) -> Table:
 def kill_replica(load: Load, pickers: int = 4) -> dict[str, float]:
     found: dict[str, float] = {}
 
-    def kill(rig: Rig) -> None:
+    def kill(rig: ReplicaSet) -> None:
         victim = max(rig.pickers, key=lambda picker: rig.metrics(picker).value("epp_open_streams"))
         found["its open streams"] = rig.metrics(victim).value("epp_open_streams")
         rig.remove(victim, signal.SIGKILL)
@@ -146,7 +150,7 @@ def kill_replica(load: Load, pickers: int = 4) -> dict[str, float]:
 def kill_store(load: Load, pickers: int = 4) -> dict[str, float]:
     found: dict[str, float] = {}
 
-    def kill(rig: Rig) -> None:
+    def kill(rig: ReplicaSet) -> None:
         assert rig.store is not None
         rig.store.stop()
         found["seconds until all said so"] = _time(lambda: rig.total("epp_sharing_up") == 0)
@@ -170,7 +174,7 @@ def _time(done: Callable[[], bool]) -> float:
     return round(time.monotonic() - start, 1)
 
 
-def _cores(rig: Rig, rate: float, seconds: float) -> tuple[float, float]:
+def _cores(rig: ReplicaSet, rate: float, seconds: float) -> tuple[float, float]:
     """The CPU of each replica, and of the store, under short streamed requests."""
     writer = Writer(f"cost/{rate}")
     jobs = poisson(shared(writer, 50, 1500, (500, 0), (8, 0)), int(rate * seconds), writer.rng)
@@ -191,7 +195,7 @@ def _cores(rig: Rig, rate: float, seconds: float) -> tuple[float, float]:
 def cost(fleets: Sequence[int], rates: Sequence[float], seconds: float) -> list[Table]:
     cores = {}
     for pickers, sharing in (1, False), *((pickers, True) for pickers in fleets):
-        with Rig(pickers, sharing, _SERVERS, "--speed=50", "--block-tokens=512") as rig:
+        with ReplicaSet(pickers, sharing, _SERVERS, "--speed=50", "--block-tokens=512") as rig:
             _cores(rig, rates[0] + 1, seconds / 5)
             cores[pickers, sharing] = [_cores(rig, rate, seconds) for rate in rates]
     rows = [

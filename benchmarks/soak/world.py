@@ -14,11 +14,11 @@ from typing import Any
 
 from benchmarks.soak.traffic import ALIAS, MODEL, Pod, Traffic
 from epp.extproc.transport.tls import self_signed
+from epp.tools.testbed.cluster import CRDS, PICKER_RULES, ApiServer, Namespace, load_yaml
 from epp.tools.testbed.envoy import EnvoyConfig
 from epp.tools.testbed.process import LOOPBACK, free_port
-from tests.support.cluster import CRDS, PICKER_RULES, ApiServer, Namespace, load_yaml
-from tests.support.relay import Relay
-from tests.support.stack import Envoy, Picker
+from epp.tools.testbed.programs import Envoy, Picker
+from epp.tools.testbed.relay import Relay
 
 PODS = 16
 

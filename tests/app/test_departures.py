@@ -20,12 +20,12 @@ from epp.extproc.transport.tls import self_signed
 from epp.scrape import Scraper
 from epp.scrape.client import Client as ScrapeClient
 from epp.scrape.client import ScrapeError
+from epp.tools.testbed.fetch import tool
+from epp.tools.testbed.wait import eventually, until
 from tests.support.garbage import alive
 from tests.support.grpc_wire import Client, Served
 from tests.support.routing import config_of, route
 from tests.support.stack import ModelServer
-from tests.support.tools import tool
-from tests.support.wait import eventually, until
 
 pytestmark = pytest.mark.usefixtures("no_collections")
 

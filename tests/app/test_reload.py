@@ -13,8 +13,8 @@ from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
 from epp.core.types import Endpoint, Request
 from epp.plugin import Context
+from epp.tools.testbed.wait import eventually
 from tests.support.routing import config_of, route
-from tests.support.wait import eventually
 
 CONTEXT = Context(lambda: 0.0, Random(1))
 

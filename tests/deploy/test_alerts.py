@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.tools import tool
+from epp.tools.testbed.fetch import tool
 
 ALERTS = Path(__file__).parents[2] / "config/prometheus/alerts.yaml"
 REQUESTS = 'inference_objective_request_total{model_name="m",priority="0"}'

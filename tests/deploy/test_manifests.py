@@ -5,11 +5,11 @@ import subprocess
 
 import yaml
 
+from epp.tools.testbed.cluster import load_yaml
+from epp.tools.testbed.fetch import tool
 from tests import kind
 from tests.support import multiport
 from tests.support.chart import SELECTED, foreign_crds, render
-from tests.support.cluster import load_yaml
-from tests.support.tools import tool
 
 WORKFLOWS = kind.ROOT / ".github" / "workflows"
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from tests.support.tools import tool
+from epp.tools.testbed.fetch import tool
 
 SCRIPT = Path(__file__).parents[2] / ".github" / "prefill-heavy" / "cluster.sh"
 

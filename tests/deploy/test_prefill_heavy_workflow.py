@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.tools import tool
+from epp.tools.testbed.fetch import tool
 
 GITHUB = Path(__file__).parents[2] / ".github"
 SCRIPTS = GITHUB / "prefill-heavy"

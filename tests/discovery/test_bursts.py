@@ -7,8 +7,8 @@ import time
 from epp.core.datastore import Datastore
 from epp.discovery.inference_pool import SelectorDiscovery
 from epp.discovery.informer import Limits
+from epp.tools.testbed.wait import eventually
 from tests.support.discovery import becomes, running
-from tests.support.wait import eventually
 
 
 class Scripted:

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from epp.discovery.informer import Informer, Limits
 from epp.discovery.resources import POD, parse_pod
+from epp.tools.testbed.relay import Relay
+from epp.tools.testbed.wait import eventually
 from tests.support.discovery import QUICK, becomes, connected, running
-from tests.support.relay import Relay
-from tests.support.wait import eventually
 
 
 @contextlib.asynccontextmanager

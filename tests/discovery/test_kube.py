@@ -7,8 +7,8 @@ import pytest
 from epp.core.errors import SetupError
 from epp.discovery import kube
 from epp.discovery.kube import ApiError, cluster_configured, connect, review_access
+from epp.tools.testbed.cluster import METRICS_RULES, REVIEW_RULES
 from epp.tools.testbed.process import free_port
-from tests.support.cluster import METRICS_RULES, REVIEW_RULES
 from tests.support.discovery import connected
 
 

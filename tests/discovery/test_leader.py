@@ -10,8 +10,8 @@ import pytest
 from epp.core.errors import SetupError
 from epp.discovery.kube import ApiError, connect
 from epp.discovery.leader import Election, Timing, lease_name
-from tests.support.cluster import path_of, rule
-from tests.support.wait import eventually
+from epp.tools.testbed.cluster import path_of, rule
+from epp.tools.testbed.wait import eventually
 
 # No test waits for this one to run out, so a loaded machine cannot make it run out either.
 PATIENT = Timing(duration=600, renew=0.05, poll=0.02, handover=600)

@@ -11,8 +11,8 @@ from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
 from epp.discovery.file import FileSource
 from epp.discovery.static import parse_endpoints
+from epp.tools.testbed.wait import eventually
 from tests.support.discovery import Changes, addresses, becomes, running
-from tests.support.wait import eventually
 
 FILE = """\
 endpoints:

@@ -12,9 +12,9 @@ from epp.core.errors import SetupError
 from epp.discovery.inference_pool import PoolDiscovery, SelectorDiscovery
 from epp.discovery.kube import ApiError
 from epp.discovery.selector import check_selector
-from tests.support.cluster import ALPHA, CRDS, LLM_D, PICKER_RULES, V1, load_yaml, rule
+from epp.tools.testbed.cluster import ALPHA, CRDS, LLM_D, PICKER_RULES, V1, load_yaml, rule
+from epp.tools.testbed.wait import eventually
 from tests.support.discovery import QUICK, Changes, addresses, becomes, connected, running
-from tests.support.wait import eventually
 
 APP = {"app": "llm"}
 

@@ -11,9 +11,9 @@ import pytest
 from epp.core.datastore import Datastore
 from epp.core.types import Request
 from epp.discovery.inference_pool import PoolDiscovery
-from tests.support.cluster import ALPHA, CRDS, LLM_D, V1, load_yaml
+from epp.tools.testbed.cluster import ALPHA, CRDS, LLM_D, V1, load_yaml
+from epp.tools.testbed.wait import eventually
 from tests.support.discovery import QUICK, Changes, addresses, becomes, connected, running
-from tests.support.wait import eventually
 
 APP = {"app": "llm"}
 UPSTREAM = {

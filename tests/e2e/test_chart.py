@@ -8,11 +8,11 @@ import psutil
 import pytest
 import redis
 
+from epp.tools.testbed.cluster import CRDS, load_yaml, loopback_ip, path_of
 from epp.tools.testbed.replies import output_text
+from epp.tools.testbed.wait import until
 from tests.support.chart import SELECTED, SERVERS, Release, foreign_crds, render, wait_for_endpoints
-from tests.support.cluster import CRDS, load_yaml, loopback_ip, path_of
 from tests.support.stack import Envoy, ModelServers, free_port
-from tests.support.wait import until
 
 RESTRICTED = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
 CONFINED = {

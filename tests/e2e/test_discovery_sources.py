@@ -5,9 +5,9 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.cluster import loopback_ip, rule
+from epp.tools.testbed.cluster import loopback_ip, rule
+from epp.tools.testbed.wait import until
 from tests.support.stack import Envoy, ModelServers, Picker, free_port
-from tests.support.wait import until
 
 PAGE = (Path(__file__).parents[2] / "docs" / "discovery.md").read_text()
 MODEL, CONFIG, ENDPOINTS = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)

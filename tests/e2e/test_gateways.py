@@ -10,8 +10,8 @@ import h2.connection
 import pytest
 
 from epp.tools.testbed.envoy import MODES, EnvoyConfig
+from epp.tools.testbed.wait import until
 from tests.support.stack import Envoy, ModelServer, Picker, subset_hint
-from tests.support.wait import until
 
 PATH = "/v1/completions"
 ASK = {"model": "m", "prompt": "hello"}

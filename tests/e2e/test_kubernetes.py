@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from epp.tools.testbed.cluster import METRICS_RULES, PICKER_RULES, REVIEW_RULES, loopback_ip
 from epp.tools.testbed.process import Process, answers
 from epp.tools.testbed.replies import output_text
+from epp.tools.testbed.wait import until
 from tests.support import multiport
-from tests.support.cluster import METRICS_RULES, PICKER_RULES, REVIEW_RULES, loopback_ip
 from tests.support.multiport import POOL
 from tests.support.stack import Envoy, ModelServers, Picker, free_port
-from tests.support.wait import until
 
 
 class Deployment:

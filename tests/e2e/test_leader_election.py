@@ -8,10 +8,10 @@ from contextlib import ExitStack
 import pytest
 
 from epp.discovery.leader import lease_name
+from epp.tools.testbed.cluster import PICKER_RULES, loopback_ip, path_of, rule
+from epp.tools.testbed.wait import until
 from tests.support.chart import SELECTED, SERVERS, Release, container, wait_for_endpoints
-from tests.support.cluster import PICKER_RULES, loopback_ip, path_of, rule
 from tests.support.stack import Envoy, ModelServer
-from tests.support.wait import until
 
 BODY = {"model": "chat", "prompt": "Hello"}
 UPSTREAM_ELECTION_RULES = [

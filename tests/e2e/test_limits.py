@@ -9,8 +9,8 @@ from http.client import HTTPResponse
 import psutil
 import pytest
 
+from epp.tools.testbed.wait import until
 from tests.support.stack import Envoy, ModelServers, Picker
-from tests.support.wait import until
 
 MIB = 1 << 20
 LIMITS = ["--max-request-bytes=8Mi", "--max-buffered-bytes=12Mi"]

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.cluster import PICKER_RULES, loopback_ip, rule
+from epp.tools.testbed.cluster import PICKER_RULES, loopback_ip, rule
+from epp.tools.testbed.relay import Relay
+from epp.tools.testbed.wait import until
 from tests.support.doctor import Report
-from tests.support.relay import Relay
 from tests.support.routing import config_of
 from tests.support.stack import Envoy, ModelServer, ModelServers, Picker, free_port, subset_hint
-from tests.support.wait import until
 
 RULES = [*PICKER_RULES, rule("coordination.k8s.io", "leases", verbs=["get", "create", "update"])]
 ASK = {"model": "chat", "prompt": "SECRET " * 500, "stream": True, "stream_options": {"include_usage": True}}

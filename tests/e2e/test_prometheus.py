@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from epp.tools.testbed.cluster import METRICS_RULES, PICKER_RULES, REVIEW_RULES
+from epp.tools.testbed.fetch import tool
 from epp.tools.testbed.process import Process, answers
-from tests.support.cluster import METRICS_RULES, PICKER_RULES, REVIEW_RULES
+from epp.tools.testbed.valkey import Valkey
+from epp.tools.testbed.wait import until
 from tests.support.stack import Envoy, ModelServer, Picker, free_port
-from tests.support.tools import tool
-from tests.support.valkey import Valkey
-from tests.support.wait import until
 
 CONFIG = Path(__file__).parents[2] / "config"
 LEASE_RULES = [

@@ -15,9 +15,9 @@ import pytest
 
 from epp.tools.testbed.envoy import MODES
 from epp.tools.testbed.replies import output_text
+from epp.tools.testbed.wait import eventually, until
 from tests.support.routing import config_of
 from tests.support.stack import Envoy, ModelServers, Picker, free_port, subset_hint
-from tests.support.wait import eventually, until
 
 CHAT = "/v1/chat/completions"
 HELLO = {"model": "m", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 5}

@@ -9,8 +9,8 @@ from http.client import HTTPConnection
 import pytest
 
 from epp.cli import main
+from epp.tools.testbed.wait import until
 from tests.support.stack import Envoy, ModelServers, Picker
-from tests.support.wait import until
 
 ONE_AT_A_TIME = """
 apiVersion: llm-d.ai/v1alpha1

@@ -6,16 +6,16 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from benchmarks.replicas.rig import Rig
+from epp.tools.testbed.replica_set import ReplicaSet
 from epp.tools.testbed.replies import output_text
+from epp.tools.testbed.wait import until
 from tests.support.replicas import prompt
-from tests.support.wait import until
 
 
 @pytest.fixture(scope="module")
 def rig():
     with (
-        Rig(2, True, 4, "--speed=10") as rig,
+        ReplicaSet(2, True, 4, "--speed=10") as rig,
         httpx.Client(base_url=rig.url, trust_env=False, timeout=120) as http,
     ):
         rig.http = http

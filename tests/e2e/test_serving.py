@@ -15,8 +15,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from epp.extproc.transport.tls import self_signed
 from epp.tools.testbed.replies import output_text
+from epp.tools.testbed.wait import until
 from tests.support.stack import Envoy, ModelServer, Picker
-from tests.support.wait import until
 
 STREAM = {"model": "m", "prompt": "hi", "max_tokens": 3, "stream": True}
 NAMES = [

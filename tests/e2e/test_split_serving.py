@@ -11,11 +11,11 @@ import pytest
 import yaml
 
 from epp.tools.testbed.replies import output_text
+from epp.tools.testbed.wait import until
 from tests.support.model_server import ModelServer
 from tests.support.pipeline import config, plugin, profile
 from tests.support.sidecar import DecodeServer
 from tests.support.stack import Envoy, ModelServers, Picker, free_port
-from tests.support.wait import until
 
 EXAMPLE = Path(__file__).parents[2] / "config/examples/prefill-decode.yaml"
 PREFILLER = "x-prefiller-host-port"

@@ -7,9 +7,9 @@ import signal
 import pytest
 
 from epp.tools.testbed.envoy import MODES
+from epp.tools.testbed.wait import eventually, until
 from tests.support.routing import config_of
 from tests.support.stack import Envoy, ModelServer, ModelServers, Picker, subset_hint
-from tests.support.wait import eventually, until
 
 PATH = "/v1/completions"
 QUEUE = """

@@ -10,10 +10,10 @@ import httpx
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
+from epp.tools.testbed.cluster import ALPHA, LLM_D, REVIEW_RULES, V1, loopback_ip, rule
+from epp.tools.testbed.wait import until
 from tests.support.chart import SERVERS, container, wait_for_endpoints
-from tests.support.cluster import ALPHA, LLM_D, REVIEW_RULES, V1, loopback_ip, rule
 from tests.support.stack import Envoy, ModelServer, free_port
-from tests.support.wait import until
 
 RULES = ("inferenceobjectives", "inferencemodelrewrites")
 POOL = "--pool-name pool --pool-namespace {namespace} --pool-group inference.networking.k8s.io"

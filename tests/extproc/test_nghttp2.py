@@ -18,9 +18,9 @@ from epp.extproc.transport.nghttp2 import Limits
 from epp.extproc.transport.nghttp2.connection import Connection
 from epp.extproc.transport.nghttp2.library import PATH_VARIABLE
 from epp.extproc.transport.nghttp2.stream import Stream
+from epp.tools.testbed.fetch import tool
+from epp.tools.testbed.wait import until
 from tests.support.grpc_wire import Client, Served, framed
-from tests.support.tools import tool
-from tests.support.wait import until
 
 KIB, MIB = 1 << 10, 1 << 20
 

@@ -16,9 +16,9 @@ from h2.errors import ErrorCodes
 from epp.extproc.transport import grpcio, nghttp2
 from epp.extproc.transport.interface import KeyPair, Status, Tls
 from epp.extproc.transport.nghttp2.library import PATH_VARIABLE
+from epp.tools.testbed.fetch import tool
+from epp.tools.testbed.wait import eventually, until
 from tests.support.grpc_wire import Client, Served, framed
-from tests.support.tools import tool
-from tests.support.wait import eventually, until
 
 UNLIMITED = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 

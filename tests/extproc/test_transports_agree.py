@@ -17,8 +17,8 @@ from epp.extproc.transport import grpcio, nghttp2
 from epp.extproc.transport.interface import Status
 from epp.extproc.transport.nghttp2.connection import Connection
 from epp.extproc.transport.nghttp2.library import PATH_VARIABLE
+from epp.tools.testbed.fetch import tool
 from tests.support.grpc_wire import Client, Served, framed
-from tests.support.tools import tool
 
 
 def processor():

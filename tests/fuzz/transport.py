@@ -13,9 +13,9 @@ from epp.extproc.transport.interface import Listen
 from epp.extproc.transport.nghttp2.connection import Connection
 from epp.extproc.transport.nghttp2.limits import Limits
 from epp.extproc.transport.nghttp2.shared import Shared
+from epp.tools.testbed.fetch import tool
 from tests.fuzz.target import cut, no_errors_logged, target
 from tests.support.grpc_wire import framed
-from tests.support.tools import tool
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 FIELDS = {":method": "POST", ":scheme": "http", ":path": "/echo", "content-type": "application/grpc"}

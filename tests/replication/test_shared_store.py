@@ -16,11 +16,11 @@ from epp.core.errors import SetupError
 from epp.replication import sharing, valkey
 from epp.replication.sharing import Sharing
 from epp.replication.valkey import Location, Store, StoreError
-from tests.support.relay import Relay
+from epp.tools.testbed.relay import Relay
+from epp.tools.testbed.valkey import Valkey
+from epp.tools.testbed.wait import eventually
 from tests.support.replicas import Replica, prompt
 from tests.support.stack import free_port
-from tests.support.valkey import Valkey
-from tests.support.wait import eventually
 
 STREAM = "epp:default:pool:events"
 

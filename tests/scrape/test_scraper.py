@@ -24,8 +24,8 @@ from epp.core.errors import SetupError
 from epp.core.types import Endpoint
 from epp.scrape import Scraper, scraper
 from epp.scrape.client import ScrapeError
+from epp.tools.testbed.wait import eventually
 from tests.support.stack import free_port
-from tests.support.wait import eventually
 
 PAGE = b"vllm:num_requests_waiting 0\nvllm:num_requests_running 0\nvllm:kv_cache_usage_perc 0.5\n"
 BUSY = PAGE.replace(b"running 0", b"running 3")

@@ -9,8 +9,8 @@ from itertools import count
 
 import aiohttp
 
+from epp.tools.testbed.fetch import tool
 from epp.tools.testbed.process import LOOPBACK, Process, answers, free_port
-from tests.support.tools import tool
 
 _FLAGS = [
     "--headless",

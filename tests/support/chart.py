@@ -9,12 +9,12 @@ from pathlib import Path
 import httpx
 import yaml
 
+from epp.tools.testbed.cluster import path_of
 from epp.tools.testbed.envoy import find_envoy
+from epp.tools.testbed.fetch import tool
 from epp.tools.testbed.process import LOOPBACK, Process, answers, listening
-from tests.support.cluster import path_of
+from epp.tools.testbed.wait import until
 from tests.support.stack import Picker, free_port
-from tests.support.tools import tool
-from tests.support.wait import until
 
 CHART = Path(__file__).parents[2] / "charts" / "epp"
 SERVERS = {"app": "vllm"}

@@ -6,7 +6,7 @@ import contextlib
 from epp.discovery.informer import Limits
 from epp.discovery.kube import connect
 from epp.plugin import Observer
-from tests.support.wait import eventually
+from epp.tools.testbed.wait import eventually
 
 QUICK = Limits(first_retry=0.02, last_retry=0.2, optional_wait=120)
 

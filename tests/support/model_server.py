@@ -11,31 +11,7 @@ from aiohttp import web
 
 from epp.core.types import join_address
 from epp.tools.testbed import replies
-from epp.tools.testbed.process import LOOPBACK, free_port
-
-
-class Running:
-    """`with` and `async with`, for anything that has a blocking `start` and `stop`."""
-
-    def __enter__(self):
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *_):
-        self.close()
-
-    async def __aenter__(self):
-        return await asyncio.to_thread(self.__enter__)
-
-    async def __aexit__(self, *_):
-        await asyncio.to_thread(self.close)
-
-    def close(self):
-        self.stop()
+from epp.tools.testbed.process import LOOPBACK, Running, free_port
 
 
 @dataclass

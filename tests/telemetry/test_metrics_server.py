@@ -9,8 +9,8 @@ from epp.core.errors import SetupError
 from epp.core.types import Endpoint
 from epp.telemetry.metrics import Telemetry
 from epp.telemetry.server import Gate, serve_metrics
+from epp.tools.testbed.wait import eventually
 from tests.support.stack import Samples
-from tests.support.wait import eventually
 
 
 class Reviewer:

@@ -14,8 +14,8 @@ from epp.tools.bench.client import Client, Target
 from epp.tools.bench.plan import Shot
 from epp.tools.sim.text import Prompt
 from epp.tools.testbed.replies import Completion
+from epp.tools.testbed.wait import until
 from tests.support.stack import ModelServer, free_port
-from tests.support.wait import until
 
 PROBE = Completion("id", "m", prompt_tokens=1080, output_tokens=2, include_usage=True)
 

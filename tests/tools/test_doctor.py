@@ -6,10 +6,19 @@ import re
 import pytest
 
 from epp.cli import main
-from tests.support.cluster import ALPHA, CRDS, PICKER_RULES, REVIEW_RULES, V1, load_yaml, loopback_ip, rule
+from epp.tools.testbed.cluster import (
+    ALPHA,
+    CRDS,
+    PICKER_RULES,
+    REVIEW_RULES,
+    V1,
+    load_yaml,
+    loopback_ip,
+    rule,
+)
+from epp.tools.testbed.wait import until
 from tests.support.doctor import Report
 from tests.support.stack import ModelServer, free_port
-from tests.support.wait import until
 
 LABELS = {"app": "vllm"}
 

@@ -10,8 +10,8 @@ import pytest
 from epp.core.errors import SetupError
 from epp.tools.testbed import process
 from epp.tools.testbed.process import Process, free_port
+from epp.tools.testbed.wait import until
 from tests.support.stack import alive
-from tests.support.wait import until
 
 STUBBORN = ["sh", "-c", "trap '' TERM; sleep 300 & echo $!; wait"]
 

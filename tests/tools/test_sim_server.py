@@ -12,8 +12,8 @@ from epp.tools.testbed.process import LOOPBACK, free_port
 from epp.tools.testbed.replies import output_text
 from epp.tools.testbed.server import serving
 from epp.tools.testbed.stack import Stack
+from epp.tools.testbed.wait import until
 from tests.support.stack import Samples
-from tests.support.wait import until
 
 MODEL = 'base "%s"'
 

@@ -1,5 +1,6 @@
 """Child processes that cannot outlive their parent, and free ports for them to listen on."""
 
+import asyncio
 import contextlib
 import http.client
 import os
@@ -8,6 +9,7 @@ import signal
 import socket
 import subprocess
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -170,3 +172,33 @@ class Process:
         return SetupError(
             f"{self.name} {what}" + (f"; its log ends:{tail}" if tail else " and wrote nothing")
         )
+
+
+class Running(ABC):
+    """Gives `with` and `async with` to a server that has a blocking `start` and `stop`."""
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def stop(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return await asyncio.to_thread(self.__enter__)
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def close(self) -> None:
+        self.stop()

@@ -1,6 +1,6 @@
-"""The real programs that tests run against, fetched once into .tools/.
+"""The real programs that tests and benchmarks run against, fetched once into the checkout's .tools/.
 
-`python -m tests.support.tools [NAME...]` fetches them ahead of time and prints their paths.
+`python -m epp.tools.testbed.fetch [NAME...]` fetches them ahead of time and prints their paths.
 """
 
 import asyncio
@@ -10,10 +10,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2] / ".tools"
+CHECKOUT = Path(__file__).resolve().parents[4]
+ROOT = CHECKOUT / ".tools"
 
 _NGHTTP2 = "lib/libnghttp2.dylib" if sys.platform == "darwin" else "lib/libnghttp2.so.14"
 
@@ -36,26 +38,28 @@ NAMES = (*_CONDA, "promtool", "chromium")
 
 
 class ToolError(Exception):
-    pass
+    """A program is unknown, or could not be fetched."""
 
 
-def tool(name):
+def tool(name: str) -> Path:
     """The path of a program (for libnghttp2, of the shared library), fetched if need be."""
     name = _ALIASES.get(name, name)
     if name == "promtool":
         if found := shutil.which(name):
             return Path(found)
-        return _once("promtool", "usr/bin/promtool", _unpack_promtool)
+        return _fetch_once("promtool", "usr/bin/promtool", _unpack_promtool)
     if name == "chromium":
         found = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
-        return Path(found) if found else _once("chromium", "run", _unpack_chromium)
+        return Path(found) if found else _fetch_once("chromium", "run", _unpack_chromium)
     if name not in _CONDA:
         raise ToolError(f"{name!r} is not a known tool; choose from {', '.join(NAMES)}")
     package, pin, file = _CONDA[name]
-    return _once(f"{package}-{pin.split()[0]}", file, lambda prefix: _install(f"{package} =={pin}", prefix))
+    return _fetch_once(
+        f"{package}-{pin.split()[0]}", file, lambda prefix: _install(f"{package} =={pin}", prefix)
+    )
 
 
-def _once(directory, file, fetch):
+def _fetch_once(directory: str, file: str, fetch: Callable[[Path], None]) -> Path:
     prefix = ROOT / directory
     done = prefix / ".complete"
     if not done.exists():
@@ -72,10 +76,10 @@ def _once(directory, file, fetch):
     return prefix / file
 
 
-def _install(spec, prefix):
-    import rattler
+def _install(spec: str, prefix: Path) -> None:
+    import rattler  # A development dependency, needed only for the first fetch.
 
-    async def install():
+    async def install() -> None:
         records = await rattler.solve(
             ["conda-forge"],
             [spec],
@@ -92,7 +96,7 @@ def _install(spec, prefix):
             raise ToolError(f"cannot fetch {spec} from conda-forge: {error}") from error
 
 
-def _unpack(name, prefix, *attempts):
+def _unpack(name: str, prefix: Path, *attempts: list[str]) -> None:
     """Unpacks what the first apt-get command that works downloads. With lists of its own, it needs no root."""
     if not shutil.which("apt-get"):
         raise ToolError(f"{name} is fetched with apt-get, which is not here; put {name} on PATH")
@@ -109,8 +113,8 @@ def _unpack(name, prefix, *attempts):
             "#clear APT::Update::Post-Invoke-Success;\n"
         )
 
-        def apt(*args):
-            command = ["apt-get", "-qq", "-c", work / "apt.conf", *args]
+        def apt(*args: str) -> subprocess.CompletedProcess[str]:
+            command = ["apt-get", "-qq", "-c", str(work / "apt.conf"), *args]
             return subprocess.run(command, cwd=work, capture_output=True, text=True, timeout=300)
 
         # A broken third-party source fails the update, and still leaves the lists that matter.
@@ -125,12 +129,12 @@ def _unpack(name, prefix, *attempts):
     raise ToolError(f"cannot fetch {name} with apt-get; put it on PATH.\n{complaints}")
 
 
-def _unpack_promtool(prefix):
+def _unpack_promtool(prefix: Path) -> None:
     """conda-forge's Prometheus lacks promtool, and later releases of Debian split it from the server."""
     _unpack("promtool", prefix, ["download", "promtool"], ["download", "prometheus"])
 
 
-def _unpack_chromium(prefix):
+def _unpack_chromium(prefix: Path) -> None:
     """Debian's browser and the libraries that this machine lacks for it, behind a script that finds them."""
     download = ["install", "--download-only", "--reinstall", "--no-install-recommends"]
     _unpack("chromium", prefix, [*download, "chromium-headless-shell", "chromium-common"])
@@ -143,7 +147,7 @@ def _unpack_chromium(prefix):
     (prefix / "run").chmod(0o755)
 
 
-def main(names):
+def main(names: list[str]) -> int:
     names = names or [name for name in NAMES if name not in _ON_DEMAND]
     failed = False
     with ThreadPoolExecutor(4) as threads:

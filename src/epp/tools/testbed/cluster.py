@@ -5,19 +5,25 @@ import random
 import secrets
 import ssl
 import subprocess
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
 import httpx
-import pytest
 import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from epp.tools.testbed.envoy import Json
+from epp.tools.testbed.fetch import CHECKOUT, tool
 from epp.tools.testbed.process import LOOPBACK, Process, free_port
-from tests.support.tools import tool
-from tests.support.wait import until
+from epp.tools.testbed.wait import until
 
-CRDS = sorted((Path(__file__).parents[2] / "config" / "crds").rglob("*.yaml"))
+Weights = Mapping[str, int | None]
+"""Model names and their weights. None leaves the weight out."""
+
+CRDS = sorted((CHECKOUT / "config" / "crds").rglob("*.yaml"))
 V1 = "inference.networking.k8s.io"
 ALPHA = "inference.networking.x-k8s.io"
 LLM_D = "llm-d.ai"
@@ -25,13 +31,13 @@ READ = ["get", "list", "watch"]
 _RBAC = "rbac.authorization.k8s.io"
 
 
-def loopback_ip():
+def loopback_ip() -> str:
     """An address for a pod, which no other test is likely to use."""
     pick = random.SystemRandom().randrange
     return f"127.{pick(1, 255)}.{pick(256)}.{pick(2, 255)}"
 
 
-def rule(group, *resources, verbs=READ):
+def rule(group: str, *resources: str, verbs: Sequence[str] = READ) -> Json:
     """One rule of a Role."""
     return {"apiGroups": [group], "resources": list(resources), "verbs": verbs}
 
@@ -49,20 +55,23 @@ PICKER_RULES = [
 ]
 
 
-def path_of(api_version, kind, namespace=None, name=None):
+def path_of(api_version: str, kind: str, namespace: str | None = None, name: str | None = None) -> str:
     plural = kind.lower()[:-1] + "ies" if kind.endswith("y") else kind.lower() + "s"
     root = "/api/v1" if api_version == "v1" else f"/apis/{api_version}"
     return "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", plural, name]))
 
 
-def load_yaml(*paths):
+def load_yaml(*paths: Path | str) -> list[Json]:
     return [item for path in paths for item in yaml.safe_load_all(Path(path).read_text()) if item]
 
 
 class ApiServer:
-    """Use it in a `with`. Its methods act as the cluster's administrator."""
+    """etcd and kube-apiserver, which run inside a `with` block. The methods act as the cluster's administrator."""
 
-    def __init__(self, directory):
+    http: httpx.Client
+    """Set once the server has written its certificate."""
+
+    def __init__(self, directory: Path) -> None:
         self.directory = Path(directory)
         self.host = LOOPBACK
         self.port, self._etcd_port, self._peer_port = (free_port() for _ in range(3))
@@ -70,10 +79,9 @@ class ApiServer:
         self.ca = self.directory / "certs" / "apiserver.crt"
         self.token = secrets.token_hex(16)
         self.kubeconfig = self.write_kubeconfig(self.token)
-        self.http = None
-        self._processes = {}
+        self._processes: dict[str, Process] = {}
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         key = ec.generate_private_key(ec.SECP256R1()).private_bytes(
             serialization.Encoding.PEM,
             serialization.PrivateFormat.TraditionalOpenSSL,
@@ -101,13 +109,13 @@ class ApiServer:
             raise
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         for name in list(self._processes):
             self._kill(name)
-        if self.http:
+        if hasattr(self, "http"):
             self.http.close()
 
-    def start(self):
+    def start(self) -> None:
         self._spawn(
             "kube-apiserver",
             f"--etcd-servers=http://{self.host}:{self._etcd_port}",
@@ -130,16 +138,24 @@ class ApiServer:
         )
         until(self._ready, "the API server to be ready", timeout=150)
 
-    def stop(self):
+    def stop(self) -> None:
         """Kills the API server. etcd keeps the objects."""
         self._kill("kube-apiserver")
 
-    def restart(self):
-        """Also forgets the history of changes, so that resuming a watch gives 410."""
+    def restart(self) -> None:
+        """Restarts the API server. It forgets the history of changes, so resuming a watch gives 410."""
         self.stop()
         self.start()
 
-    def request(self, method, path, body=None, *, content_type="application/json", **params):
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        content_type: str = "application/json",
+        **params: Any,
+    ) -> Any:
         """The reply's JSON. Fails unless the status is 2xx; `self.http` does not."""
         content = None if body is None else json.dumps(body)
         headers = {"content-type": content_type}
@@ -147,43 +163,50 @@ class ApiServer:
         assert reply.is_success, f"{method} {path}: {reply.status_code} {reply.text}"
         return reply.json()
 
-    def apply(self, item, namespace=None):
+    def apply(self, item: Json, namespace: str | None = None) -> Any:
         """Creates or replaces an object, as `kubectl apply --server-side` does."""
         path = path_of(item["apiVersion"], item["kind"], namespace, item["metadata"]["name"])
         kind = "application/apply-patch+yaml"
         return self.request("PATCH", path, item, content_type=kind, fieldManager="tests", force="true")
 
-    def patch(self, path, changes):
+    def patch(self, path: str, changes: Json) -> Any:
         return self.request("PATCH", path, changes, content_type="application/merge-patch+json")
 
-    def kubectl(self, *args, input=None):
+    def kubectl(self, *args: str | Path, input: str | None = None) -> str:
         """Standard output. Fails unless the command succeeds."""
         cache = f"--cache-dir={self.directory}/kubectl"
-        command = [tool("kubectl"), f"--kubeconfig={self.kubeconfig}", cache, *args]
+        command: list[str | Path] = [tool("kubectl"), f"--kubeconfig={self.kubeconfig}", cache, *args]
         result = subprocess.run(command, input=input, capture_output=True, text=True, timeout=120)
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    def install_crds(self, crds):
+    def install_crds(self, crds: Sequence[Json]) -> None:
         """Creates or replaces CRDs (see `load_yaml`), and waits until they are served."""
         for crd in crds:
             self.apply(crd)
         for crd in crds:
-            until(lambda crd=crd: self.http.get(_served_path(crd)).is_success, crd["metadata"]["name"])
+            until(partial(self._serves, crd), crd["metadata"]["name"])
 
-    def remove_crds(self, crds):
+    def remove_crds(self, crds: Sequence[Json]) -> None:
         paths = [path_of(crd["apiVersion"], crd["kind"], name=crd["metadata"]["name"]) for crd in crds]
         for path in paths:
             self.request("DELETE", path)
         until(lambda: all(self.http.get(path).status_code == 404 for path in paths), "the CRDs to go")
 
-    def namespace(self, labels=None):
-        """A new one. Without controllers a namespace cannot be deleted, so each test takes its own."""
+    def namespace(self, labels: Mapping[str, str] | None = None) -> "Namespace":
+        """Creates a namespace. Without controllers it cannot be deleted, so each test takes its own."""
         metadata = {"generateName": "test-", "labels": labels or {}}
         created = self.request("POST", "/api/v1/namespaces", {"metadata": metadata})
         return Namespace(self, created["metadata"]["name"])
 
-    def write_kubeconfig(self, token=None, *, token_file=None, server=None, namespace="default"):
+    def write_kubeconfig(
+        self,
+        token: str | None = None,
+        *,
+        token_file: Path | None = None,
+        server: str | None = None,
+        namespace: str = "default",
+    ) -> Path:
         user = {"tokenFile": str(token_file)} if token_file else {"token": token}
         cluster = {"server": server or self.url, "certificate-authority": str(self.ca)}
         config = {
@@ -201,20 +224,20 @@ class ApiServer:
         path.write_text(yaml.safe_dump(config))
         return path
 
-    def _spawn(self, name, *args):
+    def _spawn(self, name: str, *args: str) -> None:
         log = self.directory / f"{name}.log"
         self._processes[name] = Process(
             name, [tool(name), *args], log, env={"GOGC": "400"}, cwd=self.directory
         )
 
-    def _kill(self, name):
+    def _kill(self, name: str) -> None:
         self._processes.pop(name).stop(0)
 
-    def _ready(self):
+    def _ready(self) -> bool:
         for process in self._processes.values():
             process.check()
         try:
-            self.http = self.http or httpx.Client(
+            self.http = getattr(self, "http", None) or httpx.Client(
                 base_url=self.url,
                 verify=ssl.create_default_context(cafile=self.ca),
                 headers={"authorization": f"Bearer {self.token}"},
@@ -225,37 +248,47 @@ class ApiServer:
         except (OSError, httpx.TransportError):
             return False
 
-
-def _served_path(crd):
-    spec = crd["spec"]
-    return f"/apis/{spec['group']}/{spec['versions'][0]['name']}/{spec['names']['plural']}"
+    def _serves(self, crd: Json) -> bool:
+        spec = crd["spec"]
+        path = f"/apis/{spec['group']}/{spec['versions'][0]['name']}/{spec['names']['plural']}"
+        return self.http.get(path).is_success
 
 
 class Namespace:
-    """The objects of one test. Each method that makes an object replaces one of the same name."""
+    """One namespace's objects. Each method that makes an object replaces one of the same name."""
 
-    def __init__(self, server, name):
+    def __init__(self, server: ApiServer, name: str) -> None:
         self.server = server
         self.name = name
 
-    def apply(self, api_version, kind, name, metadata=None, **fields):
+    def apply(
+        self, api_version: str, kind: str, name: str, metadata: Json | None = None, **fields: Any
+    ) -> Any:
         item = {"apiVersion": api_version, "kind": kind, "metadata": {"name": name, **(metadata or {})}}
         return self.server.apply(item | fields, self.name)
 
-    def delete(self, item):
-        """Takes what `apply` returned."""
+    def delete(self, item: Json) -> None:
+        """Deletes an object that `apply` returned."""
         self.server.request("DELETE", self.path(item))
 
-    def path(self, item):
+    def path(self, item: Json) -> str:
         return path_of(item["apiVersion"], item["kind"], self.name, item["metadata"]["name"])
 
-    def pod(self, name, ip, labels, *, annotations=None, ready=True):
+    def pod(
+        self,
+        name: str,
+        ip: str | None,
+        labels: Mapping[str, str],
+        *,
+        annotations: Mapping[str, str] | None = None,
+        ready: bool = True,
+    ) -> Any:
         # A pod that is on a node stays Terminating after a delete.
         spec = {"nodeName": "node", "containers": [{"name": "server", "image": "none"}]}
         self.apply("v1", "Pod", name, {"labels": labels, "annotations": annotations or {}}, spec=spec)
         return self.set_pod_status(name, ip, ready=ready)
 
-    def set_pod_status(self, name, ip, *, ready=True):
+    def set_pod_status(self, name: str, ip: str | None, *, ready: bool = True) -> Any:
         status = {
             "phase": "Running",
             "podIP": ip,
@@ -264,14 +297,14 @@ class Namespace:
         }
         return self.server.patch(path_of("v1", "Pod", self.name, name) + "/status", {"status": status})
 
-    def drain_pod(self, name):
+    def drain_pod(self, name: str) -> None:
         """The pod becomes Terminating, and stays so."""
         self.server.request("DELETE", path_of("v1", "Pod", self.name, name))
 
-    def delete_pod(self, name):
+    def delete_pod(self, name: str) -> None:
         self.server.request("DELETE", path_of("v1", "Pod", self.name, name), gracePeriodSeconds=0)
 
-    def pool(self, name, labels, ports, group=V1):
+    def pool(self, name: str, labels: Mapping[str, str], ports: Sequence[int], group: str = V1) -> Any:
         if group == ALPHA:
             (port,) = ports
             spec = {"selector": labels, "targetPortNumber": port, "extensionRef": {"name": "epp"}}
@@ -283,51 +316,67 @@ class Namespace:
         }
         return self.apply(f"{V1}/v1", "InferencePool", name, spec=spec)
 
-    def model(self, name, pool, model_name, targets=None, criticality=None):
+    def model(
+        self,
+        name: str,
+        pool: str,
+        model_name: str,
+        targets: Weights | None = None,
+        criticality: str | None = None,
+    ) -> Any:
         """`targets` maps names to weights."""
-        spec = {"modelName": model_name, "poolRef": {"name": pool}}
+        spec: Json = {"modelName": model_name, "poolRef": {"name": pool}}
         if targets:
             spec["targetModels"] = _weighted("name", targets)
         if criticality:
             spec["criticality"] = criticality
         return self.apply(f"{ALPHA}/v1alpha2", "InferenceModel", name, spec=spec)
 
-    def objective(self, name, pool, priority, group=ALPHA):
+    def objective(self, name: str, pool: str, priority: int, group: str = ALPHA) -> Any:
         spec = {"poolRef": {"name": pool}, "priority": priority}
         return self.apply(f"{group}/v1alpha2", "InferenceObjective", name, spec=spec)
 
-    def rewrite(self, name, pool, rules, group=ALPHA, field="targets"):
+    def rewrite(
+        self,
+        name: str,
+        pool: str,
+        rules: Mapping[str | None, Weights],
+        group: str = ALPHA,
+        field: str = "targets",
+    ) -> Any:
         """`rules` maps a model (None for any) to its targets."""
-        spec = {"poolRef": {"name": pool}, "rules": []}
+        spec: Json = {"poolRef": {"name": pool}, "rules": []}
         for model, targets in rules.items():
             matches = {"matches": [{"model": {"value": model}}]} if model else {}
             spec["rules"].append({**matches, field: _weighted("modelRewrite", targets)})
         return self.apply(f"{group}/v1alpha2", "InferenceModelRewrite", name, spec=spec)
 
-    def service_account(self, name, rules=(), cluster_rules=()):
+    def service_account(
+        self, name: str, rules: Sequence[Json] = (), cluster_rules: Sequence[Json] = ()
+    ) -> str:
         """Returns a token. Calling it again replaces the account's rules."""
         self.apply("v1", "ServiceAccount", name)
         subject = {"kind": "ServiceAccount", "name": name, "namespace": self.name}
         roles = ("Role", self.name, rules), ("ClusterRole", None, cluster_rules)
         for kind, namespace, granted in roles:
-            common = {"apiVersion": f"{_RBAC}/v1", "metadata": {"name": f"{self.name}-{name}"}}
+            common: Json = {"apiVersion": f"{_RBAC}/v1", "metadata": {"name": f"{self.name}-{name}"}}
             reference = {"apiGroup": _RBAC, "kind": kind, **common["metadata"]}
             binding = {"kind": f"{kind}Binding", "roleRef": reference, "subjects": [subject]}
             self.server.apply(common | {"kind": kind, "rules": list(granted)}, namespace)
             self.server.apply(common | binding, namespace)
             if granted:
-                until(lambda first=granted[0]: self._allowed(name, first), f"the {kind} to take effect")
+                until(partial(self._allowed, name, granted[0]), f"the {kind} to take effect")
         return self.token(name)
 
-    def token(self, account):
+    def token(self, account: str) -> str:
         path = path_of("v1", "ServiceAccount", self.name, account) + "/token"
-        return self.server.request("POST", path, {"spec": {}})["status"]["token"]
+        return str(self.server.request("POST", path, {"spec": {}})["status"]["token"])
 
-    def kubeconfig(self, account):
+    def kubeconfig(self, account: str) -> Path:
         return self.server.write_kubeconfig(self.token(account), namespace=self.name)
 
-    def _allowed(self, account, granted):
-        spec = {"user": f"system:serviceaccount:{self.name}:{account}"}
+    def _allowed(self, account: str, granted: Json) -> bool:
+        spec: Json = {"user": f"system:serviceaccount:{self.name}:{account}"}
         verb = granted["verbs"][0]
         if "nonResourceURLs" in granted:
             spec["nonResourceAttributes"] = {"path": granted["nonResourceURLs"][0], "verb": verb}
@@ -340,21 +389,8 @@ class Namespace:
                 "verb": verb,
             }
         path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-        return self.server.request("POST", path, {"spec": spec})["status"]["allowed"]
+        return bool(self.server.request("POST", path, {"spec": spec})["status"]["allowed"])
 
 
-def _weighted(key, targets):
-    return [{key: name} | ({"weight": weight} if weight else {}) for name, weight in targets.items()]
-
-
-@pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
-    """Has every CRD of config/crds. A test that changes them, or stops it, must put that right."""
-    with ApiServer(tmp_path_factory.mktemp("cluster")) as server:
-        server.install_crds(load_yaml(*CRDS))
-        yield server
-
-
-@pytest.fixture
-def namespace(cluster):
-    return cluster.namespace()
+def _weighted(key: str, targets: Weights) -> list[Json]:
+    return [{key: name, "weight": weight} if weight else {key: name} for name, weight in targets.items()]

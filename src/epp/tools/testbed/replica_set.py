@@ -9,16 +9,16 @@ import httpx
 
 from epp.tools.testbed.envoy import EnvoyConfig, Json, start_envoy
 from epp.tools.testbed.process import LOOPBACK, answers, free_port
+from epp.tools.testbed.samples import Samples
 from epp.tools.testbed.stack import Service, Stack
-from tests.support.stack import Samples
-from tests.support.valkey import Valkey
+from epp.tools.testbed.valkey import Valkey
 
 _ASSIGNMENT = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment"
 
 
 @dataclass(frozen=True, slots=True)
 class _Gateway(EnvoyConfig):
-    """It follows a file that lists the pickers, as a gateway follows a Service's endpoints."""
+    """An Envoy that watches a file listing the pickers, as a gateway follows a Service's endpoints."""
 
     members: Path = Path()
 
@@ -31,7 +31,9 @@ class _Gateway(EnvoyConfig):
         return document | {"node": {"id": "gateway", "cluster": "gateway"}}
 
 
-class Rig(Stack):
+class ReplicaSet(Stack):
+    """Pickers behind one Envoy, which can be added and removed under load. With `sharing`, Valkey joins them."""
+
     def __init__(self, pickers: int, sharing: bool, servers: int, *server_flags: object) -> None:
         super().__init__()
         self.pickers: list[Service] = []

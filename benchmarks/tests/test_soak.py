@@ -11,7 +11,7 @@ import pytest
 from benchmarks.soak.traffic import MODEL, Pod, Script, Traffic
 from benchmarks.soak.verdict import FAULTS, Record, Sample, judge
 from epp.tools.testbed.process import LOOPBACK, free_port
-from tests.support.wait import eventually
+from epp.tools.testbed.wait import eventually
 
 
 def samples(streams=2000, leak=0, files=0):
