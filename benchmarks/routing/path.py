@@ -13,8 +13,8 @@ from epp.tools.sim.policies import POLICIES
 
 _CONFIGS = {
     "default": None,
-    "gie": POLICIES["gie"].text,
-    "llm-d": POLICIES["llm-d"].text,
+    "gie": POLICIES["gie"].build.text,
+    "llm-d": POLICIES["llm-d"].build.text,
     "no scorer": "apiVersion: llm-d.ai/v1alpha1\nkind: EndpointPickerConfig\nplugins: [{type: random-picker}]",
 }
 

@@ -91,7 +91,9 @@ def test_the_cost_policy_keeps_the_same_books_on_both():
     assert not b.recorder.bookings and not b.outbox.pending
 
 
-@pytest.mark.parametrize("text", [None, UPSTREAM, POLICIES["gie"].text], ids=["default", "llm-d", "gie"])
+@pytest.mark.parametrize(
+    "text", [None, UPSTREAM, POLICIES["gie"].build.text], ids=["default", "llm-d", "gie"]
+)
 def test_a_conversation_stays_put_whichever_replica_gets_it(text):
     a, b = pair(text)
     for home in range(3):

@@ -27,7 +27,7 @@ def _envoy_alone(balancer: str) -> Starter:
 
 
 ROUTERS = {
-    **{name: picker(policy.text) for name, policy in POLICIES.items() if not policy.proxy},
+    **{name: picker(policy.build.text) for name, policy in POLICIES.items() if not policy.proxy},
     "least-request": _envoy_alone("least_request"),
     "round-robin": _envoy_alone("round_robin"),
 }
@@ -38,6 +38,6 @@ def find_router(name: str, routers: Mapping[str, Starter]) -> Starter:
     if name in routers:
         return routers[name]
     if "/" in name or "." in name or Path(name).is_file():
-        return picker(find_policy(name).text)
+        return picker(find_policy(name).build.text)
     choices = difflib.get_close_matches(name, routers, 1) or routers
     raise SetupError(f"unknown policy {name!r}; try {', '.join(choices)}, or the path of a config file")

@@ -1,4 +1,4 @@
-"""An engine model by its name, or from a file that gives an operator's own figures."""
+"""An engine model by its name, or from a file that describes an operator's own hardware."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,20 +10,21 @@ from epp.config import read_file
 from epp.core.errors import SetupError
 from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES, EngineModel
 
-_USUAL = ENGINES[DEFAULT_ENGINE]
+_DEFAULT = ENGINES[DEFAULT_ENGINE]
 
 
-class _Figures(BaseModel):
+class _EngineFile(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    base: float = Field(_USUAL.base, ge=1e-5, le=10)
-    prefill: float = Field(_USUAL.prefill, ge=1e-9, le=1)
-    attention: float = Field(_USUAL.attention, ge=0, le=1)
-    decode: float = Field(_USUAL.decode, ge=0, le=1)
-    read: float = Field(_USUAL.read, ge=0, le=1)
-    kv_tokens: int = Field(_USUAL.kv_tokens, ge=1024, le=10**9)
-    step_tokens: int = Field(_USUAL.step_tokens, ge=64)
-    max_running: int = Field(_USUAL.max_running, ge=1)
+    base: float = Field(_DEFAULT.base, ge=1e-5, le=10)
+    prefill: float = Field(_DEFAULT.prefill, ge=1e-9, le=1)
+    attention: float = Field(_DEFAULT.attention, ge=0, le=1)
+    decode: float = Field(_DEFAULT.decode, ge=0, le=1)
+    read: float = Field(_DEFAULT.read, ge=0, le=1)
+    kv_tokens: int = Field(_DEFAULT.kv_tokens, ge=1024, le=10**9)
+    transfer: float = Field(_DEFAULT.transfer, ge=0, le=1)
+    step_tokens: int = Field(_DEFAULT.step_tokens, ge=64)
+    max_running: int = Field(_DEFAULT.max_running, ge=1)
 
 
 def find_engine(name: str) -> EngineModel:
@@ -33,12 +34,12 @@ def find_engine(name: str) -> EngineModel:
             return model
     if not Path(name).exists():
         raise SetupError(f"unknown engine {name!r}; try {', '.join(ENGINES)}, or the path of a YAML file")
-    fields = ", ".join(_Figures.model_fields)
+    fields = ", ".join(_EngineFile.model_fields)
     try:
-        figures = _Figures.model_validate(yaml.safe_load(read_file(Path(name))))
+        settings = _EngineFile.model_validate(yaml.safe_load(read_file(Path(name))))
     except (yaml.YAMLError, RecursionError) as error:
         raise SetupError(f"{name} is not YAML: {error}") from None
     except ValidationError as error:
         problems = "; ".join(": ".join([*map(str, e["loc"]), e["msg"]]) for e in error.errors() if e["loc"])
         raise SetupError(f"{name}: {problems or 'not a mapping'}. An engine has any of {fields}") from None
-    return replace(_USUAL, **figures.model_dump())
+    return replace(_DEFAULT, **settings.model_dump())

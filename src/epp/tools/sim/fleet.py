@@ -1,89 +1,86 @@
-"""Several pickers in front of one simulated pool, sharing their state or not."""
+"""Several replicas of the picker in front of one simulated pool, sharing their state or not."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
 
-from epp.core.booking import Booking
 from epp.core.datastore import Datastore
-from epp.core.events import Events, Observer, RouterObserver
+from epp.core.events import Observer
 from epp.core.router import Router
-from epp.core.types import Endpoint
+from epp.core.types import Endpoint, Lease
 from epp.replication.mirror import Mirror
 from epp.replication.outbox import PACE, Outbox
-from epp.tools.sim.simulation import Build, Replica, Setup, Simulation
-from epp.tools.sim.stats import Sample
-from epp.tools.sim.workloads import Job
-
-
-class _Engines(dict[Endpoint, Replica]):
-    """Each picker has endpoint objects of its own, which stand for the same engines."""
-
-    def __missing__(self, endpoint: Endpoint) -> Replica:
-        return next(replica for known, replica in self.items() if known.uid == endpoint.uid)
-
-
-class _Busy(RouterObserver):
-    """Scrapes are paced by what all pickers have sent."""
-
-    def __init__(self, engines: _Engines) -> None:
-        self._engines = engines
-
-    def routed(self, booking: Booking) -> None:
-        self._engines[booking.lease.endpoint].endpoint.inflight += 1
-
-    def finished(self, booking: Booking) -> None:
-        self._engines[booking.lease.endpoint].endpoint.inflight -= 1
+from epp.tools.sim.simulation import Build, Setup, Simulation
 
 
 class Fleet(Simulation, Observer):
-    """The gateway gives each request to a picker at random. All pickers scrape at the same moments.
+    """The gateway gives each request to a replica at random. All replicas scrape at the same moments.
 
-    Batches are written at the server's pace and applied `delay` seconds later. None shares nothing.
+    Each has a datastore, a queue and an outlier detector of its own. Updates are written at the server's pace
+    and applied `delay_s` later. With None, nothing is shared.
     """
 
-    def __init__(self, setup: Setup, build: Build, seed: int, pickers: int, delay: float | None) -> None:
-        super().__init__(setup, build, seed)
-        self.replicas = engines = _Engines(self.replicas)
-        self.store.events = Events(self.router.guard, own=[self])
-        self.routers: list[Router] = []
+    def __init__(self, setup: Setup, build: Build, seed: int, replicas: int, delay_s: float | None) -> None:
         self.shared_bytes = 0
-        self._delay = delay or 0.0
+        self._replicas = replicas
+        self._shares = delay_s is not None
+        self._delay_s = delay_s or 0.0
         self._gateway = Random(f"gateway/{seed}")
         self._mirrors: list[Mirror] = []
-        self._written: dict[Outbox, float] = {}
-        for i in range(pickers):
-            store = Datastore(self.store.name)
-            store.set_endpoints(map(replace, self.store.endpoints))
-            outboxes = [] if delay is None else [Outbox(str(i), lambda: self.now)]
-            router = self._build_router(
-                store, build, Random(f"policy/{seed}/{i}"), [_Busy(engines), *outboxes]
-            )
-            self.routers.append(router)
-            for outbox in outboxes:
-                outbox.wake = partial(self._wake, outbox)
-                self._mirrors.append(Mirror(outbox.name, router))
+        self._written_at: dict[Outbox, float] = {}
+        super().__init__(setup, build, seed)
+        self.store.subscribe(self)
 
     def scraped(self, endpoint: Endpoint) -> None:
         for router in self.routers:
             if own := router.store.find(endpoint.address):
                 router.store.set_metrics(own, endpoint.metrics)
 
-    def _route(self, job: Job, sample: Sample) -> None:
-        self.router = self._gateway.choice(self.routers)
-        super()._route(job, sample)
+    def _build_routers(self, build: Build, seed: int, observers: Sequence[Observer]) -> list[Router]:
+        routers = []
+        for i in range(self._replicas):
+            store = Datastore(self.store.name)
+            store.set_endpoints(map(replace, self.store.endpoints))
+            outboxes = [Outbox(str(i), lambda: self.now)] if self._shares else []
+            own = [*observers, _PoolLoad(self.store), *outboxes]
+            routers.append(router := self._build_router(store, build, Random(f"policy/{seed}/{i}"), own))
+            for outbox in outboxes:
+                outbox.wake = partial(self._wake, outbox)
+                self._mirrors.append(Mirror(outbox.name, router))
+        return routers
+
+    def _choose_router(self) -> Router:
+        return self._gateway.choice(self.routers)
 
     def _wake(self, outbox: Outbox) -> None:
-        self.call_at(max(self.now, self._written.get(outbox, -math.inf) + PACE), self._write, outbox)
+        self.call_at(max(self.now, self._written_at.get(outbox, -math.inf) + PACE), self._write, outbox)
 
     def _write(self, outbox: Outbox) -> None:
-        self._written[outbox] = self.now
+        self._written_at[outbox] = self.now
         while outbox.pending:
             batch = outbox.take()
             self.shared_bytes += len(batch)
-            self.call_at(self.now + self._delay, self._apply, batch)
+            self.call_at(self.now + self._delay_s, self._apply, batch)
 
     def _apply(self, batch: bytes) -> None:
         for mirror in self._mirrors:
-            mirror.apply(batch, self._delay)
+            mirror.apply(batch, self._delay_s)
+
+
+class _PoolLoad(Observer):
+    """Adds a replica's requests to the whole pool's endpoints, whose load sets the pace of scrapes."""
+
+    def __init__(self, pool: Datastore) -> None:
+        self._pool = pool
+
+    def booked(self, lease: Lease) -> None:
+        self._add(lease, 1)
+
+    def released(self, lease: Lease) -> None:
+        self._add(lease, -1)
+
+    def _add(self, lease: Lease, requests: int) -> None:
+        if endpoint := self._pool.find(lease.endpoint.address):
+            endpoint.inflight += requests

@@ -17,7 +17,7 @@ from epp.tools.sim.simulation import Build, Setup
 
 log = logging.getLogger(__name__)
 
-_CHART = """
+_UPSTREAM_DEFAULT = """
 kind: EndpointPickerConfig
 plugins: [{type: queue-scorer}, {type: kv-cache-utilization-scorer}, {type: prefix-cache-scorer}]
 schedulingProfiles:
@@ -34,12 +34,12 @@ EVERY_50_MS = Pacing(0.05, 0.05, math.inf)
 
 @dataclass(frozen=True, slots=True)
 class Contender:
+    """One of the policies that a comparison runs."""
+
     name: str
     build: Build
-    text: str | None = None
-    """Its config, unless it is the built-in one or a `proxy`."""
     proxy: bool = False
-    """It is a proxy of its own. It is shown every first token whatever the client asked, and no scrapes."""
+    """It stands for a proxy, which sees every first token whatever the client asked, and scrapes nothing."""
     pacing: Pacing | None = None
     """None is the pace that the picker takes for this config."""
 
@@ -47,7 +47,9 @@ class Contender:
         """The pool as this router would see it."""
         if self.proxy:
             return replace(setup, responses="streamed", pacing=None)
-        return replace(setup, pacing=self.pacing or Pacing(_resolve(self.name, self.text).scrape.interval))
+        return replace(
+            setup, pacing=self.pacing or Pacing(_resolve(self.name, self.build.text).scrape.interval)
+        )
 
 
 def _resolve(name: str, text: str | None) -> Resolved:
@@ -55,7 +57,7 @@ def _resolve(name: str, text: str | None) -> Resolved:
 
 
 def from_config(name: str, text: str | None, pacing: Pacing | None = None) -> Contender:
-    return Contender(name, Build(text, name), text, pacing=pacing)
+    return Contender(name, Build(text, name), pacing=pacing)
 
 
 def _from_peer(name: str, kind: type[peers.Peer]) -> Contender:
@@ -66,8 +68,10 @@ POLICIES = {
     contender.name: contender
     for contender in (
         from_config("default", None),
-        from_config("gie", "apiVersion: inference.networking.x-k8s.io/v1alpha1" + _CHART, EVERY_50_MS),
-        from_config("llm-d", "apiVersion: llm-d.ai/v1alpha1" + _CHART, EVERY_50_MS),
+        from_config(
+            "gie", "apiVersion: inference.networking.x-k8s.io/v1alpha1" + _UPSTREAM_DEFAULT, EVERY_50_MS
+        ),
+        from_config("llm-d", "apiVersion: llm-d.ai/v1alpha1" + _UPSTREAM_DEFAULT, EVERY_50_MS),
         _from_peer("round-robin", peers.RoundRobin),
         _from_peer("least-request", peers.LeastRequest),
         _from_peer("dynamo", peers.Dynamo),
@@ -83,7 +87,7 @@ def find_policy(name: str) -> Contender:
         return POLICIES[name]
     if "/" in name or "." in name or Path(name).is_file():
         text = config.read_file(Path(name))
-        # A mistake in the last file should not wait for all the runs before it.
+        # Check the file now, so that a mistake is reported before any simulation runs.
         for note in _resolve(name, text).notes:
             log.warning("%s", note)
         return from_config(name, text)
