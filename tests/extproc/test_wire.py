@@ -38,7 +38,9 @@ def test_every_enum_has_envoys_values():
 
 
 @pytest.mark.parametrize("end", [False, True])
-@pytest.mark.parametrize("size", [0, 1, 117, 119, 121, 123, 125, 127, 128, 16_370, 16_384, 2_097_152])
+@pytest.mark.parametrize(
+    "size", [0, 1, 117, 119, 121, 123, 125, 127, 128, 255, 256, 16_370, 16_380, 16_381, 16_384, 2_097_152]
+)
 def test_chunks_of_every_size_go_both_ways(size, end):
     data = b"x" * size
     for field, phase in ((wire.REQUEST_BODY, "request_body"), (wire.RESPONSE_BODY, "response_body")):
@@ -52,11 +54,10 @@ def test_chunks_of_every_size_go_both_ways(size, end):
     for each in (message, upload):
         each.metadata_context.filter_metadata["envoy.lb"]["served"] = "127.0.0.1:80"
     assert wire.request_chunk(upload.SerializeToString()) is None
-    # The second time, its layout is known.
-    assert [wire.response_chunk(message.SerializeToString()) for _ in range(2)] == [(data, end)] * 2
+    assert wire.response_chunk(message.SerializeToString()) == (data, end)
 
 
-def test_a_known_layout_is_not_taken_for_a_message_that_only_starts_alike():
+def test_a_token_may_be_followed_by_metadata_and_by_nothing_else():
     start = pb.ProcessingRequest(response_body={"body": b"x" * 200}).SerializeToString()
     assert wire.response_chunk(start + b"\x42\x02\x0a\x00") == (b"x" * 200, False)
     for rest in (b"\x2a\x02\x10\x01", b"\x42\x00\x3a\x00", b"\x42\x03\x0a\x00"):
@@ -96,8 +97,7 @@ def test_the_shortcut_agrees_with_the_decoder_on_every_valid_encoding(encodings)
                 assert short == (getattr(full, kind).body, getattr(full, kind).end_of_stream)
 
 
-def test_the_shortcut_takes_no_truncated_message():
-    whole = pb.ProcessingRequest(
-        response_body={"body": b"x" * 200, "end_of_stream": True}
-    ).SerializeToString()
+@pytest.mark.parametrize("end", [False, True])
+def test_the_shortcut_takes_no_truncated_message(end):
+    whole = pb.ProcessingRequest(response_body={"body": b"x" * 200, "end_of_stream": end}).SerializeToString()
     assert [wire.response_chunk(whole[:size]) for size in range(len(whole))] == [None] * len(whole)

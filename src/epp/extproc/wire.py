@@ -7,13 +7,8 @@ RESPONSE_BODY = 4
 """Field numbers in ProcessingResponse."""
 
 _END = b"\x10\x01"
-_REQUEST_TAG, _RESPONSE_TAG, _METADATA_TAG = 0x22, 0x2A, 0x42
+_REQUEST_TAG, _RESPONSE_TAG, _METADATA_TAG, _DATA_TAG = 0x22, 0x2A, 0x42, 0x0A
 _NO_METADATA = b"\x42\x00"
-_TOKEN_START = 6
-"""Where the data begins in a chunk of 128 bytes to 16 KB, as nearly all events are."""
-_MAX_LAYOUTS = 8192
-_layouts: dict[tuple[bytes, int], tuple[int, bytes]] = {}
-"""By the first bytes and the length of a message: where its data stops, and what must come next."""
 
 
 def response_chunk(message: bytes) -> tuple[bytes, bool] | None:
@@ -21,23 +16,28 @@ def response_chunk(message: bytes) -> tuple[bytes, bool] | None:
 
     None means anything else, valid or not, and leaves the message to the full decoder.
     """
-    key = message[:_TOKEN_START], len(message)
-    if (layout := _layouts.get(key)) and message.startswith(layout[1], layout[0]):
-        return message[_TOKEN_START : layout[0]], False
     try:
-        start, stop, end, after = _body(message, _RESPONSE_TAG)
-        skipped = after
+        # Nearly every token is 128 bytes to 16 KB long, so both of its lengths are varints of two bytes.
+        # Reading that case inline saves about 3% of all that a token costs.
+        tag, body_low, body_high, data_tag, data_low, data_high = message[:6].ljust(6)
+        stop = 6 + data_low - 0x80 + (data_high << 7)
+        if (
+            tag == _RESPONSE_TAG
+            and data_tag == _DATA_TAG
+            and body_high < 0x80 <= body_low
+            and data_high < 0x80 <= data_low
+            and 3 + body_low - 0x80 + (body_high << 7) == stop
+        ):
+            start, end, after = 6, False, stop
+        else:
+            start, stop, end, after = _body(message, _RESPONSE_TAG)
         if after != len(message):
             # Envoy repeats its metadata on every chunk.
-            size, skipped = _varint(message, after + 1)
-            if message[after] != _METADATA_TAG or skipped + size != len(message):
+            size, metadata = _varint(message, after + 1)
+            if message[after] != _METADATA_TAG or metadata + size != len(message):
                 return None
     except IndexError:
         return None
-    if start == _TOKEN_START and not end:
-        if len(_layouts) >= _MAX_LAYOUTS:
-            _layouts.clear()
-        _layouts[key] = stop, message[after:skipped]
     return message[start:stop], end
 
 
@@ -51,11 +51,14 @@ def request_chunk(message: bytes) -> tuple[bytes, bool] | None:
 
 
 def _body(message: bytes, tag: int) -> tuple[int, int, bool, int]:
-    """Where the data starts and stops, the end flag, and where the HttpBody stops. Else IndexError."""
+    """Returns where the data starts and stops, the end flag, and where the HttpBody stops.
+
+    Raises IndexError for any layout but Envoy's.
+    """
     if message[0] == tag:
         size, start = _varint(message, 1)
         after, stop = start + size, start
-        if size and message[start] == 0x0A:
+        if size and message[start] == _DATA_TAG:
             size, start = _varint(message, start + 1)
             stop = start + size
         if after <= len(message) and (stop == after or (stop + 2 == after and message[stop:after] == _END)):
@@ -69,8 +72,10 @@ def streamed_body(field: int, data: bytes | memoryview, end: bool) -> bytes:
     return b"".join((head, data, _END)) if end else head + data
 
 
+# Building this takes 3 µs, a tenth of all that a token costs, and tokens come in few sizes.
 @lru_cache(maxsize=4096)
 def _head(field: int, size: int, end: bool) -> bytes:
+    """The tags and lengths that come before the data."""
     head = _prefix(1, size)
     size += 2 * end
     # Outwards: streamed_response, body_mutation, response, then the phase.

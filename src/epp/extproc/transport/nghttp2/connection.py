@@ -187,7 +187,7 @@ class Connection(asyncio.BufferedProtocol):
         session = self._session
         if kind == frames.HEADERS:
             self._block = stream_id, flags
-            accepted = session.receive_headers(frame, flags, stream_id)
+            accepted = session.receive_headers(frame)
         else:
             accepted = session.receive(frame)
         # A stream that the frame has closed must not be sent another byte.

@@ -52,7 +52,6 @@ class Session:
         self.headers: dict[bytes, bytes] = {}
         self.header_bytes = 0
         """Of the latest block, as HTTP/2 counts them."""
-        self._repeatable = b""
         self.closed: list[int] = []
         """Streams that have closed. The caller empties it."""
         self._callbacks = {
@@ -82,16 +81,10 @@ class Session:
             self._emit(result)
         return self._accepted
 
-    def receive_headers(self, frame: bytes, flags: int, stream_id: int) -> bool:
-        """A proxy begins call after call with the same bytes, which need decoding only once."""
-        plain = flags & ~frames.END_STREAM == frames.END_HEADERS
-        block = frame[frames.HEADER.size :] if plain else b""
-        if block and block == self._repeatable:
-            return self.receive(frames.HEADER.pack(frames.HEADERS, flags, stream_id))
+    def receive_headers(self, frame: bytes) -> bool:
+        """Like `receive`, for the HEADERS frame that begins a block. The block's fields go to `headers`."""
         self.headers, self.header_bytes = {}, 0
-        accepted = self.receive(frame)
-        self._repeatable = block if accepted and _leaves_table_alone(block) else b""
-        return accepted
+        return self.receive(frame)
 
     def alive(self) -> bool:
         """False after a protocol error, or once a GOAWAY has passed and no stream is left."""
@@ -147,19 +140,6 @@ class Session:
     def _on_stream_close(self, _: int, stream_id: int, __: int, ___: int) -> int:
         self.closed.append(stream_id)
         return 0
-
-
-def _leaves_table_alone(block: bytes) -> bool:
-    """Whether it holds only HPACK's indexed fields, and short literals that are not to be indexed."""
-    at = 0
-    while at < len(block):
-        if 0x80 <= block[at] < 0xFF:
-            at += 1
-        elif 0 < block[at] & 0xEF < 0x0F and (length := block[at + 1] & 0x7F) < 0x7F:
-            at += 2 + length
-        else:
-            return False
-    return True
 
 
 def _report(kind: Any, error: Any, traceback: Any) -> None:
