@@ -1,9 +1,13 @@
 """Server certificates: made at start-up, or read from a directory and followed as they rotate."""
 
+import contextlib
 import datetime
 import logging
+import os
 import re
 import ssl
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from cryptography import x509
@@ -12,7 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from epp.core.errors import SetupError
-from epp.extproc.transport.interface import KeyPair
+from epp.extproc.transport.interface import KeyPair, Tls
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +39,7 @@ class CertificateFiles:
 
     def __init__(self, directory: Path, flag: str, *, reload: bool = True) -> None:
         self.certificate_path = directory / "tls.crt"
-        self.key_path = directory / "tls.key"
+        self._key_path = directory / "tls.key"
         self._reload = reload
         self._fault = ""
         try:
@@ -45,7 +49,7 @@ class CertificateFiles:
             raise SetupError(f"{flag} {directory}: {error}; {fix}") from error
 
     def current(self) -> KeyPair:
-        """Reads both files, which is cheap beside the handshake that asks."""
+        """The newest valid pair. Each call reads both files, which is cheap beside a handshake."""
         try:
             if self._reload and (pair := self._read()) != self._pair:
                 self._pair = _validated(pair)
@@ -60,7 +64,7 @@ class CertificateFiles:
         return self._pair
 
     def _read(self) -> KeyPair:
-        return KeyPair(self.certificate_path.read_bytes(), self.key_path.read_bytes())
+        return KeyPair(self.certificate_path.read_bytes(), self._key_path.read_bytes())
 
 
 def _validated(pair: KeyPair) -> KeyPair:
@@ -77,36 +81,72 @@ def _validated(pair: KeyPair) -> KeyPair:
     return pair
 
 
-def https_context(
-    files: CertificateFiles, client_ca: Path | None, min_version: str, ciphers: str
-) -> ssl.SSLContext:
-    """A context that follows `files`. With `client_ca`, clients need a certificate that it signed."""
+def server_context(tls: Tls, *, alpn: Sequence[str] = (), client_ca: Path | None = None) -> ssl.SSLContext:
+    """A context that gives each new connection the current certificate.
 
-    def build() -> ssl.SSLContext:
+    With `client_ca`, clients need a certificate that it signed.
+    """
+
+    def build(pair: KeyPair) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.minimum_version = ssl.TLSVersion.TLSv1_3 if min_version == "1.3" else ssl.TLSVersion.TLSv1_2
-        context.load_cert_chain(files.certificate_path, files.key_path)
-        if ciphers:
-            context.set_ciphers(ciphers)
+        context.minimum_version = (
+            ssl.TLSVersion.TLSv1_3 if tls.min_version == "1.3" else ssl.TLSVersion.TLSv1_2
+        )
+        # A resumed session would outlive the certificate that began it. HTTP/2 forbids renegotiation.
+        context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
+        context.num_tickets = 0
+        if alpn:
+            context.set_alpn_protocols(alpn)
+        if tls.ciphers:
+            try:
+                context.set_ciphers(tls.ciphers)
+            except ssl.SSLError:
+                raise SetupError(f"OpenSSL offers none of the cipher suites {tls.ciphers!r}") from None
+        with _as_file(pair.key + b"\n" + pair.certificate) as path:
+            context.load_cert_chain(path)
         if client_ca:
             context.load_verify_locations(client_ca)
             context.verify_mode = ssl.CERT_REQUIRED
         return context
 
-    pair = files.current()
+    in_use = tls.current()
+    listening, latest = build(in_use), build(in_use)
+
+    def switch_to_latest(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+        nonlocal in_use, latest
+        if (current := tls.current()) is not in_use:
+            latest, in_use = build(current), current
+        connection.context = latest
+
+    # OpenSSL runs the SNI callback in every handshake, whether or not the client names a host.
+    listening.sni_callback = switch_to_latest
+    return listening
+
+
+def https_context(
+    files: CertificateFiles, client_ca: Path | None, min_version: str, ciphers: str
+) -> ssl.SSLContext:
+    """The context of the metrics port. Raises `SetupError`, naming the file, if OpenSSL refuses one."""
     try:
-        first = newest = build()
+        return server_context(Tls(files.current, min_version, ciphers), client_ca=client_ca)
     except OSError as error:
         raise SetupError(f"cannot load {client_ca or files.certificate_path}: {error}") from error
 
-    def follow(connection: ssl.SSLSocket | ssl.SSLObject, _name: str | None, _context: object) -> None:
-        nonlocal pair, newest
-        if (current := files.current()) is not pair:
-            newest, pair = build(), current
-        connection.context = newest
 
-    first.sni_callback = follow
-    return first
+@contextlib.contextmanager
+def _as_file(content: bytes) -> Iterator[str]:
+    """Yields the path of an in-memory file, since the ssl module reads keys from files only."""
+    # A container may have no disk that it can write to.
+    # Portable builds of Python, such as conda's, lack memfd_create even on Linux.
+    if hasattr(os, "memfd_create"):
+        with os.fdopen(os.memfd_create("key"), "wb", buffering=0) as memory:
+            memory.write(content)
+            yield f"/proc/self/fd/{memory.fileno()}"
+    else:
+        in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+        with tempfile.NamedTemporaryFile(buffering=0, dir=in_memory) as file:
+            file.write(content)
+            yield file.name
 
 
 def openssl_ciphers(go_names: list[str]) -> str:
