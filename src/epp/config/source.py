@@ -1,6 +1,5 @@
-"""A config's text: reads it, remembers the line of everything in it, and collects what there is to say."""
+"""A config's text: reads it, remembers the line of everything in it, and collects problems and notes."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterable
@@ -24,7 +23,7 @@ class _Loader(yaml.SafeLoader):
     """Reads `1e6` as a number, as JSON and Go do, and a date as the text that it is."""
 
     def construct_scalar(self, node: Any) -> str:
-        """JSON escapes some characters as two halves, which PyYAML leaves apart."""
+        """Joins surrogate pairs: JSON escapes some characters as two halves, which PyYAML leaves apart."""
         return super().construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16")
 
 
@@ -35,6 +34,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def read_file(path: str | Path) -> str:
+    """The text of a config file, in UTF-8 or UTF-16. Raises `SetupError` if it cannot be read."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -43,9 +43,7 @@ def read_file(path: str | Path) -> str:
     if len(data) > _MAX_BYTES:
         raise SetupError(f"{path}: over 1 MiB, which is too large for a config; check the path")
     try:
-        return data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{path}:{line}: not UTF-8; save the file as UTF-8") from None
@@ -60,6 +58,8 @@ def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
 
 
 class Source:
+    """One config's text. It parses the text, and gives each problem or note its file, line and path."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._lines: dict[Place, int] = {}
@@ -68,8 +68,8 @@ class Source:
         self._notes: dict[str, int] = {}
 
     def parse(self, text: str) -> Any:
-        text = text.removeprefix("\ufeff")
         if "\t" in text and _is_json(text):
+            # JSON may be indented with tabs, which YAML refuses.
             text = text.replace("\t", " ")
         try:
             loader = _Loader(text)
@@ -122,20 +122,20 @@ class Source:
         return merged
 
     def problem(self, place: Place, message: str) -> None:
-        self._say(self._problems, place, message)
+        self._record(self._problems, place, message)
 
     def note(self, place: Place, message: str) -> None:
-        self._say(self._notes, place, message)
+        self._record(self._notes, place, message)
 
-    def _say(self, said: dict[str, int], place: Place, message: str) -> None:
-        """A place whose first key is not in the file, such as an environment variable, stands alone."""
+    def _record(self, messages: dict[str, int], place: Place, message: str) -> None:
+        """Records a message under the nearest known line. An environment variable, say, has none."""
         folded = _folded(place)
         while folded and folded not in self._lines:
             folded = folded[:-1]
         line = self._lines.get(folded, 0) if folded else 0
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).lstrip(".")
         where = f"{self.name}:{line}" if line else self.name
-        said[": ".join(filter(None, (where, path, message)))] = line
+        messages[": ".join(filter(None, (where, path, message)))] = line
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -155,7 +155,7 @@ def _folded(place: Place) -> Place:
 
 def _is_json(text: str) -> bool:
     try:
-        json.loads(text)
+        json.loads(text.encode())
     except (ValueError, RecursionError):
         return False
     return True

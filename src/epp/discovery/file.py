@@ -1,7 +1,7 @@
 """The `file-discovery` plugin: endpoints from a YAML or JSON file, in llm-d's format."""
 
 import asyncio
-import codecs
+import json
 import logging
 from pathlib import Path
 
@@ -71,12 +71,13 @@ class _Mistake(Exception):
 
 
 def _parse(content: bytes, path: Path) -> list[Endpoint]:
-    """Works on YAML's nodes, which know their lines and keep a label such as 1.10 as it was typed."""
-    if content.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
-        # JSON may be indented with tabs, which YAML refuses.
-        content = content.replace(b"\t", b" ")
+    """Reads the endpoints from YAML's nodes, which know their lines and keep a label such as 1.10 as typed."""
     try:
-        documents = [node for node in yaml.compose_all(content, yaml.SafeLoader) if not _is_null(node)]
+        text = content.decode(json.detect_encoding(content))
+        if text.lstrip().startswith("{"):
+            # JSON may be indented with tabs, which YAML refuses.
+            text = text.replace("\t", " ")
+        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
         if len(documents) != 1:
             raise SetupError(f"{path}: expected one YAML document, such as `{_EXAMPLE}`")
         return _endpoints(documents[0])
@@ -84,13 +85,13 @@ def _parse(content: bytes, path: Path) -> list[Endpoint]:
         raise SetupError(f"{path}:{error}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        fix = "; replace its no-break spaces with ordinary ones" if "\u00a0".encode() in content else ""
+        fix = "; replace its no-break spaces with ordinary ones" if "\u00a0" in text else ""
         fix = fix or ("; indent with spaces" if "'\\t'" in str(error.problem) else "")
         raise SetupError(f"{path}:{line}: not valid YAML: {error.problem}{fix}") from None
+    except (UnicodeDecodeError, yaml.YAMLError, RecursionError):
+        raise SetupError(f"{path}: not YAML or JSON text; save it as UTF-8") from None
     except (ValueError, OverflowError):
         raise SetupError(f"{path}: not valid YAML: a \\U escape names no character") from None
-    except (yaml.YAMLError, RecursionError):
-        raise SetupError(f"{path}: not YAML or JSON text; save it as UTF-8") from None
 
 
 def _endpoints(root: yaml.Node) -> list[Endpoint]:

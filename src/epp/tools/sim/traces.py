@@ -1,5 +1,6 @@
 """Recorded traffic in Mooncake's format: a JSON object a line, with a hash id for each prompt block."""
 
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -90,7 +91,7 @@ class Trace:
 def read_trace(path: Path) -> Trace:
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise SetupError(f"cannot read the trace {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -98,6 +99,7 @@ def read_trace(path: Path) -> Trace:
     decoder, records, block_bytes = msgspec.json.Decoder(Record, strict=False), [], 0
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         try:
+            # Files that were joined with `cat` each bring their own byte-order mark.
             if not (line := line.strip().removeprefix("\ufeff")):
                 continue
             if '"epp-trace"' in line and '"timestamp"' not in line:
