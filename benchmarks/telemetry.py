@@ -1,4 +1,4 @@
-"""CPU for one scrape, beside the same scrape through aiohttp, and for recording one request."""
+"""CPU for one scrape, and for recording one request."""
 
 import argparse
 import asyncio
@@ -9,9 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from random import Random
 from statistics import median
-from unittest.mock import patch
 
-import aiohttp
 import uvloop
 
 from epp.config import build_router
@@ -19,7 +17,6 @@ from epp.config.resolved import ScrapeSettings
 from epp.core.datastore import Datastore
 from epp.core.types import Endpoint, Request, Usage
 from epp.scrape import Scraper
-from epp.scrape.client import Client
 from epp.telemetry.metrics import Telemetry
 
 
@@ -39,32 +36,18 @@ def serve(listeners: list[socket.socket], page: bytes) -> None:
     uvloop.run(run())
 
 
-async def scrape_cost(ports: list[int], with_aiohttp: bool, seconds: float) -> tuple[float, float]:
+async def scrape_cost(ports: list[int], seconds: float) -> tuple[float, float]:
     """Microseconds of CPU for each scrape, and the cores that scraping takes."""
-
-    class General:
-        def __init__(self, host: str, port: int, *_: object) -> None:
-            self.origin = f"http://{host}:{port}"
-
-        async def get(self, path: str) -> tuple[int, bytes]:
-            async with session.get(self.origin + path, allow_redirects=False) as response:
-                return response.status, await response.read()
-
-        def close(self) -> None:
-            pass
-
     store = Datastore()
     scraper = Scraper(store, ScrapeSettings(), time.monotonic, Random(0))
     store.set_endpoints(Endpoint(str(port), "127.0.0.1", port) for port in ports)
-    async with aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar()) as session:
-        with patch("epp.scrape.scraper.Client", General if with_aiohttp else Client):
-            task = asyncio.create_task(scraper.run())
-            await asyncio.sleep(1.5)
-            cpu, scrapes = time.process_time(), scraper.scrapes
-            await asyncio.sleep(seconds)
-            cpu, scrapes = time.process_time() - cpu, scraper.scrapes - scrapes
-            task.cancel()
-            await asyncio.wait([task])
+    task = asyncio.create_task(scraper.run())
+    await asyncio.sleep(1.5)
+    cpu, scrapes = time.process_time(), scraper.scrapes
+    await asyncio.sleep(seconds)
+    cpu, scrapes = time.process_time() - cpu, scraper.scrapes - scrapes
+    task.cancel()
+    await asyncio.wait([task])
     if scraper.errors:
         raise SystemExit("some scrapes failed; --metrics-page must be a model server's page")
     return cpu / scrapes * 1e6, cpu / seconds
@@ -106,14 +89,10 @@ def main() -> None:
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(100)]
     ports = [listener.getsockname()[1] for listener in listeners]
     multiprocessing.Process(target=serve, args=(listeners, page), daemon=True).start()
-    runs: dict[str, list[tuple[float, float]]] = {"ours": [], "aiohttp": []}
-    for _ in range(args.rounds):
-        for name, results in runs.items():
-            results.append(uvloop.run(scrape_cost(ports, name == "aiohttp", args.seconds)))
+    rounds = [uvloop.run(scrape_cost(ports, args.seconds)) for _ in range(args.rounds)]
+    scrape_us, cores = map(median, zip(*rounds, strict=True))
     print(f"{len(ports)} pods, pages of {len(page):,} bytes, medians of {args.rounds}")
-    for name, results in runs.items():
-        each, cores = map(median, zip(*results, strict=True))
-        print(f"scraping, {name}: {each:.0f} us each, {cores:.3f} core")
+    print(f"scraping: {scrape_us:.0f} us each, {cores:.3f} core")
     print(f"recording a request: {recording_cost():.1f} us")
 
 

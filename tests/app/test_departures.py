@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 import time
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack
 from random import Random
 
 import pytest
@@ -18,8 +18,6 @@ from epp.extproc.transport.interface import Tls
 from epp.extproc.transport.nghttp2.library import PATH_VARIABLE
 from epp.extproc.transport.tls import self_signed
 from epp.scrape import Scraper
-from epp.scrape.client import Client as ScrapeClient
-from epp.scrape.client import ScrapeError
 from epp.tools.testbed.fetch import tool
 from epp.tools.testbed.wait import eventually, until
 from tests.support.garbage import alive
@@ -79,27 +77,3 @@ async def test_a_replaced_config_frees_its_state_when_its_last_request_ends(tmp_
     del booking
     assert alive(state) == before
     following.cancel()
-
-
-@pytest.mark.parametrize(
-    ("ending", "reason"),
-    [(b"", "no answer within"), (b"zz\r\n", "broken chunk"), (None, "closed before the page ended")],
-)
-async def test_a_failed_scrape_frees_the_part_of_the_page_that_came(ending, reason):
-    async def answer(reader, writer):
-        await reader.readuntil(b"\r\n\r\n")
-        writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n4\r\npart\r\n" + (ending or b""))
-        with closing(writer), suppress(ConnectionError):
-            if ending is not None:
-                await reader.read()
-
-    async def scrape(port):
-        try:
-            await ScrapeClient("127.0.0.1", port, None, 30 if ending != b"" else 0.5).get("/metrics")
-        except ScrapeError as error:
-            return str(error)
-
-    before = alive("_Connection")
-    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
-        assert reason in await scrape(server.sockets[0].getsockname()[1])
-        await eventually(lambda: alive("_Connection") == before, "the connection to be freed")

@@ -13,7 +13,6 @@ TARGETS = {
     "restore": "bodies",
     "usage": "bodies",
     "page": "scraping",
-    "reply": "scraping",
     "selector": "settings",
     "flags": "settings",
     "config": "settings",

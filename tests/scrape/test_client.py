@@ -1,11 +1,13 @@
 """The scraper's HTTP client, against servers that send exactly the given bytes."""
 
 import asyncio
+import tracemalloc
 from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from epp.scrape.client import MAX_PAGE, Client, ScrapeError
+from epp.scrape.client import MAX_PAGE_BYTES, Client, ScrapeError
+from epp.tools.testbed.wait import eventually
 
 
 @asynccontextmanager
@@ -31,7 +33,7 @@ async def raw_server(*connections, host="127.0.0.1", timeout=60):
         try:
             yield client
         finally:
-            client.close()
+            await client.close()
 
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -62,24 +64,25 @@ async def test_a_reply_reads_the_same_however_it_is_cut(reply):
         (b"", "closed before the page ended"),
         (SIZED[:-1], "closed before the page ended"),
         (OK + b"Transfer-Encoding: chunked\r\n\r\n1\r\na\r\n", "closed before the page ended"),
-        (OK + b"Transfer-Encoding: chunked\r\n\r\n-1\r\n", "broken chunk"),
-        (OK + b"Transfer-Encoding: chunked\r\n\r\n1\r\nabc\r\n", "broken chunk"),
-        (OK + b"Content-Length: -5\r\n\r\n", "broken Content-Length"),
+        (OK + b"Transfer-Encoding: chunked\r\n\r\n-1\r\n", "malformed"),
+        (OK + b"Transfer-Encoding: chunked\r\n\r\n1\r\nabc\r\n", "malformed"),
+        (OK + b"Content-Length: -5\r\n\r\n", "malformed"),
         (OK + b"Content-Encoding: gzip\r\n\r\n", "compressed"),
-        (OK + b"Content-Length: %d\r\n\r\n" % (MAX_PAGE + 1), "larger than 8 MiB"),
+        (OK + b"Content-Length: %d\r\n\r\n" % (MAX_PAGE_BYTES + 1), "larger than 8 MiB"),
         ([OK + b"\r\n", *[b"#" * 2**20] * 9], "larger than 8 MiB"),
         (
             [OK + b"Transfer-Encoding: chunked\r\n\r\n", *[b"100000\r\n%b\r\n" % (b"#" * 2**20)] * 9],
             "larger than",
         ),
-        (OK + b"x" * 40_000, "headers are too long"),
+        (OK + b"X: " + b"x" * 40_000, "malformed"),
         (b"\x15\x03\x01\x00\x02\x02\x50", "check the metrics port and scheme"),
-        (b"HTTP/1.1 two hundred\r\n\r\n", "broken status line"),
+        (b"HTTP/1.1 two hundred\r\n\r\n", "malformed"),
     ],
     ids=range(13),
 )
 async def test_a_bad_reply_is_named_and_the_next_scrape_works(reply, error):
-    async with raw_server([reply], [SIZED]) as client:
+    # aiohttp asks a second time if a connection closes before any reply.
+    async with raw_server(*[[reply]] * (1 if reply else 2), [SIZED]) as client:
         with pytest.raises(ScrapeError, match=error):
             await client.get("/metrics")
         assert await client.get("/metrics") == (200, b"hello")
@@ -102,3 +105,45 @@ async def test_a_kept_connection_that_went_bad_is_replaced_unnoticed(first):
 async def test_ipv6():
     async with raw_server([SIZED], host="::1") as client:
         assert await client.get("/metrics") == (200, b"hello")
+
+
+async def test_a_page_that_trickles_in_times_out():
+    async with raw_server([[OK + b"\r\n", *[b"#"] * 10**6]], timeout=0.1) as client:
+        with pytest.raises(ScrapeError, match=r"no answer within 0\.1 s"):
+            await client.get("/metrics")
+
+
+CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
+MIB_CHUNK = b"100000\r\n%b\r\n" % (b"#" * 2**20)
+
+
+@pytest.mark.usefixtures("no_collections")
+@pytest.mark.parametrize(
+    ("replies", "reason"),
+    [
+        ([[CHUNKED, MIB_CHUNK], None], "no answer within"),
+        # aiohttp drops the connection at a broken chunk, but leaves whoever reads the page waiting.
+        ([[CHUNKED, MIB_CHUNK, b"zz\r\n"], None], "no answer within"),
+        ([[CHUNKED, MIB_CHUNK]], "closed before the page ended"),
+        ([[CHUNKED, *[MIB_CHUNK] * 9]], "larger than"),
+    ],
+    ids=["stalled", "broken", "cut", "huge"],
+)
+async def test_a_failed_scrape_frees_the_part_of_the_page_that_came(replies, reason):
+    async def scrape(client):
+        try:
+            await client.get("/metrics")
+        except ScrapeError as error:
+            return str(error)
+
+    def bytes_held():
+        ours = [tracemalloc.Filter(True, "*/aiohttp/*"), tracemalloc.Filter(True, "*/epp/scrape/*")]
+        return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
+
+    async with raw_server(replies, timeout=0.5 if reason == "no answer within" else 60) as client:
+        tracemalloc.start()
+        try:
+            assert reason in await scrape(client)
+            await eventually(lambda: bytes_held() < 50_000, "the page to be freed")
+        finally:
+            tracemalloc.stop()

@@ -18,10 +18,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from epp.config import build_router
 from epp.config.resolved import ScrapeSettings
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
-from epp.core.types import Endpoint
+from epp.core.types import Endpoint, Request
 from epp.scrape import Scraper, scraper
 from epp.scrape.client import ScrapeError
 from epp.tools.testbed.wait import eventually
@@ -43,7 +44,7 @@ async def scraping(endpoints, settings=None, **options):
         task.cancel()
         with suppress(asyncio.CancelledError):
             await task
-        assert not store.events.own
+        assert it not in store.events.own
 
 
 class SkippingSelector(selectors.DefaultSelector):
@@ -71,7 +72,7 @@ class Pod:
             raise ScrapeError("no answer")
         return 200, self.page
 
-    def close(self):
+    async def close(self):
         self.closed = True
 
     def gaps(self, since=0):
@@ -125,6 +126,18 @@ def test_a_booking_or_other_clients_load_brings_the_busy_pace(simulate):
         ours.endpoint.inflight = 0
         await asyncio.sleep(3)
         assert min(ours.gaps(since=6.2)) > 0.75
+
+    simulate(3, story)
+
+
+def test_the_scraper_hears_of_a_routed_request_from_the_router(simulate):
+    async def story(it, store, pods, now):
+        router = build_router(store, now, Random(0)).router
+        await asyncio.sleep(5)
+        booking = router.submit(Request(api="chat", prompts=[b"x"], body_bytes=1), lambda result: None)
+        await asyncio.sleep(0.06)
+        chosen = booking.lease.endpoint
+        assert (chosen.metrics.at > 5, chosen.metrics.interval) == (True, 0.05)
 
     simulate(3, story)
 
@@ -242,7 +255,7 @@ def test_a_load_that_never_moves_is_taken_for_none_until_the_next_request(simula
     simulate(3, story)
 
 
-def test_a_page_with_no_figures_is_told_from_a_pod_that_does_not_answer(simulate):
+def test_a_page_with_no_metrics_is_told_from_a_pod_that_does_not_answer(simulate):
     async def story(it, store, pods, now):
         (pod,) = pods
         for page, blank in (b"", True), (None, False), (b"other 1", True), (PAGE, False):

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from random import Random
 
 from epp.config.resolved import Resolved
-from epp.core.booking import Booking
 from epp.core.datastore import Datastore
-from epp.core.events import RouterObserver
 from epp.core.types import Clock, Endpoint
 from epp.scrape import Scraper
 from epp.scrape.models import API_KEY_VARIABLE, ModelLister
 
 
-class Polling(RouterObserver):
+class Polling:
+    """Owns the scraper and the model lister, and replaces both when a reload changes their settings."""
+
     def __init__(self, store: Datastore, clock: Clock, environ: Mapping[str, str], config: Resolved) -> None:
         self._store = store
         self._clock = clock
@@ -22,7 +22,7 @@ class Polling(RouterObserver):
         self.configure(config)
 
     def configure(self, config: Resolved) -> None:
-        """Raises `SetupError` for a bad certificate file, and then changes nothing."""
+        """Switches to new settings. A bad certificate file raises `SetupError`, and changes nothing."""
         self.scraper, self._lister = (
             Scraper(self._store, config.scrape, self._clock, Random(), self._api_key),
             ModelLister(self._store, config.models, Random(), self._api_key),
@@ -40,8 +40,3 @@ class Polling(RouterObserver):
 
     def last_error(self, endpoint: Endpoint) -> str | None:
         return self.scraper.last_error(endpoint)
-
-    def routed(self, booking: Booking) -> None:
-        self.scraper.wake(booking.lease.endpoint)
-        for stage in booking.stages:
-            self.scraper.wake(stage.endpoint)

@@ -64,7 +64,6 @@ class Parts:
             self.telemetry,
             SplitMetrics(self.telemetry, store),
             RequestLog(),
-            self.polling,
             self.gateway,
             *filter(None, (self.history, outbox)),
             *optional_listeners(settings, clock, self.telemetry, resources),

@@ -1,39 +1,36 @@
-"""Fetches one endpoint's pages over one kept connection.
+"""Fetches pages from one model server, with bounds on their size and on the time that they take."""
 
-A general client takes several times the CPU of this one for each page, and the picker fetches up to 150 a
-second on the loop that carries tokens. This speaks only what a scrape needs of HTTP/1.1: a GET, and a reply
-framed by length, by chunks or by closing. It follows no redirect and knows of no proxy.
-"""
-
-import asyncio
-import re
+import math
 import ssl
-from collections.abc import Generator
-from typing import cast
 from urllib.parse import quote
+
+import aiohttp
+from aiohttp.http import HttpProcessingError
 
 from epp import __version__
 from epp.config.resolved import ScrapeSettings
 from epp.core.errors import SetupError
 from epp.core.types import join_address
 
-MAX_PAGE = 8 * 1024 * 1024
-_MAX_HEAD = 32 * 1024
+MAX_PAGE_BYTES = 8 * 1024 * 1024
 
-_STATUS = re.compile(rb"http/1\.([01]) (\d{3})\b")
-_FRAMING = re.compile(rb"\r\n(content-length|transfer-encoding|content-encoding|connection):([^\r]*)")
-_CHUNK = re.compile(rb"([0-9a-fA-F]{1,16})[ \t]*(?:;|\Z)")
+_HEADERS = {
+    "User-Agent": f"epp/{__version__}",
+    "Accept": "text/plain;version=0.0.4,*/*;q=0.1",
+    "Accept-Encoding": "identity",
+}
+_KEEP_ALIVE_S = 300.0
+"""Longer than the time between two scrapes of an endpoint, even in a very large pool."""
+_CONNECT_SHARE = 0.8
+"""Connecting times out before the whole request does, so that the error can say which of the two stalled."""
 
 
 class ScrapeError(Exception):
-    """Why a scrape gave no figures, in words for an operator."""
-
-
-class _Closed(ScrapeError):
-    pass
+    """Why a scrape gave no metrics, in words for an operator."""
 
 
 def tls_context(settings: ScrapeSettings) -> ssl.SSLContext | None:
+    """The client's TLS settings, or None for plain HTTP. Raises `SetupError` for a bad certificate file."""
     if settings.scheme != "https":
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -62,170 +59,80 @@ def tls_context(settings: ScrapeSettings) -> ssl.SSLContext | None:
 
 
 class Client:
-    """One `get` at a time."""
+    """Keeps one connection to a model server open. It follows no redirect and ignores proxy variables."""
 
-    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float) -> None:
-        self._host, self._port, self._tls, self._timeout = host, port, tls, timeout
-        self._requests: dict[str, bytes] = {}
-        self._connection: _Connection | None = None
+    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, timeout_s: float) -> None:
+        self._origin = f"{'https' if tls else 'http'}://{join_address(host, port)}"
+        self._tls = tls
+        # By default, aiohttp rounds a timeout of 5 s or more up to a whole second of its clock.
+        self._timeout = aiohttp.ClientTimeout(
+            total=timeout_s, connect=timeout_s * _CONNECT_SHARE, ceil_threshold=math.inf
+        )
+        self._session: aiohttp.ClientSession | None = None
 
     async def get(self, path: str, bearer: str = "") -> tuple[int, bytes]:
-        """The status and the body, or `ScrapeError`."""
-        request = self._requests.get(path) or self._requests.setdefault(path, self._request(path))
-        if bearer:
-            request = b"%bAuthorization: Bearer %b\r\n\r\n" % (request[:-2], bearer.encode())
+        """Returns the status and the body, or raises `ScrapeError`."""
+        url = f"{self._origin}/{quote(path.removeprefix('/'), safe='/?=&%:+,@')}"
+        headers = {"Authorization": f"Bearer {bearer}"} if bearer else None
+        self._session = self._session or self._open_session()
         try:
-            if self._connection and self._connection.open:
-                try:
-                    return await self._connection.exchange(request, self._timeout)
-                except _Closed:
-                    pass  # The server may have closed the idle connection just as we wrote.
-            async with asyncio.timeout(self._timeout):
-                loop = asyncio.get_running_loop()
-                _, connection = await loop.create_connection(
-                    _Connection, self._host, self._port, ssl=self._tls
-                )
-            self._connection = connection
-            return await connection.exchange(request, self._timeout)
-        except TimeoutError:
-            raise ScrapeError(f"no connection within {self._timeout:g} s") from None
-        except (OSError, UnicodeError) as error:
-            raise ScrapeError(f"cannot connect: {str(error) or type(error).__name__}") from None
+            async with self._session.get(url, headers=headers, allow_redirects=False) as response:
+                return response.status, await _read_page(response)
+        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
+            problem = self._describe(error)
+            _drop_tracebacks(error)
+        raise ScrapeError(problem)
 
-    def close(self) -> None:
-        if self._connection:
-            self._connection.close()
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
 
-    def _request(self, path: str) -> bytes:
-        return (
-            f"GET /{quote(path.removeprefix('/'), safe='/?=&%:+,@')} HTTP/1.1\r\n"
-            f"Host: {join_address(self._host, self._port)}\r\n"
-            f"User-Agent: epp/{__version__}\r\n"
-            "Accept: text/plain;version=0.0.4,*/*;q=0.1\r\nAccept-Encoding: identity\r\n\r\n"
-        ).encode()
+    def _open_session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(ssl=self._tls or True, keepalive_timeout=_KEEP_ALIVE_S),
+            headers=_HEADERS,
+            timeout=self._timeout,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            trust_env=False,
+        )
+
+    def _describe(self, error: Exception) -> str:
+        """Never quotes the reply, as aiohttp's own messages do: it may be anything, and of any length."""
+        match error:
+            case aiohttp.ConnectionTimeoutError():
+                return f"no connection within {self._timeout.connect:g} s"
+            case TimeoutError():
+                return f"no answer within {self._timeout.total:g} s"
+            case aiohttp.ClientConnectorError() | aiohttp.InvalidURL():
+                cause = error.__cause__ or error
+                return f"cannot connect: {str(cause) or type(cause).__name__}"
+            case aiohttp.ClientResponseError() | HttpProcessingError():
+                return "the answer is not HTTP/1, or is malformed; check the metrics port and scheme"
+            case aiohttp.ClientPayloadError():
+                return "the connection closed before the page ended, or the page has a broken chunk"
+        return "the connection closed before the page ended" + (
+            f": {error}" if isinstance(error, OSError) else ""
+        )
 
 
-class _Connection(asyncio.Protocol):
-    """The `_read` methods are generators, which yield when they need more bytes."""
+async def _read_page(response: aiohttp.ClientResponse) -> bytes:
+    if response.headers.get("Content-Encoding", "identity").lower() != "identity":
+        raise ScrapeError("the page is compressed, though it was asked for plain")
+    page = bytearray()
+    while max(len(page), response.content_length or 0) <= MAX_PAGE_BYTES:
+        if not (piece := await response.content.readany()):
+            return bytes(page)
+        page += piece
+    raise ScrapeError(f"the page is larger than {MAX_PAGE_BYTES >> 20} MiB")
 
-    _transport: asyncio.Transport
-    _reader: Generator[None, None, None]
 
-    def __init__(self) -> None:
-        self.open = True
-        self._buffer = bytearray()
-        self._room = 0
-        self._reply: asyncio.Future[tuple[int, bytes]] | None = None
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Frees a half-read page at once.
 
-    async def exchange(self, request: bytes, timeout: float) -> tuple[int, bytes]:
-        if not self.open:
-            raise _Closed("the connection closed before the request was sent")
-        loop = asyncio.get_running_loop()
-        self._reply = loop.create_future()
-        self._reader = self._read_reply(self._reply)
-        self._room = MAX_PAGE + _MAX_HEAD
-        timer = loop.call_later(timeout, lambda: self._fail(ScrapeError(f"no answer within {timeout:g} s")))
-        self._transport.write(request)
-        try:
-            return await self._reply
-        finally:
-            timer.cancel()
-            # Nothing may lead from this frame to the error, or from here to a half-read page: both are cycles.
-            self._reply = None
-            self._reader.close()
-
-    def close(self) -> None:
-        self.open = False
-        self._buffer.clear()
-        self._transport.abort()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        self._room -= len(data)
-        if self._room < 0:
-            self._fail(ScrapeError(f"the page is larger than {MAX_PAGE >> 20} MiB"))
-        else:
-            self._buffer += data
-            self._advance()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.open = False
-        if exc is None:
-            self._advance()
-        self._fail(_Closed("the connection closed before the page ended" + (f": {exc}" if exc else "")))
-
-    def _advance(self) -> None:
-        if self._reply is None or self._reply.done():
-            self.close()  # Nothing was asked for, so what follows cannot be matched to a request.
-            return
-        try:
-            next(self._reader, None)
-        except ScrapeError as error:
-            self._fail(error.with_traceback(None))
-
-    def _fail(self, error: ScrapeError) -> None:
-        if self._reply and not self._reply.done():
-            self._reply.set_exception(error)
-        self.close()
-
-    def _read_reply(self, reply: asyncio.Future[tuple[int, bytes]]) -> Generator[None, None, None]:
-        while True:
-            while len(self._buffer) < 5:
-                yield
-            if not self._buffer.startswith(b"HTTP/"):
-                raise ScrapeError("the answer is not HTTP/1; check the metrics port and scheme")
-            head = (yield from self._read_until(b"\r\n\r\n")).lower()
-            if not (line := _STATUS.match(head)):
-                raise ScrapeError("the answer has a broken status line")
-            if (status := int(line[2])) >= 200:
-                break
-        headers = {name: value.strip() for name, value in _FRAMING.findall(head)}
-        if headers.get(b"content-encoding", b"identity") != b"identity":
-            raise ScrapeError("the page is compressed, though it was asked for plain")
-        if status in (204, 304):
-            body = b""
-        elif b"transfer-encoding" in headers:
-            body = yield from self._read_chunks()
-        elif (length := headers.get(b"content-length")) is not None:
-            if not length.isdigit() or len(length) > 18:
-                raise ScrapeError("the answer has a broken Content-Length")
-            body = yield from self._read(int(length))
-        else:
-            while self.open:
-                yield
-            body = yield from self._read(len(self._buffer))
-        reply.set_result((status, body))
-        if self._buffer or line[1] == b"0" or b"close" in headers.get(b"connection", b""):
-            self.close()
-
-    def _read_chunks(self) -> Generator[None, None, bytes]:
-        chunks = []
-        while True:
-            if not (line := _CHUNK.match((yield from self._read_until(b"\r\n")))):
-                raise ScrapeError("the answer has a broken chunk")
-            if not (size := int(line[1], 16)):
-                break
-            chunks.append((yield from self._read(size)))
-            if (yield from self._read(2)) != b"\r\n":
-                raise ScrapeError("the answer has a broken chunk")
-        while (yield from self._read_until(b"\r\n")):
-            pass  # Trailers.
-        return b"".join(chunks)
-
-    def _read_until(self, mark: bytes) -> Generator[None, None, bytes]:
-        while (at := self._buffer.find(mark, 0, _MAX_HEAD)) < 0:
-            if len(self._buffer) >= _MAX_HEAD:
-                raise ScrapeError("the answer's headers are too long")
-            yield
-        return (yield from self._read(at + len(mark)))[:at]
-
-    def _read(self, size: int) -> Generator[None, None, bytes]:
-        if size > MAX_PAGE:
-            raise ScrapeError(f"the page is larger than {MAX_PAGE >> 20} MiB")
-        while len(self._buffer) < size:
-            yield
-        data = bytes(memoryview(self._buffer)[:size])
-        del self._buffer[:size]
-        return data
+    aiohttp stores an error on the reader that raised it, and the error's traceback leads back to that reader
+    and to the page. Such a cycle waits for a full garbage collection, which a steady picker may never run.
+    """
+    while error and error.__traceback__:
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

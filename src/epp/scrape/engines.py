@@ -50,10 +50,6 @@ class Engine:
             metrics.num_blocks = capacity // metrics.block_size
         return metrics
 
-    def names(self) -> set[str]:
-        """Of all the series that `read` looks at."""
-        return {spec.name for spec in (*_specs(self.spec), self.capacity) if spec}
-
     def missing(self, metrics: Metrics) -> list[str]:
         """The names of the load figures that this engine should give and did not."""
         spec = self.spec

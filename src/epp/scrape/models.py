@@ -56,9 +56,6 @@ class ModelLister(Observer):
         if task := self._tasks.pop(endpoint, None):
             task.cancel()
 
-    def scraped(self, endpoint: Endpoint) -> None:
-        """Model lists have a pace of their own."""
-
     async def _follow(self, endpoint: Endpoint) -> None:
         # A large pool that arrives at once is not dialled at once.
         await asyncio.sleep(self._rng.random() * len(self._tasks) / 500)
@@ -85,7 +82,7 @@ class ModelLister(Observer):
             if endpoint.needs_key and self._api_key:
                 status, page = await client.get(path, bearer=self._api_key)
         finally:
-            client.close()
+            await client.close()
         if status >= 500:
             raise ScrapeError(f"{path} answered {status}")
         if status in (401, 403) and not self._warned:

@@ -8,12 +8,12 @@ from random import Random
 
 from epp.config.pacing import Pacing, is_busy
 from epp.config.resolved import ScrapeSettings
+from epp.core.booking import Booking
 from epp.core.datastore import Datastore
-from epp.core.events import Observer
+from epp.core.events import RouterObserver
 from epp.core.types import Clock, Endpoint, Metrics
 from epp.scrape.client import Client, ScrapeError, tls_context
-from epp.scrape.engines import Engines, count_figures
-from epp.scrape.reader import Reader
+from epp.scrape.engines import Engine, Engines, count_figures
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,8 @@ class _Target:
     endpoint: Endpoint
     client: Client
     task: asyncio.Task[None] = field(init=False)
-    reader: Reader | None = None
+    mapping: Engine | None = None
+    """How to read the page at `path`. None until the engine has been detected."""
     path: str = ""
     detected: float = -math.inf
     needs_key: bool = False
@@ -54,7 +55,9 @@ class _Target:
     due: float = 0.0
 
 
-class Scraper(Observer):
+class Scraper(RouterObserver):
+    """Keeps each endpoint's `metrics` current. Busy endpoints are scraped more often than idle ones."""
+
     def __init__(
         self,
         store: Datastore,
@@ -94,6 +97,10 @@ class Scraper(Observer):
             for endpoint in list(self._targets):
                 self.endpoint_removed(endpoint)
             await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def routed(self, booking: Booking) -> None:
+        for lease in (booking.lease, *booking.stages):
+            self.wake(lease.endpoint)
 
     def wake(self, endpoint: Endpoint) -> None:
         """Puts an endpoint that was just booked on the busy pace."""
@@ -149,7 +156,7 @@ class Scraper(Observer):
         finally:
             if target.timer:
                 target.timer.cancel()
-            target.client.close()
+            await target.client.close()
 
     def _set_alarm(self, target: _Target, due: float) -> None:
         now = self._clock()
@@ -183,24 +190,24 @@ class Scraper(Observer):
     async def _fetch(self, target: _Target, now: float) -> Metrics:
         labels = target.endpoint.labels
         problems, blank = [], False
-        for path in [target.path] if target.reader else self._engines.paths(labels):
+        for path in [target.path] if target.mapping else self._engines.paths(labels):
             status, page = await self._get(target, path)
             if status != 200:
                 hint = " (redirects are not followed)" if 300 <= status < 400 else ""
                 problems.append(f"{path} answered {status}{hint}")
                 continue
-            if target.reader and now - target.detected < _DETECT_EVERY:
-                metrics = target.reader.read(page, now)
+            if target.mapping and now - target.detected < _DETECT_EVERY:
+                metrics = target.mapping.read(page)
                 if count_figures(metrics):
                     return metrics
             if engine := self._engines.detect(page, labels):
-                target.reader, target.path, target.detected = Reader(engine), path, now
+                target.mapping, target.path, target.detected = engine, path, now
                 metrics = engine.read(page)
                 self._report_missing(target, engine.missing(metrics))
                 return metrics
             problems.append(f"{path} has no series of a known engine")
             blank = True
-        target.reader = None
+        target.mapping = None
         raise (_Blank if blank else ScrapeError)("; ".join(problems))
 
     async def _get(self, target: _Target, path: str) -> tuple[int, bytes]:
