@@ -1,15 +1,14 @@
 """What each part of the default policy is worth, and how much it needs its scrapes."""
 
 import math
-from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
 from benchmarks.routing.lab import SEEDS, TRACED, show
-from epp.plugins.cost import endpoint_load as account
-from epp.plugins.cost import speeds
-from epp.plugins.cost.scorer import TERMS
-from epp.tools.sim.policies import EVERY_50_MS, POLICIES, Contender
+from epp.plugins.cost import prefill_queue, speeds
+from epp.plugins.cost.prediction import TERMS
+from epp.plugins.cost.scorer import CostScorer
+from epp.tools.sim.policies import EVERY_50_MS, POLICIES
 
 _TUNING_SEEDS = (0,)
 """Whether a term stays is a choice of design, so it is not made on the seeds that judge the design."""
@@ -25,33 +24,24 @@ _CASES = {
     "adapters": ("adapters", 16.0, {}),
 }
 _PATCHES = {
-    "stretch of decode": (account, "_BUSY_MEMORY"),
+    "stretch of decode": (prefill_queue, "_BUSY_WINDOW_S"),
     "each endpoint's speed": (speeds, "_NOISE"),
 }
 
 
-class _Without:
-    def __init__(self, scorer, term):
-        self._scorer, self._term = scorer, term
+def _leaving_out(part):
+    """A context in which the default policy lacks one part."""
+    if part in _PATCHES:
+        return patch.object(*_PATCHES[part], math.inf)
+    score = CostScorer.score
 
-    def score(self, request, endpoints):
-        terms = self._scorer.score(request, endpoints).terms
-        costs = [
-            *map(sum, zip(*(column for name, column in terms.items() if name != self._term), strict=True))
-        ]
+    def score_without(self, request, endpoints):
+        kept = (column for name, column in score(self, request, endpoints).terms.items() if name != part)
+        costs = [*map(sum, zip(*kept, strict=True))]
         least = min(costs)
         return [(least + 1e-3) / (cost + 1e-3) for cost in costs]
 
-
-def _without(term):
-    def build(context, engines):
-        policy = POLICIES["default"].build(context, engines)
-        ((name, profile),) = policy.scheduler.profiles.items()
-        scorers = [replace(scorer, plugin=_Without(scorer.plugin, term)) for scorer in profile.scorers]
-        scheduler = replace(policy.scheduler, profiles={name: replace(profile, scorers=scorers)})
-        return replace(policy, scheduler=scheduler)
-
-    return Contender(term, build)
+    return patch.object(CostScorer, "score", score_without)
 
 
 def _change(run, base):
@@ -63,19 +53,19 @@ def ablation(lab):
     rows = {part: [part if part in _PATCHES else f"`{part}`"] for part in (*TERMS, "adapter", *_PATCHES)}
     for name, (case, rate, changes) in cases.items():
 
-        def run(part, contender, name=name, case=case, rate=rate, changes=changes):
+        def run(part, name=name, case=case, rate=rate, changes=changes):
             label = f"default-without/{part}/{name}"
             return lab.mean(
-                case, label, _TUNING_SEEDS, rate, contender=contender, requests=_REQUESTS, **changes
+                case, label, _TUNING_SEEDS, rate, contender=POLICIES["default"], requests=_REQUESTS, **changes
             )
 
-        base = run("nothing", POLICIES["default"])
+        base = run("nothing")
         for part, row in rows.items():
             if part == "adapter" and case != "adapters":
                 row.append("")
                 continue
-            with patch.object(*_PATCHES[part], math.inf) if part in _PATCHES else nullcontext():
-                row.append(_change(run(part, _without(part)), base))
+            with _leaving_out(part):
+                row.append(_change(run(part), base))
     show("Without one part: change in strain / mean TTFT, %", ["Without", *cases], rows.values())
 
 

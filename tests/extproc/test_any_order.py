@@ -14,7 +14,7 @@ from epp.core.model_rules import Rule
 from epp.core.types import Endpoint, Metrics
 from epp.extproc.exchange import Processor
 from epp.extproc.transport.interface import Status
-from epp.plugins.cost.model import Books
+from epp.plugins.cost.model import CostModel
 from epp.plugins.prefix.producers import LoadProducer
 from epp.telemetry.logs import RequestLog
 from epp.telemetry.metrics import Telemetry
@@ -170,10 +170,11 @@ def test_any_order_of_events_answers_each_request_once_and_leaves_every_count_at
     assert not any(pod.inflight for pod in world.pods)
     assert not any(record.open or record.uncounted or record.probe for record in health.records.values())
     for observer in (named.plugin for named in world.router.policy.observers):
-        if isinstance(observer, Books):
-            assert observer.accounts.keys() == set(world.store.endpoints)
+        if isinstance(observer, CostModel):
+            assert observer.loads.keys() == set(world.store.endpoints)
             assert not any(
-                a.seats or a.pending or a.models or a.picture.pins for a in observer.accounts.values()
+                a.sequences or a.prefills.pending or a.models.running or a.memory.cache.pins
+                for a in observer.loads.values()
             )
         elif isinstance(observer, LoadProducer):
             assert not any(observer.tokens.values())

@@ -9,7 +9,7 @@ from epp.config import read_file
 from epp.core.context import registry
 from epp.core.errors import Rejected, SetupError
 from epp.core.plugin_metrics import MAX_SERIES, PluginMetric
-from epp.plugins.cost.model import Books
+from epp.plugins.cost.model import CostModel
 from tests.support.pipeline import Pipeline, config, plugin, profile, request, resolve
 from tests.support.routing import completed, route
 
@@ -239,12 +239,12 @@ class TestWithTheCostScorer:
         bookings = [route(pipeline.router, request(b"%04d" % i * 4000)) for i in range(12)]
         assert not any(booking.decision.faults for booking in bookings)
         assert [e.inflight for e in pipeline.endpoints] == [4, 4, 4, 6, 6]
-        accounts, now = pipeline.context.shared(Books, None).accounts, pipeline.context.clock()
-        assert [accounts[e].until > now for e in pipeline.endpoints] == [False] * 3 + [True] * 2
+        loads, now = pipeline.context.shared(CostModel, None).loads, pipeline.context.clock()
+        assert [loads[e].prefills.finish_at > now for e in pipeline.endpoints] == [False] * 3 + [True] * 2
         for booking in bookings:
             booking.first_token()
-        assert [accounts[e].seats for e in pipeline.endpoints] == [4, 4, 4, 0, 0]
-        assert not any(account.until > now for account in accounts.values())
+        assert [loads[e].sequences for e in pipeline.endpoints] == [4, 4, 4, 0, 0]
+        assert not any(load.prefills.finish_at > now for load in loads.values())
 
     def test_a_conversation_keeps_its_pods_and_only_long_turns_are_split(self, pipeline):
         prompt, pods = b"", Counter()
@@ -262,6 +262,6 @@ class TestWithTheCostScorer:
         with completed(pipeline.send(0, b"word" * 4000)) as booking:
             assert (booking.route.headers, pod.inflight) == ({PREFILLER: pod.address}, 2)
             booking.respond(status)
-        account = pipeline.context.shared(Books, None).accounts[pod]
-        assert (pod.inflight, account.seats, account.picture.pinned_bytes) == (0, 0, 0)
-        assert account.until <= pipeline.context.clock()
+        load = pipeline.context.shared(CostModel, None).loads[pod]
+        assert (pod.inflight, load.sequences, load.memory.cache.pinned_bytes) == (0, 0, 0)
+        assert load.prefills.finish_at <= pipeline.context.clock()

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from epp.core.types import Metrics, Usage
-from epp.plugins.cost.model import Books
+from epp.plugins.cost.model import CostModel
 from epp.plugins.prefix.producers import LoadProducer
 from epp.replication import messages, mirror, outbox
 from epp.replication.messages import VERSION, Batch, encode
@@ -61,16 +61,16 @@ def observer(replica, kind):
     return found
 
 
-def accounts(replica):
+def loads(replica):
     return [
         (
-            a.seats,
-            a.picture.pinned_bytes,
-            list(a.picture.free),
-            pytest.approx(a.context),
-            pytest.approx(a.until),
+            a.sequences,
+            a.memory.cache.pinned_bytes,
+            list(a.memory.cache.free),
+            pytest.approx(a.context_tokens),
+            pytest.approx(a.prefills.finish_at),
         )
-        for a in observer(replica, Books).accounts.values()
+        for a in observer(replica, CostModel).loads.values()
     ]
 
 
@@ -82,12 +82,12 @@ def test_the_cost_policy_keeps_the_same_books_on_both():
     a.route(to=2, prompts=[], api="", body_bytes=1 << 20)
     b.hear(a)
     assert b.inflight == a.inflight == [1, 1, 1]
-    assert accounts(b) == accounts(a)
+    assert loads(b) == loads(a)
     longer.respond(200)
     longer.first_token()
     longer.release(complete=True, usage=Usage(2000, 7))
     b.hear(a)
-    assert accounts(b) == accounts(a)
+    assert loads(b) == loads(a)
     assert not b.recorder.bookings and not b.outbox.pending
 
 
@@ -138,7 +138,7 @@ def test_a_failed_request_leaves_no_affinity():
     with completed(a.route(prompt("x"), to=0)) as booking:
         booking.respond(503)
     b.hear(a)
-    assert not any(account.picture.free for account in observer(b, Books).accounts.values())
+    assert not any(load.memory.cache.free for load in observer(b, CostModel).loads.values())
 
 
 def test_a_request_served_elsewhere_moves():
@@ -178,13 +178,13 @@ def test_a_batch_that_is_sent_again_says_how_long_it_has_waited():
 
 def test_a_reload_away_from_the_cost_policy_drops_its_books_and_one_back_opens_new_ones():
     a = Replica("a")
-    old, open_ = observer(a, Books), a.route(to=0)
+    old, open_ = observer(a, CostModel), a.route(to=0)
     a.configured.reload(config_of("queue-scorer"))
-    assert not a.router.policy.with_role(Books)
+    assert not a.router.policy.with_role(CostModel)
     a.configured.reload(None)
     open_.release(complete=True)
     a.serve(prompt("talk"), to=2)
-    assert observer(a, Books) is not old and a.serve(prompt("talk", 6500)) == 2
+    assert observer(a, CostModel) is not old and a.serve(prompt("talk", 6500)) == 2
     assert a.inflight == [0, 0, 0]
 
 
@@ -192,7 +192,7 @@ def test_the_prefill_stage_ends_with_the_first_token():
     a, b = split_pair()
     booking = a.route(prompt("x"))
     b.hear(a)
-    assert b.inflight == [1, 1, 0] and accounts(b) == accounts(a)
+    assert b.inflight == [1, 1, 0] and loads(b) == loads(a)
     booking.first_token()
     b.hear(a)
     assert b.inflight == [0, 1, 0]
@@ -245,7 +245,10 @@ def test_only_prompt_news_teaches_speeds(age, learns):
     booking.first_token()
     booking.release(complete=True)
     b.hear(a, age)
-    assert (observer(b, Books).speeds.prefill != Books(b.configured.context).speeds.prefill) is learns
+    assert (
+        observer(b, CostModel).speeds.prefill_s_per_work
+        != CostModel(b.configured.context).speeds.prefill_s_per_work
+    ) is learns
 
 
 def test_history_survives_in_a_cache_that_scrapes_show_to_be_busy():
@@ -255,9 +258,9 @@ def test_history_survives_in_a_cache_that_scrapes_show_to_be_busy():
     busy = Metrics(0.0, 1.0, "vllm", waiting=0, running=1, kv_usage=0.6, block_size=100, num_blocks=1000)
     b.store.set_metrics(b.store.endpoints[0], busy)
     b.hear(a, age=60)
-    account = observer(b, Books).accounts[b.store.endpoints[0]]
-    assert account.picture.free_bytes > 99_000 and (account.seats, account.foreign) == (1, 0)
-    assert account.until <= 0
+    load = observer(b, CostModel).loads[b.store.endpoints[0]]
+    assert load.memory.cache.free_bytes > 99_000 and (load.sequences, load.external_requests) == (1, 0)
+    assert load.prefills.finish_at <= 0
 
 
 def test_no_text_leaves_the_replica():
@@ -361,7 +364,7 @@ def test_lost_repeated_and_reordered_messages_heal_with_one_roll(seed):
             b.mirror.apply(batch, rng.choice([0, 9]))
     b.check(a)
     assert b.inflight == a.inflight and b.mirror.bookings == len(open_)
-    assert [account[:2] for account in accounts(b)] == [account[:2] for account in accounts(a)]
+    assert [load[:2] for load in loads(b)] == [load[:2] for load in loads(a)]
     for booking in open_:
         booking.release(complete=True)
     b.check(a)
@@ -387,7 +390,7 @@ def test_the_first_version_stays_readable():
             encode({"version": 1, "sender": "a", "number": number, "waited": 0.0, "events": [event]}), 0
         )
         assert b.inflight == [0, inflight, 0]
-    assert 5 in observer(b, Books).accounts[b.store.endpoints[1]].picture.free
+    assert 5 in observer(b, CostModel).loads[b.store.endpoints[1]].memory.cache.free
 
 
 def test_another_version_is_ignored_and_reported(caplog):

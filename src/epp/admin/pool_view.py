@@ -13,9 +13,9 @@ from epp.admin.gateway import GatewayWatch
 from epp.admin.history import History, Tally
 from epp.config.options import Settings
 from epp.core.model_rules import Rule
+from epp.core.roles import Predictor
 from epp.core.router import Router
 from epp.core.types import Endpoint
-from epp.plugins.cost.model import Books
 
 _TRAFFIC_REQUESTS = 1000
 _TRAFFIC_ROWS = 100
@@ -87,10 +87,14 @@ class PoolView:
         }
 
     def _endpoints(self, served: Counter[str]) -> Iterator[Json]:
-        books = next((named.plugin for named in self.router.policy.with_role(Books)), None)
+        predictor = next(iter(self.router.policy.with_role(Predictor)), None)
         for endpoint in self.router.store.endpoints:
-            # Before any request has ended, the speeds are only the policy's first guess.
-            speed = _speed(books, endpoint) if books and self.history.completions else None
+            speed = None
+            # Before any request has ended, the speeds are only the predictor's first guess.
+            if predictor and self.history.completions:
+                speed = self.router.guard.call(
+                    "Predictor", predictor, _speed, (predictor.plugin, endpoint), None
+                )
             tally = self.history.tallies.get(endpoint) or Tally()
             served.update(iter(endpoint.models or ()))
             yield (
@@ -189,15 +193,14 @@ def _pool_flags(settings: Settings) -> list[str]:
     return [f"--{name}={value}" for name, value in values.items() if value]
 
 
-def _speed(books: Books, endpoint: Endpoint) -> Json | None:
-    if (account := books.accounts.get(endpoint)) is None:
+def _speed(predictor: Predictor, endpoint: Endpoint) -> Json | None:
+    if (speed := predictor.speed(endpoint)) is None:
         return None
-    prefill, decode = account.prefill_factor.value, account.decode_factor.value
     return {
-        "prefill_tokens_per_second": round(1 / (books.speeds.prefill * prefill)),
-        "seconds_per_output_token": figure(books.speeds.decode * decode * account.step),
-        "prefill_vs_pool": figure(1 / prefill, 2),
-        "decode_vs_pool": figure(1 / decode, 2),
+        "prefill_tokens_per_second": round(speed.prefill_tokens_per_s),
+        "seconds_per_output_token": figure(speed.time_per_token_s),
+        "prefill_vs_pool": figure(speed.prefill_vs_pool, 2),
+        "decode_vs_pool": figure(speed.decode_vs_pool, 2),
     }
 
 

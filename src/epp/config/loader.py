@@ -18,7 +18,17 @@ from epp.config.validate import validate
 from epp.core.errors import SetupError
 from epp.core.guard import Named
 from epp.core.policy import Policy
-from epp.plugin import Admitter, Context, Filter, Observer, Picker, ProfileHandler, SaturationDetector, Scorer
+from epp.plugin import (
+    Admitter,
+    Context,
+    Filter,
+    Observer,
+    Picker,
+    Predictor,
+    ProfileHandler,
+    SaturationDetector,
+    Scorer,
+)
 
 _DEFAULT_SCRAPE = ScrapeSettings()
 
@@ -101,12 +111,14 @@ def _build(
 
 
 def _scrape_interval(policy: Policy) -> float:
-    """The cost policy goes by its own books, and routes as well on a fifth of the scrapes."""
-    by_books = all(
-        not profile.filters and {scorer.type for scorer in profile.scorers} == {"cost-scorer"}
+    """A predictor goes by its own bookings, so where only predictors decide, a fifth of the scrapes will do."""
+    by_bookings = all(
+        profile.scorers
+        and not profile.filters
+        and all(isinstance(s.plugin, Predictor) for s in profile.scorers)
         for profile in policy.scheduler.profiles.values()
     )
-    return 0.25 if by_books and not policy.flow and not policy.admitters else Pacing().busy_interval
+    return 0.25 if by_bookings and not policy.flow and not policy.admitters else Pacing().busy_interval
 
 
 def _document(text: str, source: Source) -> Document:

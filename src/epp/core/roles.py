@@ -135,6 +135,11 @@ class Speed:
 
 @runtime_checkable
 class Predictor(Protocol):
+    """Predicts latency from the requests that it has seen booked, and uses scrapes only to correct that.
+
+    So by default, a config in which only such scorers decide is scraped every 250 ms and not every 50 ms.
+    """
+
     def predict(self, request: Request, endpoint: Endpoint) -> Prediction:
         """Predicts the request's latency on the endpoint. Asking books nothing."""
 

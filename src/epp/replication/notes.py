@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from epp.apis.parse import set_api
 from epp.core.types import Endpoint, Request
 from epp.plugin import Observer
-from epp.plugins.cost.cache_model import Chain
-from epp.plugins.cost.model import Books, Reading
+from epp.plugins.cost.cache_model import PromptHashes
+from epp.plugins.cost.estimate import RequestEstimate
+from epp.plugins.cost.model import CostModel
 from epp.plugins.prefix.producers import Match, PrefixProducer
 from epp.replication.messages import (
     MAX_BLOCKS,
@@ -27,8 +28,8 @@ def describe(serial: int, request: Request, stages: Mapping[str, Endpoint]) -> B
     cached: dict[Endpoint, int] = {}
     matches: list[tuple[str, Match]] = []
     for owner, state in request.state.items():
-        if isinstance(owner, Books):
-            chains = [Keys(chain.keys, chain.sizes) for chain in state.chains[:MAX_PARTS]]
+        if isinstance(owner, CostModel):
+            chains = [Keys(chain.keys, chain.sizes) for chain in state.hashes[:MAX_PARTS]]
             cached = _cached_bytes(owner, state, stages)
         elif isinstance(owner, PrefixProducer) and len(matches) < MAX_PARTS:
             matches.append((owner.name, state))
@@ -65,8 +66,8 @@ def rebuild(event: Booked, claims: Mapping[Endpoint, Claim], observers: Sequence
     )
     set_api(request, event.api)
     for observer in observers:
-        if isinstance(observer, Books):
-            _fill_reading(observer, observer.read(request), event, claims)
+        if isinstance(observer, CostModel):
+            _fill_reading(observer, observer.estimate(request), event, claims)
         elif isinstance(observer, PrefixProducer):
             for i, blocks in enumerate(event.blocks):
                 if blocks.plugin == observer.name:
@@ -85,23 +86,27 @@ def _name(text: str) -> str:
     return text[:MAX_NAME].encode(errors="replace").decode()
 
 
-def _cached_bytes(books: Books, reading: Reading, stages: Mapping[str, Endpoint]) -> dict[Endpoint, int]:
-    accounts, tokens = reading.matched
+def _cached_bytes(
+    model: CostModel, estimate: RequestEstimate, stages: Mapping[str, Endpoint]
+) -> dict[Endpoint, int]:
     return {
-        endpoint: round(tokens[accounts.index(account)] * reading.bytes_per_token)
+        endpoint: round(tokens * estimate.bytes_per_token)
         for endpoint in stages.values()
-        if (account := books.accounts.get(endpoint)) and account in accounts
+        if (load := model.loads.get(endpoint)) and (tokens := estimate.remembered_match(load)) is not None
     }
 
 
-def _fill_reading(books: Books, reading: Reading, event: Booked, claims: Mapping[Endpoint, Claim]) -> None:
-    reading.seats = event.prompts or 1
+def _fill_reading(
+    model: CostModel, estimate: RequestEstimate, event: Booked, claims: Mapping[Endpoint, Claim]
+) -> None:
+    estimate.sequences = event.prompts or 1
     for keys in event.chains:
-        chain = Chain(b"", 0)
-        chain.keys, chain.sizes = keys.keys, keys.sizes
-        reading.chains.append(chain)
-    accounts, tokens = reading.matched
-    for endpoint, claim in claims.items():
-        if account := books.accounts.get(endpoint):
-            accounts.append(account)
-            tokens.append(min((claim.cached_bytes or 0) / reading.bytes_per_token, reading.tokens - 1))
+        hashes = PromptHashes(b"", 0)
+        hashes.keys, hashes.sizes = keys.keys, keys.sizes
+        estimate.hashes.append(hashes)
+    cached = {
+        load: min((claim.cached_bytes or 0) / estimate.bytes_per_token, estimate.prompt_tokens - 1)
+        for endpoint, claim in claims.items()
+        if (load := model.loads.get(endpoint))
+    }
+    estimate.remember_matches(list(cached), list(cached.values()))

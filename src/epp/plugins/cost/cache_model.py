@@ -13,24 +13,24 @@ from math import isqrt
 
 from xxhash import xxh3_64_intdigest
 
-_GRAIN = 32
-_SHORTEST = 64
+_GRAIN_BYTES = 32
+_MIN_BYTES = 64
 """Engines cache nothing under a block of 16 tokens."""
-_LONGEST = 1 << 24
-_ENDS = [0, _SHORTEST, *(_GRAIN * k * k for k in range(2, isqrt(_LONGEST // _GRAIN) + 2))]
+_MAX_BYTES = 1 << 24
+_ENDS = [0, _MIN_BYTES, *(_GRAIN_BYTES * k * k for k in range(2, isqrt(_MAX_BYTES // _GRAIN_BYTES) + 2))]
 _BLOCKS = [slice(start, end) for start, end in pairwise(_ENDS)]
 _SIZES = [end - start for start, end in pairwise(_ENDS)]
-_MAX_FREE = 8192
+_MAX_FREE_ENTRIES = 8192
 """Entries for each endpoint, about 1.4 MB. Only a large cache of tiny prompts needs more."""
 
 
-class Chain:
-    """One prompt's keys. Each stands for its own bytes and all before them."""
+class PromptHashes:
+    """One prompt's block hashes, as `keys`. Each stands for its own `sizes` bytes and all before them."""
 
     __slots__ = ("_text", "blocks", "keys", "sizes")
 
     def __init__(self, prompt: bytes, seed: int) -> None:
-        text = self._text = memoryview(prompt)[:_LONGEST]
+        text = self._text = memoryview(prompt)[:_MAX_BYTES]
         count = self.blocks = bisect_right(_ENDS, len(text)) - 1
         keys = self.keys = [seed := xxh3_64_intdigest(text[block], seed) for block in _BLOCKS[:count]]
         sizes = self.sizes = _SIZES[:count]
@@ -39,24 +39,24 @@ class Chain:
             keys.append(seed ^ 1)
             sizes.append(0)
             start, end = _ENDS[count], len(text)
-            while end - start >= _GRAIN:
+            while end - start >= _GRAIN_BYTES:
                 sizes.append(size := 1 << (end - start).bit_length() - 1)
                 keys.append(seed := xxh3_64_intdigest(text[start : start + size], seed))
                 start += size
 
     def drop_text(self) -> None:
-        """Only `match` needs the prompt itself."""
+        """Frees the prompt itself, which only `match` needs."""
         self._text = memoryview(b"")
 
-    def match(self, pictures: Sequence["Picture"]) -> tuple[list[int], list[int]]:
+    def match(self, caches: Sequence["Picture"]) -> tuple[list[int], list[int]]:
         """How many leading bytes each cache holds, and how many of those belong to requests in progress."""
-        cached, pinned = [0] * len(pictures), [0] * len(pictures)
+        cached, pinned = [0] * len(caches), [0] * len(caches)
         if not self.blocks:
             return cached, pinned
         keys, blocks = self.keys, self.blocks
         first, depth, deepest = keys[0], 1, 0
-        for i, picture in enumerate(pictures):
-            pins, free = picture.pins, picture.free
+        for i, cache in enumerate(caches):
+            pins, free = cache.pins, cache.free
             if first not in pins and first not in free:
                 continue
             # Most caches hold just what the one before did: a system prompt.
@@ -70,7 +70,7 @@ class Chain:
             if depth > deepest:
                 deepest = depth
         if deepest:
-            self._refine(pictures, cached, deepest)
+            self._refine(caches, cached, deepest)
         return cached, pinned
 
     def _depth(self, held: Container[int], low: int, guess: int) -> int:
@@ -82,17 +82,17 @@ class Chain:
             return guess
         return bisect_left(keys, True, low + 1, high, key=lambda key: key not in held)
 
-    def _refine(self, pictures: Sequence["Picture"], cached: list[int], depth: int) -> None:
+    def _refine(self, caches: Sequence["Picture"], cached: list[int], depth: int) -> None:
         """Follows the longest match past its last whole block."""
         text, start, seed = self._text, _ENDS[depth], self.keys[depth - 1]
         key = seed ^ 1
-        deepest = compress(enumerate(pictures), map(start.__eq__, cached))
-        rivals = [(i, p) for i, p in deepest if key in p.free or key in p.pins]
+        deepest = compress(enumerate(caches), map(start.__eq__, cached))
+        rivals = [(i, c) for i, c in deepest if key in c.free or key in c.pins]
         size = 1 << (_SIZES[depth] - 1).bit_length() - 1
-        while rivals and size >= _GRAIN:
+        while rivals and size >= _GRAIN_BYTES:
             if start + size <= len(text):
                 key = xxh3_64_intdigest(text[start : start + size], seed)
-                if found := [(i, p) for i, p in rivals if key in p.free or key in p.pins]:
+                if found := [(i, c) for i, c in rivals if key in c.free or key in c.pins]:
                     rivals, start, seed = found, start + size, key
                     for i, _ in found:
                         cached[i] = start
@@ -105,20 +105,23 @@ class Picture:
     A prompt is freed from its tail, so whatever is held, all that comes before it is held too.
     """
 
-    __slots__ = ("_unproven", "free", "free_bytes", "pinned_bytes", "pins")
+    __slots__ = ("_uncomputed", "free", "free_bytes", "pinned_bytes", "pins")
 
     def __init__(self) -> None:
         self.pins: dict[int, int] = {}
+        """How many requests in progress use each block."""
         self.free: OrderedDict[int, int] = OrderedDict()
+        """The size of each block that none uses, in the order of eviction."""
         self.pinned_bytes = 0
         self.free_bytes = 0
-        self._unproven: set[int] = set()
+        self._uncomputed: set[int] = set()
         """Pinned blocks that no request is yet known to have computed."""
 
-    def pin(self, chain: Chain) -> None:
-        pins, free, unproven = self.pins, self.free, self._unproven
+    def pin(self, hashes: PromptHashes) -> None:
+        """Holds a prompt's blocks while its request is in progress."""
+        pins, free, uncomputed = self.pins, self.free, self._uncomputed
         pinned = taken = 0
-        for key, size in zip(chain.keys, chain.sizes, strict=True):
+        for key, size in zip(hashes.keys, hashes.sizes, strict=True):
             if key in pins:
                 pins[key] += 1
                 continue
@@ -127,30 +130,30 @@ class Picture:
             if key in free:
                 taken += free.pop(key)
             else:
-                unproven.add(key)
+                uncomputed.add(key)
         self.pinned_bytes += pinned
         self.free_bytes -= taken
 
-    def unpin(self, chain: Chain, computed: bool) -> None:
-        """Unless the engine `computed` the prompt, only what it held already stays."""
-        pins, free, unproven = self.pins, self.free, self._unproven
+    def unpin(self, hashes: PromptHashes, computed: bool) -> None:
+        """Releases a prompt's blocks. Unless the engine `computed` it, only those that it held before stay."""
+        pins, free, uncomputed = self.pins, self.free, self._uncomputed
         if computed:
-            unproven.difference_update(chain.keys)
+            uncomputed.difference_update(hashes.keys)
         unpinned = dropped = 0
-        for key, size in zip(reversed(chain.keys), reversed(chain.sizes), strict=True):
+        for key, size in zip(reversed(hashes.keys), reversed(hashes.sizes), strict=True):
             if (count := pins.pop(key)) > 1:
                 pins[key] = count - 1
                 continue
             unpinned += size
-            if computed or key not in unproven:
+            if computed or key not in uncomputed:
                 free[key] = size
             else:
-                unproven.remove(key)
+                uncomputed.remove(key)
                 dropped += size
         self.pinned_bytes -= unpinned
         self.free_bytes += unpinned - dropped
 
-    def fill(self, serial: int, size: int) -> None:
+    def add_answer(self, serial: int, size: int) -> None:
         """Notes an answer, which takes room in the cache though we cannot match it."""
         self.free[~serial] = size
         self.free_bytes += size
@@ -160,10 +163,11 @@ class Picture:
         self.free.clear()
         self.free_bytes = 0
 
-    def shrink(self, capacity: float) -> None:
-        free, held, room = self.free, self.free_bytes, capacity - self.pinned_bytes
+    def shrink(self, capacity_bytes: float) -> None:
+        """Evicts the oldest free entries until the rest fit."""
+        free, held, room = self.free, self.free_bytes, capacity_bytes - self.pinned_bytes
         while held > room and free:
             held -= free.popitem(False)[1]
-        while len(free) > _MAX_FREE:
+        while len(free) > _MAX_FREE_ENTRIES:
             held -= free.popitem(False)[1]
         self.free_bytes = held

@@ -1,187 +1,166 @@
-"""What we believe about one endpoint: our own bookings, corrected by its scrapes."""
+"""What one endpoint is doing: our own bookings, corrected by its scrapes."""
 
 import math
-from collections import OrderedDict, deque
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable
 
-from epp.plugin import Metrics
-from epp.plugins.cost.cache_model import Picture
-from epp.plugins.cost.speeds import Factor, step_work
+from epp.plugin import Endpoint, Metrics
+from epp.plugins.cost.cache_model import PromptHashes
+from epp.plugins.cost.kv_memory import KvMemory
+from epp.plugins.cost.prefill_queue import LeaseLoad, PrefillQueue
+from epp.plugins.cost.speeds import Slowdown, Speeds, step_work
 
-ASSUMED_CAPACITY = 250_000
-"""Tokens in a KV cache whose size we can neither read nor infer."""
-_SMALLEST_CACHE = 16_384
 _IDLE_USAGE = 0.02
 """An idle engine may keep a few blocks for itself."""
-_HEADROOM = 32
-"""Tokens that each running request is about to add."""
-_BUSY_MEMORY = 20.0
-_GAUGE_LAG = 0.25
+_GAUGE_LAG_S = 0.25
 """How long an engine may go on counting a request that we have seen end."""
+MAX_MODELS = 1024
 
 
-@dataclass(slots=True, eq=False)
-class Flight:
-    """One lease, as booked."""
+class RecentNames(dict[str, None]):
+    """A set that keeps the names most recently added."""
 
-    seats: int
-    tokens: float
-    cached: float
-    work: float
-    """Its prefill."""
-    progress: float
-    """The endpoint's `progress` and `step` when it was booked, and again at its first token."""
-    step: float
-    first_progress: float = 0.0
-    first_step: float = 0.0
-    typical: bool = True
-    """Nothing but the engine's speed decides how long it takes."""
+    def add(self, name: str, limit: int) -> None:
+        self.pop(name, None)
+        self[name] = None
+        while len(self) > limit:
+            del self[next(iter(self))]
 
 
-class Account:
-    def __init__(self, now: float) -> None:
-        self.joined = now
-        self.picture = Picture()
-        self.prefill_factor = Factor()
-        self.decode_factor = Factor()
-        self.seats = 0
-        """Our sequences in progress. A batch has several."""
-        self.context = 0.0
-        """Their prompt tokens, shared ones counted each time."""
-        self.until = -math.inf
-        """When the prefills that we sent should be over."""
-        self.pending: OrderedDict[Flight, None] = OrderedDict()
-        """Those whose prefill has not been seen to end, oldest first."""
-        self.capacity = 0.0
-        """The KV cache in tokens; zero if unknown."""
-        self.remembered: float = ASSUMED_CAPACITY
-        """The tokens that `picture` may hold."""
-        self.unbooked = 0.0
-        """Tokens in memory beyond our prompts: answers so far, and other clients' requests."""
-        self.foreign = 0
-        """Other clients' requests."""
-        self.queued = 0
-        """Waiting requests that `until` does not explain."""
+class ModelsInUse:
+    """The models and LoRA adapters that our requests have asked one endpoint for."""
+
+    __slots__ = ("recent", "running")
+
+    def __init__(self) -> None:
+        self.running: dict[str, int] = {}
+        """Our requests in progress, by model."""
+        self.recent = RecentNames()
+        """Those that are probably still loaded. The engine's gauge omits an adapter that is idle."""
+
+    def add(self, name: str) -> None:
+        self.running[name] = self.running.get(name, 0) + 1
+
+    def remove(self, name: str, adapter_slots: int | None, *, loaded: bool) -> None:
+        if (others := self.running.pop(name) - 1) > 0:
+            self.running[name] = others
+        if loaded and adapter_slots:
+            # One more than its slots, since the base model takes none.
+            self.recent.add(name, min(adapter_slots, MAX_MODELS) + 1)
+
+
+class EndpointLoad:
+    """After changing it, call `refresh`."""
+
+    def __init__(self, endpoint: Endpoint, now: float) -> None:
+        self.endpoint = endpoint
+        self.joined_at = now
+        self.prefills = PrefillQueue(now)
+        self.memory = KvMemory()
+        self.models = ModelsInUse()
+        self.prefill_slowdown = Slowdown()
+        self.decode_slowdown = Slowdown()
+
+        # From our bookings.
+        self.sequences = 0
+        self.context_tokens = 0.0
+        """The prompts of those sequences. Shared tokens count each time."""
+        self._changes: deque[tuple[float, int, int]] = deque(maxlen=64)
+        """When the bookings changed, with the sequences and the pinned bytes until then."""
+
+        # From the last scrape.
         self.fresh_until = -math.inf
-        self.models: dict[str, int] = {}
-        """Our requests in progress, by model or adapter."""
-        self.recent_models: dict[str, None] = {}
+        self.external_requests = 0
+        """Other clients' requests."""
+        self.unexplained_waiting = 0
+        """Waiting requests that our own prefills do not account for."""
+
+        # Set by `refresh`.
         self.running = 0
-        self.step = step_work(0, 0)
-        self.stretch = 1.0
-        """How much longer decoding takes because prefills interrupt it."""
-        self.used = 0.0
-        self.room = math.inf
-        """The most tokens that it could admit now."""
-        self._busy = 0.0
-        self._busy_at = now
-        self._booked_work = 0.0
-        self._pending_work = 0.0
-        self._history: deque[tuple[float, int, int]] = deque(maxlen=64)
-        """When the books changed, with the seats and pinned bytes until then."""
-        self._held = self._usage = 0.0
+        self.step_work = step_work(0, 0)
+        self.decode_stretch = 1.0
+        """How many times as long decoding takes because prefills interrupt it."""
 
-    def progress(self, now: float, speed: float) -> float:
-        """All the prefill work that it has done for us."""
-        return self._booked_work - (self.until - now) / speed if self.until > now else self._booked_work
+    def prefill_s_per_work(self, pool: Speeds) -> float:
+        return pool.prefill_s_per_work * self.prefill_slowdown.value
 
-    def book(self, flight: Flight, now: float, speed: float) -> None:
-        self._history.append((now, self.seats, self.picture.pinned_bytes))
-        self.seats += flight.seats
-        self.context += flight.tokens
-        self.pending[flight] = None
-        self._pending_work += flight.work
-        self._booked_work += flight.work
-        self._set_until((self.until if self.until > now else now) + speed * flight.work, now)
+    def decode_s_per_work(self, pool: Speeds) -> float:
+        return pool.decode_s_per_work * self.decode_slowdown.value
 
-    def settle(self, now: float, bytes_per_token: float) -> None:
+    def refresh(self, now: float, bytes_per_token: float) -> None:
         """Works out what every pick needs, once for each change and not once for each pick."""
-        running = self.running = self.seats + self.foreign
-        self.step = step_work(running, self.context + self.unbooked)
-        used = self.used = self.picture.pinned_bytes / bytes_per_token + self.unbooked
-        self.room = self.capacity - used - _HEADROOM * running if used and self.capacity else math.inf
-        if now - self._busy_at > 0.25:
-            self._set_until(self.until, now)
+        running = self.running = self.sequences + self.external_requests
+        self.step_work = step_work(running, self.context_tokens + self.memory.unbooked_tokens)
+        self.memory.refresh(running, bytes_per_token)
+        busy = self.prefills.busy_share(now)
         # Idle endpoints must tie, whatever they did a moment ago.
-        self.stretch = 1.0 if not running else 1 / (1 - self._busy) if self._busy < 0.9 else 10.0
+        self.decode_stretch = 1.0 if not running else 1 / (1 - busy) if busy < 0.9 else 10.0
 
-    def expire(self, now: float, bytes_per_token: float) -> None:
-        """Forgets what only a scrape can tell."""
-        if self.foreign or self.queued or self.unbooked:
-            self.foreign = self.queued = 0
-            self.unbooked = 0.0
-            self.settle(now, bytes_per_token)
+    def book(self, lease: LeaseLoad, prompts: Iterable[PromptHashes], now: float) -> int:
+        """Counts a lease's sequences and pins its prompts. Returns the bytes that were not pinned already."""
+        cache = self.memory.cache
+        pinned_before = cache.pinned_bytes
+        self._changes.append((now, self.sequences, pinned_before))
+        self.sequences += lease.sequences
+        self.context_tokens += lease.prompt_tokens
+        for hashes in prompts:
+            cache.pin(hashes)
+        return cache.pinned_bytes - pinned_before
 
-    def prefilled(self, flight: Flight, now: float, speed: float, *, just_now: bool) -> None:
-        """Engines take prompts in order, so only those that were booked later can be left."""
-        if flight not in self.pending:
-            return
-        while flight in self.pending:
-            self._pending_work -= self.pending.popitem(False)[0].work
-        until = now + speed * self._pending_work if self.pending else now
-        if just_now or until < self.until:
-            self._set_until(until, now)
+    def claim_external(self, sequences: int, tokens: float) -> None:
+        """Load that scrapes have been counting as another client's has turned out to be booked."""
+        self.external_requests = max(0, self.external_requests - sequences)
+        self.memory.unbooked_tokens = max(0.0, self.memory.unbooked_tokens - tokens)
 
-    def withdraw(self, flight: Flight, now: float, speed: float) -> None:
-        """Takes back a prefill that will not be done."""
-        if flight in self.pending:
-            del self.pending[flight]
-            self._pending_work -= flight.work
-            self._booked_work -= flight.work
-            until = max(now, self.until - speed * flight.work) if self.pending else now
-            self._set_until(min(self.until, until), now)
-
-    def release(self, flight: Flight, now: float, output: float) -> None:
-        self._history.append((now, self.seats, self.picture.pinned_bytes))
-        self.seats -= flight.seats
-        self.context = self.context - flight.tokens if self.seats else 0.0
-        left = self.seats + self.foreign
-        self.unbooked = self.unbooked - output if left and self.unbooked > output else 0.0
-        if self.queued > left:
-            self.queued = left
-        if not self.pending:
-            self._pending_work = 0.0
+    def release(self, lease: LeaseLoad, now: float, output_tokens: float) -> None:
+        """Takes a lease's sequences and its answer off the load. Its prompts are unpinned afterwards."""
+        memory = self.memory
+        self._changes.append((now, self.sequences, memory.cache.pinned_bytes))
+        self.sequences -= lease.sequences
+        self.context_tokens = self.context_tokens - lease.prompt_tokens if self.sequences else 0.0
+        left, unbooked = self.sequences + self.external_requests, memory.unbooked_tokens
+        memory.unbooked_tokens = unbooked - output_tokens if left and unbooked > output_tokens else 0.0
+        if self.unexplained_waiting > left:
+            self.unexplained_waiting = left
+        self.prefills.clear_rounding_error()
 
     def reconcile(self, metrics: Metrics, bytes_per_token: float) -> None:
-        """A scrape cannot say which requests it counts, so only what exceeds our books is someone else's."""
-        seats, pinned = self.seats, self.picture.pinned_bytes
-        for at, seats_then, pinned_then in reversed(self._history):
-            if at < metrics.at - _GAUGE_LAG:
-                break
-            if seats_then > seats:
-                seats = seats_then
-            if pinned_then > pinned:
-                pinned = pinned_then
+        """Takes a scrape. It cannot say which requests it counts, so only what exceeds ours is external."""
+        booked, pinned_bytes = self._peak_since(metrics.at - _GAUGE_LAG_S)
         waiting = metrics.waiting or 0
         counted = waiting + (metrics.running or 0)
-        self.foreign = counted - seats if counted > seats else 0
-        prefilling = metrics.at < self.until + _GAUGE_LAG
-        self.queued = waiting and min(waiting, self.foreign if prefilling else self.foreign + self.seats)
-        usage = metrics.kv_usage or 0.0
-        if self.seats and usage and not (prefilling or waiting or self.foreign):
-            # The gauge and our books measure the same memory, so their ratio is its size.
-            self._held = 0.99 * self._held + pinned / bytes_per_token + 128 * self.seats
-            self._usage = 0.99 * self._usage + usage
-        reported = (metrics.block_size or 0) * (metrics.num_blocks or 0)
-        # Models with recurrent layers hold far more tokens than their block count says.
-        if reported and self._held <= 3 * reported * self._usage:
-            self.capacity = self.remembered = reported
-        else:
-            self.capacity = max(_SMALLEST_CACHE, self._held / self._usage) if self._usage else 0.0
-            # To remember too much costs a miss now and then. To remember too little costs every hit.
-            self.remembered = max(self.capacity, ASSUMED_CAPACITY)
-        if not (self.seats or self.foreign) and (seats or usage < _IDLE_USAGE):
-            self.unbooked = 0.0
-            return
-        unbooked = usage * (self.capacity or ASSUMED_CAPACITY) - pinned / bytes_per_token
-        # Prompts that have yet to be prefilled are in our books and not in the gauge.
-        self.unbooked = max(unbooked, self.unbooked if self.seats and (prefilling or waiting) else 0.0)
+        external = self.external_requests = counted - booked if counted > booked else 0
+        prefilling = metrics.at < self.prefills.finish_at + _GAUGE_LAG_S
+        # If ours wait though their prefills should be over, the engine is out of slots or of memory.
+        unexplained = external if prefilling else external + self.sequences
+        self.unexplained_waiting = waiting and min(waiting, unexplained)
 
-    def _set_until(self, until: float, now: float) -> None:
-        """Also brings up to date the share of recent time that it spent on prefills."""
-        busy, since = self._busy, self._busy_at
-        if self.until > since:
-            end = self.until if self.until < now else now
-            busy, since = 1 - (1 - busy) * math.exp((since - end) / _BUSY_MEMORY), end
-        self._busy, self._busy_at = busy * math.exp((since - now) / _BUSY_MEMORY), now
-        self.until = until
+        memory, usage, pinned_tokens = self.memory, metrics.kv_usage or 0.0, pinned_bytes / bytes_per_token
+        # Prompts that have yet to be prefilled are in our bookings and not in the gauge.
+        all_admitted = not (prefilling or waiting)
+        if self.sequences and usage and all_admitted and not external:
+            memory.sample_capacity(pinned_tokens, self.sequences, usage)
+        memory.update_capacity(metrics)
+        if not (self.sequences or external) and (booked or usage < _IDLE_USAGE):
+            memory.unbooked_tokens = 0.0
+        else:
+            memory.update_unbooked(usage, pinned_tokens, may_fall=all_admitted or not self.sequences)
+
+    def forget_scrape(self, now: float, bytes_per_token: float) -> None:
+        """Forgets what only a scrape can tell, once the last one is stale."""
+        if self.external_requests or self.unexplained_waiting or self.memory.unbooked_tokens:
+            self.external_requests = self.unexplained_waiting = 0
+            self.memory.unbooked_tokens = 0.0
+            self.refresh(now, bytes_per_token)
+
+    def _peak_since(self, since: float) -> tuple[int, int]:
+        """The most sequences and the most pinned bytes that we have had booked since then."""
+        sequences, pinned_bytes = self.sequences, self.memory.cache.pinned_bytes
+        for at, sequences_then, pinned_then in reversed(self._changes):
+            if at < since:
+                break
+            if sequences_then > sequences:
+                sequences = sequences_then
+            if pinned_then > pinned_bytes:
+                pinned_bytes = pinned_then
+        return sequences, pinned_bytes

@@ -1,92 +1,12 @@
-"""The default policy, as the built-in config builds it, on a clock that the tests move."""
+"""Where the default policy sends requests, and what it learns from them."""
 
 import math
 from collections import Counter
-from random import Random
 
 import pytest
 
-from epp.config import build_router
-from epp.core.datastore import Datastore
-from epp.core.types import Endpoint, Metrics, Request, Route, Usage
-from epp.plugins.cost.model import Books
-from tests.support.routing import route
-
-
-class Pool:
-    def __init__(self, size=4, **gauges):
-        self.now = 100.0
-        self.rng = Random(1)
-        self.store = Datastore()
-        self.endpoints = [Endpoint(f"pod-{i}", "127.0.0.1", 8000 + i) for i in range(size)]
-        self.store.set_endpoints(self.endpoints)
-        self.configured = build_router(self.store, lambda: self.now, self.rng)
-        self.router = self.configured.router
-        self.books = self.configured.context.shared(Books, None)
-        self.gauges = {
-            "waiting": 0,
-            "running": 0,
-            "kv_usage": 0.0,
-            "block_size": 16,
-            "num_blocks": 20_000,
-        } | gauges
-        self.scrape_all()
-
-    def load(self):
-        self.configured.reload(None)
-
-    def scrape(self, endpoint, **gauges):
-        self.store.set_metrics(endpoint, Metrics(self.now, 0.05, **self.gauges | gauges))
-
-    def scrape_all(self):
-        for endpoint in self.endpoints:
-            self.scrape(endpoint)
-
-    def text(self, size):
-        return self.rng.randbytes(size)
-
-    def request(self, *prompts, on=None, **fields):
-        fields = {"api": "completions", "model": "base", "body_bytes": sum(map(len, prompts))} | fields
-        return Request(prompts=prompts, subset=frozenset([on.address]) if on else None, **fields)
-
-    def send(self, *prompts, **fields):
-        booking = route(self.router, self.request(*prompts, **fields))
-        assert not booking.decision.faults
-        return booking
-
-    def serve(self, *prompts, ttft=0.1, rest=1.0, status=200, usage=None, streamed=True, **fields):
-        """One whole exchange on a pool that is otherwise left alone."""
-        booking = self.send(*prompts, **fields)
-        self.now += ttft
-        booking.respond(status)
-        if streamed and status == 200:
-            booking.first_token()
-        self.now += rest
-        booking.release(complete=True, usage=usage)
-        self.scrape_all()
-        return booking.lease.endpoint
-
-    def scores(self, *prompts, **fields):
-        scorer = self.router.policy.scheduler.profiles["default"].scorers[0].plugin
-        return scorer.score(self.request(*prompts, **{"target_model": "base"} | fields), self.store.endpoints)
-
-    def cached(self, *prompts, **fields):
-        return [round(tokens) for tokens in self.scores(*prompts, **fields).facts["cached_tokens"]]
-
-    def burst(self, count, size=2000, **fields):
-        picks = Counter(self.send(self.text(size), **fields).lease.endpoint for _ in range(count))
-        return [picks[endpoint] for endpoint in self.endpoints]
-
-
-@pytest.fixture(autouse=True)
-def no_observer_fails(caplog):
-    yield
-    assert [record.getMessage() for record in caplog.get_records("call")] == []
-
-
-@pytest.fixture
-def pool():
-    return Pool()
+from epp.core.types import Endpoint, Metrics, Route, Usage
+from tests.plugins.cost.rig import Pool
 
 
 def test_the_decision_explains_the_pick_in_seconds(pool):
@@ -100,7 +20,7 @@ def test_the_decision_explains_the_pick_in_seconds(pool):
     assert list(scores) == pytest.approx([costs[2] / cost for cost in costs])
     assert list(scores.facts["cached_tokens"]) == [0, 0, 2000, 0]
     assert scores.facts["ttft"][2] < scores.facts["ttft"][1] < scores.facts["ttft"][0]
-    hit = pool.books.cache_match(booking.request, booking.lease.endpoint)
+    hit = pool.model.cache_match(booking.request, booking.lease.endpoint)
     assert (hit.bytes, round(hit.share, 2)) == (8000, 0.95)
 
 
@@ -148,7 +68,7 @@ def test_load_that_we_did_not_send_is_avoided(pool, gauges):
     assert pool.burst(9) == [3, 0, 3, 3]
 
 
-def test_a_long_foreign_queue_outweighs_a_cache_hit_even_on_fast_servers(pool):
+def test_a_long_external_queue_outweighs_a_cache_hit_even_on_fast_servers(pool):
     prompt = pool.text(1000)
     for _ in range(30):
         home = pool.serve(prompt, ttft=0.001, rest=0.001)
@@ -174,7 +94,7 @@ def test_a_scrape_of_our_own_requests_is_not_counted_twice(pool):
     assert list(pool.scores(pool.text(400))) == [1, 1, 1, 1]
 
 
-def test_an_endpoint_whose_figures_are_stale_is_used_last_until_it_recovers(pool):
+def test_an_endpoint_whose_metrics_are_stale_is_used_last_until_it_recovers(pool):
     pool.now += 10
     for endpoint in pool.endpoints[1:]:
         pool.scrape(endpoint)
@@ -183,7 +103,7 @@ def test_an_endpoint_whose_figures_are_stale_is_used_last_until_it_recovers(pool
     assert pool.burst(2) == [2, 0, 0, 0]
 
 
-def test_an_endpoint_that_answers_with_no_figures_takes_its_share(pool):
+def test_an_endpoint_that_answers_with_no_metrics_takes_its_share(pool):
     pool.now += 10
     for endpoint in pool.endpoints[1:]:
         pool.scrape(endpoint)
@@ -195,11 +115,11 @@ def test_an_endpoint_that_answers_with_no_figures_takes_its_share(pool):
 def test_an_answer_of_unknown_length_can_show_an_engine_fast_but_never_slow(pool, seconds, least, most):
     for _ in range(100):
         pool.serve(pool.text(16_000), ttft=0, rest=seconds, streamed=False)
-    assert least <= pool.books.speeds.prefill <= most
-    assert (pool.books.output_tokens.value > 3000) is (seconds == 60)
+    assert least <= pool.model.speeds.prefill_s_per_work <= most
+    assert (pool.model.lengths.output_tokens.value > 3000) is (seconds == 60)
 
 
-def test_with_every_figure_stale_our_own_books_decide(pool):
+def test_with_every_scrape_stale_our_own_bookings_decide(pool):
     pool.scrape(pool.endpoints[0], waiting=100, kv_usage=1.0)
     pool.now += 10
     assert pool.burst(8) == [2, 2, 2, 2]
@@ -236,7 +156,7 @@ def test_a_cache_size_that_is_absent_or_far_too_small_is_inferred_from_the_gauge
     pool.send(pool.text(40_000), on=home).first_token()
     pool.now += 1
     pool.scrape(home, running=1, kv_usage=0.25)
-    assert pool.books.accounts[home].capacity == pytest.approx(40_000, rel=0.05)
+    assert pool.model.loads[home].memory.capacity_tokens == pytest.approx(40_000, rel=0.05)
 
 
 def test_old_prompts_are_forgotten_at_the_caches_size():
@@ -251,13 +171,13 @@ def test_old_prompts_are_forgotten_at_the_caches_size():
 def test_a_request_that_failed_earns_no_credit_and_teaches_nothing(pool, status):
     home, kept, lost = pool.endpoints[0], pool.text(2048), pool.text(4000)
     pool.serve(kept, on=home)
-    before = vars(pool.books.speeds).copy(), pool.books.bytes_per_token
+    before = vars(pool.model.speeds).copy(), pool.model.lengths.bytes_per_token
     for booking in [pool.send(kept + lost, on=home) for _ in range(2)]:
         pool.now += 0.001
         booking.respond(status)
         booking.release(complete=bool(status), usage=Usage(3000, 9))
     assert pool.cached(kept + lost) == [512, 0, 0, 0]
-    assert (vars(pool.books.speeds), pool.books.bytes_per_token) == before
+    assert (vars(pool.model.speeds), pool.model.lengths.bytes_per_token) == before
     assert list(pool.scores(pool.text(400))) == [1, 1, 1, 1]
 
 
@@ -271,13 +191,13 @@ def test_a_client_that_leaves_after_the_first_token_leaves_its_prompt_cached(poo
 
 def test_credit_goes_to_the_endpoint_that_served(pool):
     prompt = pool.text(2048)
-    before = vars(pool.books.speeds).copy()
+    before = vars(pool.model.speeds).copy()
     booking = pool.send(prompt, on=pool.endpoints[0])
     pool.now += 30
     booking.respond(200, pool.endpoints[1].address)
     booking.release(complete=True)
     assert pool.cached(prompt + b"more") == [0, 512, 0, 0]
-    assert vars(pool.books.speeds) == before
+    assert vars(pool.model.speeds) == before
 
 
 def test_a_prefill_stage_takes_the_backlog_from_the_destination(pool):
@@ -287,7 +207,7 @@ def test_a_prefill_stage_takes_the_backlog_from_the_destination(pool):
     booking = pool.router.book_remote(request, Route([decoder], {"prefill": prefiller}))
     assert [wait > 0 for wait in pool.scores(b"x").terms["backlog"]] == [False, True, False, False]
     booking.first_token()
-    assert [pool.books.accounts[e].seats for e in pool.endpoints] == [1, 0, 0, 0]
+    assert [pool.model.loads[e].sequences for e in pool.endpoints] == [1, 0, 0, 0]
     booking.release(complete=True)
     assert pool.cached(prompt + b"more") == [8192, 8192, 0, 0]
 
@@ -301,15 +221,15 @@ def test_a_pod_that_returns_inherits_nothing(pool):
     booking.first_token()
     booking.release(complete=True)
     assert pool.cached(prompt) == [0, 0, 0, 0]
-    assert list(pool.books.accounts) == [*pool.endpoints[1:], pool.endpoints[0]]
+    assert list(pool.model.loads) == [*pool.endpoints[1:], pool.endpoints[0]]
     assert pool.burst(4) == [1, 1, 1, 1]
 
 
-def test_bookings_and_pictures_survive_a_reload(pool):
+def test_bookings_and_cache_models_survive_a_reload(pool):
     prompt = pool.text(2048)
     pool.serve(prompt, on=pool.endpoints[1])
     booking = pool.send(pool.text(2000), on=pool.endpoints[0])
-    pool.load()
+    pool.configured.reload(None)
     assert pool.cached(prompt + b"more") == [0, 512, 0, 0]
     assert pool.scores(b"x")[0] < 1
     booking.release(complete=True)
@@ -330,11 +250,11 @@ def test_each_item_of_a_batch_is_matched_from_its_own_start(pool):
     assert pool.cached(second, pool.text(999), first) == [0, 0, 640, 0]
 
 
-def test_a_batch_weighs_as_much_as_its_items_and_is_not_taken_for_foreign_load(pool):
+def test_a_batch_weighs_as_much_as_its_items_and_is_not_taken_for_external_load(pool):
     home = pool.endpoints[0]
     pool.send(*(pool.text(2000) for _ in range(30)), on=home)
     pool.scrape(home, running=10, waiting=20)
-    assert pool.books.accounts[home].foreign == 0
+    assert pool.model.loads[home].external_requests == 0
     assert pool.burst(60) == [0, 20, 20, 20]
 
 
@@ -375,7 +295,7 @@ def test_any_request_is_balanced_on_load(pool, prompts, fields):
 def test_bytes_per_token_follow_usage_within_bounds(pool, tokens, fields, expected):
     for _ in range(50):
         pool.serve(pool.text(4000), usage=Usage(tokens, tokens, tokens), **fields)
-    assert pool.books.bytes_per_token == pytest.approx(expected, rel=0.01)
+    assert pool.model.lengths.bytes_per_token == pytest.approx(expected, rel=0.01)
     assert all(map(math.isfinite, pool.scores(b"x").facts["ttft"]))
 
 
@@ -393,7 +313,7 @@ def test_chunks_stand_in_for_missing_usage(pool):
         booking.first_token()
         booking.lease.chunks = 40
         booking.release(complete=True)
-    assert pool.books.output_tokens.value == pytest.approx(40, abs=3)
+    assert pool.model.lengths.output_tokens.value == pytest.approx(40, abs=3)
 
 
 @pytest.mark.parametrize("streamed", [True, False])
@@ -443,6 +363,6 @@ def test_state_is_bounded_under_endless_prompts_and_model_names():
     for i in range(3000):
         pool.serve(pool.text(300), model=f"model-{i}")
         pool.scrape(pool.endpoints[0], running_lora=frozenset({f"model-{i}"}))
-    account = pool.books.accounts[pool.endpoints[0]]
-    assert 8000 < pool.books.cache_blocks() < 8300
-    assert (len(pool.books.adapters), len(account.recent_models), account.models) == (1024, 3, {})
+    load = pool.model.loads[pool.endpoints[0]]
+    assert 8000 < pool.model.cache_blocks() < 8300
+    assert (len(pool.model.adapters), len(load.models.recent), load.models.running) == (1024, 3, {})

@@ -1,0 +1,142 @@
+"""How long a request is in tokens, estimated from its bytes and from the requests that came before it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from epp.plugin import BYTES_PER_TOKEN, Lease, Request
+from epp.plugins.cost.cache_model import PromptHashes
+from epp.plugins.cost.endpoint_load import EndpointLoad
+from epp.plugins.cost.prefill_queue import LeaseLoad
+from epp.plugins.prefix.index import seed_of
+
+MAX_TOKENS = 10_000_000
+"""A model server that reports a larger count is not believed."""
+_MAX_HASHED_PROMPTS = 16
+"""The items of a batch that are matched against caches."""
+_MEDIA_TOKENS = 1000
+"""The allowance for a request's images, sounds and files."""
+_MEAN_WINDOW = 200
+
+
+@dataclass(slots=True)
+class RequestEstimate:
+    """A request as the cost model sees it. It is made once, for all profiles."""
+
+    model: str
+    hashes: list[PromptHashes]
+    prompt_bytes: int
+    sequences: int
+    """One for each item of a batch."""
+    bytes_per_token: float
+    prompt_tokens: float
+    output_tokens: float
+    """The expected length of its answer."""
+    destination: tuple[EndpointLoad, LeaseLoad] | None = None
+    """Where its answer is booked, once it is."""
+    _matched_loads: Sequence[EndpointLoad] = ()
+    _matched_tokens: Sequence[float] = ()
+
+    def match(self, loads: Sequence[EndpointLoad]) -> tuple[list[float], list[int]]:
+        """The prompt's tokens that each endpoint has cached, and its bytes that running requests hold there."""
+        caches = [load.memory.cache for load in loads]
+        cached, pinned = self.hashes[0].match(caches) if self.hashes else ([0] * len(loads), [0] * len(loads))
+        for hashes in self.hashes[1:]:
+            more_cached, more_pinned = hashes.match(caches)
+            cached = [a + b for a, b in zip(cached, more_cached, strict=True)]
+            pinned = [a + b for a, b in zip(pinned, more_pinned, strict=True)]
+        # An engine always computes the last token.
+        ratio, most = self.bytes_per_token, self.prompt_tokens - 1
+        return [tokens if (tokens := size / ratio) < most else most for size in cached], pinned
+
+    def remember_matches(self, loads: Sequence[EndpointLoad], cached_tokens: Sequence[float]) -> None:
+        """Keeps the latest matches. Once the request is booked, a new match would find its own prompt."""
+        self._matched_loads, self._matched_tokens = loads, cached_tokens
+
+    def remembered_match(self, load: EndpointLoad) -> float | None:
+        try:
+            return self._matched_tokens[self._matched_loads.index(load)]
+        except ValueError:
+            return None
+
+    def cached_tokens(self, load: EndpointLoad) -> float:
+        """What the endpoint had cached when it was scored, or has now if it was not."""
+        if (tokens := self.remembered_match(load)) is None:
+            (tokens,), _ = self.match([load])
+            self.remember_matches([load], [tokens])
+        return tokens
+
+    def drop_text(self) -> None:
+        """Frees what only a pick needs, since a stream may stay open for minutes."""
+        self._matched_loads = self._matched_tokens = ()
+        for hashes in self.hashes:
+            hashes.drop_text()
+
+
+class Mean:
+    """The mean of about the last 200 values, starting from a guess that counts as one."""
+
+    __slots__ = ("_count", "value")
+
+    def __init__(self, guess: float) -> None:
+        self.value = guess
+        self._count = 1
+
+    def add(self, value: float) -> None:
+        if self._count < _MEAN_WINDOW:
+            self._count += 1
+        self.value += (value - self.value) / self._count
+
+
+class Lengths:
+    """The pool's typical prompt and answer, and how many bytes make a token."""
+
+    def __init__(self) -> None:
+        self.bytes_per_token = float(BYTES_PER_TOKEN)
+        self.prompt_tokens = Mean(1000)
+        self.output_tokens = Mean(256)
+        self._counted_bytes = Mean(100.0 * BYTES_PER_TOKEN)
+        self._counted_tokens = Mean(100.0)
+
+    def estimate(self, request: Request) -> RequestEstimate:
+        seed, size = seed_of(request), request.prompt_bytes
+        ratio = BYTES_PER_TOKEN if request.tokenized else self.bytes_per_token
+        tokens, output = size / ratio + _MEDIA_TOKENS * request.has_media, self.output_tokens.value
+        if not request.api:
+            # An upload's size says little of its tokens.
+            tokens = tokens or min(request.body_bytes / ratio, self.prompt_tokens.value)
+        if not request.has_output or not tokens:
+            output = 1
+        elif request.max_tokens is not None and 0 < request.max_tokens < output:
+            output = request.max_tokens
+        hashes = [PromptHashes(prompt, seed) for prompt in request.prompts[:_MAX_HASHED_PROMPTS]]
+        sequences = len(request.prompts) or 1
+        return RequestEstimate(request.target_model, hashes, size, sequences, ratio, max(1.0, tokens), output)
+
+    def learn(self, lease: Lease, estimate: RequestEstimate, output_tokens: int | None) -> None:
+        """Updates the typical lengths from one completed request."""
+        request, size = lease.request, estimate.prompt_bytes
+        if not request.api or not request.has_output:
+            return
+        self.prompt_tokens.add(estimate.prompt_tokens / estimate.sequences)
+        if output_tokens:
+            self.output_tokens.add(output_tokens / estimate.sequences)
+        tokens = plausible(lease.usage.prompt_tokens)
+        # Templates and server-side history add tokens that we never saw, so wild ratios are left out.
+        if tokens and not (request.tokenized or request.has_media) and 1 <= size / tokens <= 12:
+            self._counted_bytes.add(size)
+            self._counted_tokens.add(tokens)
+            self.bytes_per_token = min(8.0, max(1.5, self._counted_bytes.value / self._counted_tokens.value))
+
+
+def plausible(tokens: int | None) -> int | None:
+    """A count that a model server reported, or None if it cannot be true."""
+    return tokens if tokens is not None and 0 <= tokens <= MAX_TOKENS else None
+
+
+def output_tokens_of(lease: Lease) -> int | None:
+    """The length of a finished answer: as reported, or else its number of chunks. None if it is unknown."""
+    if not lease.request.has_output:
+        return 1
+    if (reported := plausible(lease.usage.output_tokens)) is not None:
+        return reported
+    return lease.chunks if lease.first_token_at is not None and lease.chunks else None

@@ -1,0 +1,74 @@
+"""One endpoint's KV cache: its size, and how much of it running requests take."""
+
+import math
+
+from epp.plugin import Metrics
+from epp.plugins.cost.cache_model import Picture
+
+ASSUMED_CAPACITY_TOKENS = 250_000
+"""The size of a KV cache that we can neither read nor infer."""
+_MIN_CAPACITY_TOKENS = 16_384
+_HEADROOM_TOKENS = 32
+"""What each running request is about to add."""
+_ANSWER_SO_FAR_TOKENS = 128
+"""What a running request is taken to have generated, when the cache's size is inferred."""
+_SAMPLE_DECAY = 0.99
+
+
+class KvMemory:
+    __slots__ = (
+        "_sampled_tokens",
+        "_sampled_usage",
+        "cache",
+        "cache_limit_tokens",
+        "capacity_tokens",
+        "free_tokens",
+        "unbooked_tokens",
+        "used_tokens",
+    )
+
+    def __init__(self) -> None:
+        self.cache = Picture()
+        self.capacity_tokens = 0.0
+        """Zero if it is unknown."""
+        self.cache_limit_tokens: float = ASSUMED_CAPACITY_TOKENS
+        """The size at which `cache` begins to evict."""
+        self.unbooked_tokens = 0.0
+        """What is in use beyond our prompts: answers so far, and other clients' requests."""
+        self.used_tokens = 0.0
+        self.free_tokens = math.inf
+        """The longest prompt that the engine could admit now."""
+        self._sampled_tokens = self._sampled_usage = 0.0
+
+    def refresh(self, running: int, bytes_per_token: float) -> None:
+        """Works out `used_tokens` and `free_tokens`."""
+        used = self.used_tokens = self.cache.pinned_bytes / bytes_per_token + self.unbooked_tokens
+        capacity = self.capacity_tokens
+        self.free_tokens = capacity - used - _HEADROOM_TOKENS * running if used and capacity else math.inf
+
+    def evict(self, bytes_per_token: float) -> None:
+        """Drops the cached prompts that no longer fit."""
+        self.cache.shrink((self.cache_limit_tokens - self.unbooked_tokens) * bytes_per_token)
+
+    def sample_capacity(self, pinned_tokens: float, sequences: int, usage: float) -> None:
+        """Takes a scrape in which only our requests use memory. Their tokens over the gauge give its size."""
+        answers = _ANSWER_SO_FAR_TOKENS * sequences
+        self._sampled_tokens = _SAMPLE_DECAY * self._sampled_tokens + pinned_tokens + answers
+        self._sampled_usage = _SAMPLE_DECAY * self._sampled_usage + usage
+
+    def update_capacity(self, metrics: Metrics) -> None:
+        """Takes the size that the engine reports, or else the one that the samples give."""
+        tokens, usage = self._sampled_tokens, self._sampled_usage
+        reported = (metrics.block_size or 0) * (metrics.num_blocks or 0)
+        # Models with recurrent layers hold far more tokens than their block count says.
+        if reported and tokens <= 3 * reported * usage:
+            self.capacity_tokens = self.cache_limit_tokens = reported
+        else:
+            self.capacity_tokens = max(_MIN_CAPACITY_TOKENS, tokens / usage) if usage else 0.0
+            # To remember too much costs a miss now and then. To remember too little costs every hit.
+            self.cache_limit_tokens = max(self.capacity_tokens, ASSUMED_CAPACITY_TOKENS)
+
+    def update_unbooked(self, usage: float, pinned_tokens: float, *, may_fall: bool) -> None:
+        """Whatever the gauge shows beyond our prompts is unbooked."""
+        unbooked = usage * (self.capacity_tokens or ASSUMED_CAPACITY_TOKENS) - pinned_tokens
+        self.unbooked_tokens = max(unbooked, 0.0 if may_fall else self.unbooked_tokens)

@@ -1,0 +1,93 @@
+"""The prompts that one endpoint has yet to compute for us, and when it should be done with them."""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+
+_BUSY_WINDOW_S = 20.0
+"""The time constant of the share of time that goes to prefills."""
+_BUSY_REFRESH_S = 0.25
+
+
+@dataclass(slots=True, eq=False)
+class LeaseLoad:
+    """The load that one lease puts on its endpoint, and the endpoint's state when it began."""
+
+    sequences: int
+    prompt_tokens: float
+    cached_tokens: float
+    prefill_work: float
+    work_done_at_start: float
+    """`PrefillQueue.work_done` when it was booked."""
+    step_work_at_start: float
+    work_done_at_first_token: float = 0.0
+    step_work_at_first_token: float = 0.0
+    shows_speed: bool = True
+    """Nothing but the engine's speed decides how long it takes, so speeds may be learned from it."""
+
+
+class PrefillQueue:
+    """Engines compute prompts in order of arrival. `s_per_work` is always the endpoint's prefill speed."""
+
+    __slots__ = ("_booked_work", "_busy_at", "_busy_share", "_pending_work", "finish_at", "pending")
+
+    def __init__(self, now: float) -> None:
+        self.finish_at = -math.inf
+        """When the prefills that we sent should be over."""
+        self.pending: OrderedDict[LeaseLoad, None] = OrderedDict()
+        """The leases whose prefill has not been seen to end, oldest first."""
+        self._pending_work = 0.0
+        self._booked_work = 0.0
+        self._busy_share = 0.0
+        self._busy_at = now
+
+    def work_done(self, now: float, s_per_work: float) -> float:
+        """All the prefill work that the endpoint has done for us so far."""
+        if self.finish_at > now:
+            return self._booked_work - (self.finish_at - now) / s_per_work
+        return self._booked_work
+
+    def busy_share(self, now: float) -> float:
+        """The share of recent time that went to prefills."""
+        if now - self._busy_at > _BUSY_REFRESH_S:
+            self._set_finish(self.finish_at, now)
+        return self._busy_share
+
+    def add(self, lease: LeaseLoad, now: float, s_per_work: float) -> None:
+        self.pending[lease] = None
+        self._pending_work += lease.prefill_work
+        self._booked_work += lease.prefill_work
+        start = self.finish_at if self.finish_at > now else now
+        self._set_finish(start + s_per_work * lease.prefill_work, now)
+
+    def finish(self, lease: LeaseLoad, now: float, s_per_work: float, *, just_now: bool) -> None:
+        """Ends a prefill and all that were booked before it. Unless `just_now`, it may have ended earlier."""
+        if lease not in self.pending:
+            return
+        while lease in self.pending:
+            self._pending_work -= self.pending.popitem(False)[0].prefill_work
+        finish_at = now + s_per_work * self._pending_work if self.pending else now
+        if just_now or finish_at < self.finish_at:
+            self._set_finish(finish_at, now)
+
+    def withdraw(self, lease: LeaseLoad, now: float, s_per_work: float) -> None:
+        """Takes back a prefill that will not be done."""
+        if lease in self.pending:
+            del self.pending[lease]
+            self._pending_work -= lease.prefill_work
+            self._booked_work -= lease.prefill_work
+            finish_at = max(now, self.finish_at - s_per_work * lease.prefill_work) if self.pending else now
+            self._set_finish(min(self.finish_at, finish_at), now)
+
+    def clear_rounding_error(self) -> None:
+        if not self.pending:
+            self._pending_work = 0.0
+
+    def _set_finish(self, finish_at: float, now: float) -> None:
+        """First brings the busy share up to date: it rose until the old finish time, and fell after it."""
+        share, since = self._busy_share, self._busy_at
+        if self.finish_at > since:
+            end = self.finish_at if self.finish_at < now else now
+            share, since = 1 - (1 - share) * math.exp((since - end) / _BUSY_WINDOW_S), end
+        self._busy_share, self._busy_at = share * math.exp((since - now) / _BUSY_WINDOW_S), now
+        self.finish_at = finish_at
