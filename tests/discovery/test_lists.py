@@ -54,10 +54,26 @@ def test_the_flag_gives_ip_addresses(text, expected):
     assert {endpoint.name: endpoint.address for endpoint in parse_endpoints(text)} == expected
 
 
+def test_the_flag_gives_labels():
+    text = 'a=[::1]:1{llm-d.ai/role=prefill, zone="west",}, many.svc:80{v=1.10} 127.0.0.2:1{},[::1]:1{spare=}'
+    assert [endpoint.labels for endpoint in parse_endpoints(text)] == [
+        {"llm-d.ai/role": "prefill", "zone": "west", "spare": ""},
+        {"v": "1.10"},
+        {"v": "1.10"},
+        {},
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
         (" , ", "is empty"),
+        ("127.0.0.1:80;zone=west", "labels go in braces"),
+        ("127.0.0.1:80,zone=west", "labels go in braces"),
+        ("127.0.0.1:80 {zone=west}", "labels go in braces"),
+        ("127.0.0.1:80{zone=west,127.0.0.1:81", "one pair of braces"),
+        ("127.0.0.1:80{zone: west}", "'zone: west' is not a label"),
+        ("127.0.0.1:80{zone=west,zone=east}", "zone has two values"),
         ("127.0.0.1", "write HOST:PORT"),
         ("::1:80", r"\[::1\]:8000"),
         ("http://127.0.0.1:80", "no scheme"),

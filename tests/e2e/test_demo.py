@@ -96,6 +96,15 @@ def test_sigterm_during_the_samples_of_a_users_config(tmp_path):
     assert "mine x7" in process.log()
 
 
+def test_labels_reach_the_picker():
+    config = ROOT / "config/examples/prefill-decode.yaml"
+    labels = "0-2{llm-d.ai/role=prefill},sim-b{llm-d.ai/role=decode,zone=west}"
+    argv = [sys.executable, "-m", "epp", "demo", "--once", "--config-file", config, "--labels", labels]
+    result = subprocess.run(argv, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "sim-a took 0, sim-b took 12, sim-c took 0." in result.stdout
+
+
 def test_envoy_dying_ends_the_demo_with_a_message(tmp_path):
     with demo(tmp_path, "SIMULATED") as process:
         next(child for child in process.family if child.name() == "envoy").kill()

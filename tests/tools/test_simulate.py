@@ -96,7 +96,7 @@ def test_the_default_beats_gies_default(name, rate, changes):
 def test_every_policy_runs_and_those_that_know_caches_hit_them(simulate, tmp_path):
     found = simulate("--workload shared_prompts --requests 200")
     assert list(found) == list(POLICIES)
-    assert all(figures["errors"] == 0 and 0 < figures["ttft_mean"] < 2 for figures in found.values())
+    assert all(summary["errors"] == 0 and 0 < summary["ttft_mean"] < 2 for summary in found.values())
     blind = max(found[name]["hit_ratio"] for name in ("round-robin", "least-request"))
     assert all(
         found[name]["hit_ratio"] > 2 * blind for name in ("default", "gie", "llm-d", "cache-aware", "lmetric")

@@ -16,6 +16,7 @@ from epp.cli import flags
 from epp.config.options import Settings
 from epp.core.errors import SetupError
 from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
+from epp.tools.sim.selection import assign_labels
 from epp.tools.testbed.envoy import EnvoyConfig, start_envoy
 from epp.tools.testbed.process import LOOPBACK, Process, answers, free_port
 from epp.tools.testbed.stack import picker_flags, picker_health
@@ -39,12 +40,22 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--once", action="store_true", help="exit after the samples")
     parser.add_argument("--config-file", metavar="FILE", help="try this config in place of the default")
+    parser.add_argument(
+        "--labels",
+        metavar="'NAME{KEY=VALUE,...}'",
+        action="append",
+        default=[],
+        help="labels for the servers, as in 'sim-a{zone=west},sim-b{zone=east}'",
+    )
     args = parser.parse_args(argv)
 
+    labels = assign_labels(args.labels, _NAMES)
     names = {free_port(): name for name in _NAMES}
-    picker = picker_flags(
-        [f"{name}={LOOPBACK}:{port}" for port, name in names.items()], free_port(), free_port(), free_port()
-    )
+    endpoints = []
+    for index, (port, name) in enumerate(names.items()):
+        pairs = ",".join(f"{key}={value}" for key, value in labels.get(index, {}).items())
+        endpoints.append(f"{name}={LOOPBACK}:{port}" + (f"{{{pairs}}}" if pairs else ""))
+    picker = picker_flags(endpoints, free_port(), free_port(), free_port())
     picker += [f"--admin-port={free_port()}", "--pool-name=demo"]
     settings = flags.parse(
         [*picker, *([f"--config-file={args.config_file}"] if args.config_file else [])], {}
@@ -73,7 +84,7 @@ async def _run(
     console: Console,
     once: bool,
 ) -> bool:
-    """Returns False if a signal ended it."""
+    """Runs the servers, the picker and the tour. Returns False if a signal ended them."""
     # These take a second to import, which passes while Envoy starts and the introduction is read.
     from epp.app import serve
     from epp.tools.testbed.demo import MODEL, Recorder, Tour

@@ -20,7 +20,8 @@ from epp.tools.sim.engine_file import find_engine
 from epp.tools.sim.experiment import TARGET
 from epp.tools.sim.policies import POLICIES, find_policy
 from epp.tools.sim.responses import Responses
-from epp.tools.sim.simulation import Setup
+from epp.tools.sim.selection import assign_labels, select
+from epp.tools.sim.simulation import Setup, server_names
 from epp.tools.sim.traces import read_trace
 from epp.tools.sim.workloads import WORKLOADS, Job, Workload, generate
 
@@ -28,13 +29,14 @@ N = TypeVar("N", int, float)
 
 _REPORT = Path("reports/simulate.html")
 _DEFAULT_WORKLOAD = "agent-sessions"
+_MAX_MESSAGES = 50
 _TRACE_RATE = 0.4
 """Requests a second for each replica, where a search on a trace begins."""
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    logging.getLogger("epp").addHandler(handler := _Once())
+    logging.getLogger("epp").addHandler(handler := _FirstOfEach())
     try:
         comparison = _compare(args)
     finally:
@@ -60,9 +62,12 @@ def _compare(args: argparse.Namespace) -> Comparison:
         raise SetupError(f"--slow-replicas is more than the {args.replicas} replicas; lower it")
     contenders, engine = [find_policy(name) for name in names], find_engine(args.engine)
     engines = [engine] * (args.replicas - args.slow_replicas) + [engine.slowed(2)] * args.slow_replicas
-    # The built-in rates make a busy pool of the default engine.
-    strength = sum(ENGINES[DEFAULT_ENGINE].prefill / each.prefill for each in engines)
-    workload, usual, busy = _workload(args, strength)
+    servers = server_names(args.replicas)
+    labels, failing = assign_labels(args.labels, servers), select("--failing", args.failing, servers)
+    setup = Setup(engines, args.responses, bypass=args.bypass, labels=labels, failing=failing)
+    # The workloads' rates are for each server of the default engine, so count the pool in those.
+    pool_size = sum(ENGINES[DEFAULT_ENGINE].prefill / each.prefill for each in engines)
+    workload, default_rate, busy_rate = _workload(args, pool_size)
     workload = replace(
         workload,
         ttft_limit=args.ttft_limit or workload.ttft_limit,
@@ -70,29 +75,28 @@ def _compare(args: argparse.Namespace) -> Comparison:
     )
     if args.priorities:
         workload = workload.with_priorities(args.priorities, args.seed)
-    setup = Setup(engines, args.responses, bypass=args.bypass)
-    comparison = Comparison(workload, setup, contenders, args.seed, _watch)
+    comparison = Comparison(workload, setup, contenders, args.seed, _show_progress)
     if args.goodput:
-        comparison.search(busy)
+        comparison.search(busy_rate)
         capacity = max((rate for rate in comparison.goodputs.values() if rate < math.inf), default=0)
-        usual = 0.9 * capacity or usual or busy
-    if not (rate := args.rate or usual):
+        default_rate = 0.9 * capacity or default_rate or busy_rate
+    if not (rate := args.rate or default_rate):
         raise SetupError(f"every request of {args.trace} has the same timestamp; give --rate")
     comparison.measure(rate)
     return comparison
 
 
-def _workload(args: argparse.Namespace, strength: float) -> tuple[Workload, float | None, float]:
+def _workload(args: argparse.Namespace, pool_size: float) -> tuple[Workload, float | None, float]:
     """The workload, its rate if none is given, and a rate that should keep the pool busy."""
     if args.trace:
         trace = read_trace(args.trace)
         trace = replace(trace, records=trace.records[: args.requests])
-        return trace.workload(args.seed), trace.rate, _TRACE_RATE * strength
+        return trace.workload(args.seed), trace.rate, _TRACE_RATE * pool_size
     name = args.workload.strip().lower().replace("_", "-").replace(" ", "-")
     if name not in WORKLOADS:
         choices = ", ".join(difflib.get_close_matches(name, WORKLOADS, 1) or WORKLOADS)
         raise SetupError(f"unknown workload {args.workload!r}; try {choices}, or --trace FILE")
-    rate = WORKLOADS[name].rate * strength
+    rate = WORKLOADS[name].rate * pool_size
     return generate(name, args.seed, count=args.requests, replicas=args.replicas), rate, rate
 
 
@@ -105,10 +109,16 @@ def _notes(comparison: Comparison) -> list[str]:
         notes.append("A goodput of 0 means that no rate was low enough: raise --ttft-limit or --tpot-limit.")
     if math.inf in goodputs:
         notes.append("A goodput of - means that no rate was too high: the workload needs more requests.")
+    for name, run in comparison.runs.items():
+        notes += [
+            f"In {name}, the plugin {plugin} failed in {calls:,} of its calls ({point}), so that row does not "
+            "show the config as intended."
+            for (point, plugin, _), calls in run.plugin_faults.items()
+        ]
     return notes
 
 
-def _watch(jobs: Sequence[Job], label: str) -> Iterable[Job]:
+def _show_progress(jobs: Sequence[Job], label: str) -> Iterable[Job]:
     if not sys.stderr.isatty():
         print(label, file=sys.stderr, flush=True)
         return jobs
@@ -119,16 +129,18 @@ def _watch(jobs: Sequence[Job], label: str) -> Iterable[Job]:
     return track(jobs, escape(label), console=Console(stderr=True), transient=True)
 
 
-class _Once(logging.StreamHandler):  # type: ignore[type-arg]
-    """What goes wrong for one simulated request goes wrong for thousands."""
+class _FirstOfEach(logging.StreamHandler):  # type: ignore[type-arg]
+    """Prints each message once, since what goes wrong for one simulated request goes wrong for thousands."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._seen: set[str] = set()
+        self._seen: set[object] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self._seen and len(self._seen) < 50:
-            self._seen.add(message)
+        # An exception's own text may differ for each request, so only its type counts.
+        kind = record.getMessage(), record.exc_info and record.exc_info[0]
+        if kind not in self._seen and len(self._seen) < _MAX_MESSAGES:
+            self._seen.add(kind)
             super().emit(record)
 
 
@@ -183,6 +195,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--replicas", metavar="N", type=_between(int, 1, 10_000), default=8, help="default: %(default)s")
     add(
         "--slow-replicas", metavar="N", type=_between(int, 0, 10_000), default=0, help="so many at half speed"
+    )
+    add(
+        "--labels",
+        metavar="'N{KEY=VALUE,...}'",
+        action="append",
+        default=[],
+        help="labels for replicas, numbered from 0, as in '0-1{zone=west},2-7{zone=east}'",
+    )
+    add(
+        "--failing",
+        metavar="N,...",
+        action="append",
+        default=[],
+        help="the replicas that answer every request with 500, as in 0-1,5",
     )
     add(
         "--engine", default=DEFAULT_ENGINE, help=f"{', '.join(ENGINES)} or a YAML file (default: %(default)s)"

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epp.tools.sim import experiment
+from epp.tools.sim.experiment import Run
 from epp.tools.sim.policies import Contender
 from epp.tools.sim.report import Plot, Table, percent, seconds
 from epp.tools.sim.simulation import Setup
 from epp.tools.sim.stats import Sample, attainment, percentile, summarize, throughput
 from epp.tools.sim.workloads import Job, Workload
 
-Watch = Callable[[Sequence[Job], str], Iterable[Job]]
-"""Passes jobs through, showing progress under a label."""
+ShowProgress = Callable[[Sequence[Job], str], Iterable[Job]]
+"""Passes jobs through, and shows their progress under a label."""
 
 _TIMES = {
     "ttft_mean": "TTFT mean",
@@ -31,9 +32,9 @@ class Comparison:
     setup: Setup
     contenders: Sequence[Contender]
     seed: int
-    watch: Watch
+    show_progress: ShowProgress
     rate: float = 0.0
-    samples: dict[str, list[Sample]] = field(default_factory=dict)
+    runs: dict[str, Run] = field(default_factory=dict)
     goodputs: dict[str, float] = field(default_factory=dict)
     curves: dict[str, dict[float, float]] = field(default_factory=dict)
     """For each policy, the share within the limits at each rate that the search tried."""
@@ -47,7 +48,7 @@ class Comparison:
         for contender in self.contenders:
 
             def strain_at(rate: float, contender: Contender = contender) -> float:
-                samples = self._run(contender, rate)
+                samples = self._run(contender, rate).samples
                 self.curves.setdefault(contender.name, {})[rate] = attainment(samples, *self.limits)
                 return experiment.strain(samples, *self.limits)
 
@@ -56,18 +57,23 @@ class Comparison:
 
     def measure(self, rate: float) -> None:
         self.rate = rate
-        self.samples = {contender.name: self._run(contender, rate) for contender in self.contenders}
+        self.runs = {contender.name: self._run(contender, rate) for contender in self.contenders}
 
     def summaries(self) -> dict[str, dict[str, Any]]:
         priorities = sorted({job.priority for job in self.workload.jobs}, reverse=True)
         summaries: dict[str, dict[str, Any]] = {}
-        for name, samples in self.samples.items():
-            summary = summaries[name] = self._summary(samples)
+        for name, run in self.runs.items():
+            summary = summaries[name] = self._summary(run.samples)
+            summary["ejections"] = run.ejections
+            summary["plugin_faults"] = [
+                {"extension_point": point, "plugin_name": plugin, "plugin_type": kind, "count": calls}
+                for (point, plugin, kind), calls in run.plugin_faults.items()
+            ]
             if self.goodputs:
                 summary["goodput"] = self.goodputs[name] if self.goodputs[name] < math.inf else None
             if len(priorities) > 1:
                 summary["priorities"] = {
-                    str(p): self._summary([s for s in samples if s.priority == p]) for p in priorities
+                    str(p): self._summary([s for s in run.samples if s.priority == p]) for p in priorities
                 }
         return summaries
 
@@ -87,21 +93,27 @@ class Comparison:
 
     def table(self) -> Table:
         rates = ["goodput", "throughput"] if self.goodputs else ["throughput"]
-        header = ["policy", *rates, *_TIMES.values(), "cache hits", "in limits", "errors"]
+        incidents = {
+            "ejections": {name: run.ejections for name, run in self.runs.items()},
+            "plugin faults": {name: run.plugin_faults.total() for name, run in self.runs.items()},
+        }
+        incidents = {heading: counts for heading, counts in incidents.items() if any(counts.values())}
+        header = ["policy", *rates, *_TIMES.values(), "cache hits", "in limits", "errors", *incidents]
 
-        def row(label: str, figures: dict[str, Any]) -> list[str]:
+        def row(label: str, summary: dict[str, Any]) -> list[str]:
             return [
                 label,
-                *("-" if figures.get(key) is None else f"{figures[key]:.3g}/s" for key in rates),
-                *(seconds(figures[key]) for key in _TIMES),
-                *map(percent, (figures["hit_ratio"], figures["attainment"])),
-                str(figures["errors"]),
+                *("-" if summary.get(key) is None else f"{summary[key]:.3g}/s" for key in rates),
+                *(seconds(summary[key]) for key in _TIMES),
+                *map(percent, (summary["hit_ratio"], summary["attainment"])),
+                str(summary["errors"]),
+                *(str(counts.get(label, "")) for counts in incidents.values()),
             ]
 
         rows = []
-        for name, figures in self.summaries().items():
-            rows.append(row(name, figures))
-            rows += [row(f"  priority {p}", part) for p, part in figures.get("priorities", {}).items()]
+        for name, summary in self.summaries().items():
+            rows.append(row(name, summary))
+            rows += [row(f"  priority {p}", part) for p, part in summary.get("priorities", {}).items()]
         replicas = len(self.setup.engines)
         title = f"Simulated: {self.workload.name}, {self.rate:.3g} requests a second, {replicas} replicas"
         return Table(title, header, rows)
@@ -109,9 +121,19 @@ class Comparison:
     def plots(self) -> list[Plot]:
         share = "requests at or below, %"
         plots = [
-            Plot("Time to first token", "seconds", share, self._spread(lambda s: s.ttft, 1), log_x=True),
-            Plot("Time per output token", "ms", share, self._spread(lambda s: s.tpot, 1000), log_x=True),
-            Plot("TTFT through the run", "seconds into the run", "p90, seconds", self._course(), log_y=True),
+            Plot(
+                "Time to first token", "seconds", share, self._distribution(lambda s: s.ttft, 1), log_x=True
+            ),
+            Plot(
+                "Time per output token", "ms", share, self._distribution(lambda s: s.tpot, 1000), log_x=True
+            ),
+            Plot(
+                "TTFT through the run",
+                "seconds into the run",
+                "p90, seconds",
+                self._ttft_over_time(),
+                log_y=True,
+            ),
         ]
         if self.curves:
             lines = {n: (sorted(c), [100 * c[rate] for rate in sorted(c)]) for n, c in self.curves.items()}
@@ -124,25 +146,25 @@ class Comparison:
         del summary["requests_per_second"], summary["output_tokens_per_second"]
         return summary
 
-    def _run(self, contender: Contender, rate: float) -> list[Sample]:
-        jobs = self.watch(self.workload.jobs, f"{contender.name} at {rate:.3g} requests a second")
-        return experiment.run(jobs, rate, self.setup, contender, self.seed)
+    def _run(self, contender: Contender, rate: float) -> Run:
+        jobs = self.show_progress(self.workload.jobs, f"{contender.name} at {rate:.3g} requests a second")
+        return experiment.simulate(jobs, rate, self.setup, contender, self.seed)
 
-    def _spread(
-        self, figure: Callable[[Sample], float | None], unit: float
+    def _distribution(
+        self, metric: Callable[[Sample], float | None], unit: float
     ) -> dict[str, tuple[list[float], list[float]]]:
         lines = {}
-        for name, samples in self.samples.items():
-            values = sorted(unit * value for value in map(figure, samples) if value is not None)
+        for name, run in self.runs.items():
+            values = sorted(unit * value for value in map(metric, run.samples) if value is not None)
             ranks = [k / 2 for k in range(1, 200)] if values else []
             lines[name] = [percentile(values, rank / 100) for rank in ranks], ranks
         return lines
 
-    def _course(self) -> dict[str, tuple[list[float], list[float]]]:
-        """A line that keeps climbing is a queue that keeps growing."""
+    def _ttft_over_time(self) -> dict[str, tuple[list[float], list[float]]]:
+        """The p90 TTFT in each twentieth of the run. If it keeps climbing, a queue keeps growing."""
         lines = {}
-        for name, samples in self.samples.items():
-            timed = [(sample.sent, ttft) for sample in samples if (ttft := sample.ttft) is not None]
+        for name, run in self.runs.items():
+            timed = [(sample.sent, ttft) for sample in run.samples if (ttft := sample.ttft) is not None]
             width = len(timed) // 20 + 1
             windows = [timed[start : start + width] for start in range(0, len(timed), width)]
             tails = [percentile(sorted(ttft for _, ttft in window), 0.9) for window in windows]
