@@ -47,9 +47,9 @@ def _raise_file_limit() -> None:
 
 async def _serve(settings: Settings) -> None:
     from epp.app import serve
-    from epp.app.memory import tend_memory
+    from epp.app.memory import tune_garbage_collector
 
-    tend_memory()
+    tune_garbage_collector()
     drain = asyncio.Event()
     serving = asyncio.create_task(serve(settings, drain=drain))
 
