@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from epp.app.wiring import Parts
+from epp.app.wiring import Components
 from epp.cli.flags import parse
 from epp.config.resolved import ScrapeSettings
 from epp.core.datastore import Datastore
@@ -66,12 +66,12 @@ async def test_a_departed_endpoint_frees_its_scraper():
 async def test_a_replaced_config_frees_its_state_when_its_last_request_ends(tmp_path, plugins, state):
     (path := tmp_path / "c.yaml").write_text(config_of(*plugins))
     before = alive(state)
-    parts = Parts(parse(["--config-file", str(path)], {}), (), lambda: None, AsyncExitStack())
-    parts.store.set_endpoints([Endpoint("pod", "127.0.0.1", 1)])
-    booking = route(parts.router, Request(api="chat", prompts=[b"x" * 4096], body_bytes=4096))
-    following = asyncio.create_task(parts.config.follow(parts._apply))
+    components = Components(parse(["--config-file", str(path)], {}), (), lambda: None, AsyncExitStack())
+    components.store.set_endpoints([Endpoint("pod", "127.0.0.1", 1)])
+    booking = route(components.router, Request(api="chat", prompts=[b"x" * 4096], body_bytes=4096))
+    following = asyncio.create_task(components.config.follow(components._prepare_reload))
     path.write_text(config_of("random-picker"))
-    await eventually(lambda: parts.config.generation == 2, "the reload")
+    await eventually(lambda: components.config.generation == 2, "the reload")
     assert alive(state) == before + 1
     booking.release(complete=True)
     del booking

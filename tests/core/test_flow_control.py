@@ -14,7 +14,6 @@ from epp.core.datastore import Datastore
 from epp.core.errors import Rejected, SetupError
 from epp.core.types import Endpoint, Metrics, Request, Ticket, Usage
 from epp.telemetry.metrics import Telemetry
-from epp.telemetry.routing import watch_router
 from tests.support.routing import route, submit
 from tests.support.stack import Samples
 
@@ -404,7 +403,7 @@ def test_a_bad_section_is_refused_at_its_place(section, message):
 def test_metrics():
     pool = Pool(flow_config(maxRequests=4, defaultRequestTTL="10s"))
     telemetry = Telemetry(pool.store, pool.router.clock, schemes=["gie", "llm-d"], staleness=2)
-    watch_router(telemetry, pool.router, ["gie", "llm-d"])
+    telemetry.watch(pool.router)
     for name in "ab":
         pool.send(name)
     pool.wait(10)

@@ -156,6 +156,6 @@ def test_spans_continue_the_callers_trace_and_reach_a_collector():
 def test_with_tracing_off_its_library_is_not_even_imported():
     env = {"OTEL_TRACES_EXPORTER": "otlp", "PYTHONPROFILEIMPORTTIME": "1"}
     with ModelServer() as server, Picker("--endpoints", server.address, "--tracing=false", env=env) as picker:
-        assert "epp.app.extras" in picker.log()
+        assert "epp.app.wiring" in picker.log()
         assert "opentelemetry.sdk" not in picker.log()
         assert "$OTEL_TRACES_EXPORTER has no effect: tracing is off" in picker.log()

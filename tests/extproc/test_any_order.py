@@ -18,7 +18,6 @@ from epp.plugins.cost.model import CostModel
 from epp.plugins.prefix.producers import LoadProducer
 from epp.telemetry.logs import RequestLog
 from epp.telemetry.metrics import Telemetry
-from epp.telemetry.routing import watch_router
 from tests.fuzz.target import no_errors_logged
 from tests.support.ext_proc import SSE, Stream, body, headers
 from tests.support.routing import Recorder, config_of
@@ -72,7 +71,7 @@ class World:
         )
         self.router = self.configured.router
         self.health = self.router.outliers
-        watch_router(self.telemetry, self.router, ["gie"])
+        self.telemetry.watch(self.router)
         self.processor = Processor(self.router, upload_timeout=30)
         self.streams, self.pods, self.sent = [], set(), {}
         self.resize(3)

@@ -10,7 +10,7 @@ from epp.config import build_router
 from epp.core.datastore import Datastore
 from epp.core.errors import Code, Rejected, SetupError
 from epp.core.types import Endpoint, Request, Usage
-from epp.telemetry.logs import VERBOSE, RequestLog, Throttle, configure
+from epp.telemetry.logs import VERBOSE, Throttle, configure, request_log
 from tests.support.routing import route
 
 log = logging.getLogger("epp.test")
@@ -126,7 +126,7 @@ def test_a_repeated_warning_is_throttled_and_the_loss_is_counted():
 
 def send_traffic(refusals=1):
     store = Datastore()
-    router = build_router(store, lambda: 1.0, Random(0), observers=[RequestLog()]).router
+    router = build_router(store, lambda: 1.0, Random(0), observers=[request_log()]).router
     store.set_endpoints([Endpoint("pod-rank-0", "127.0.0.1", 8000)])
     private = {
         "path": "/v1/completions?key=SECRET",

@@ -2,7 +2,6 @@ import re
 from random import Random
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from epp.config import build_router
 from epp.core.datastore import Datastore
@@ -170,8 +169,8 @@ plugins: [{type: prefix-cache-scorer, parameters: {autoTune: false, blockSizeTok
     rig.serve()
     page = rig.page()
     for prefix in ("inference_extension_prefix_indexer", "llm_d_epp_prefix_indexer"):
-        figures = ("size", "hit_ratio_count", "hit_ratio_sum", "hit_bytes_sum")
-        assert [page.value(f"{prefix}_{figure}") for figure in figures] == [4, 2, 1, 400]
+        suffixes = ("size", "hit_ratio_count", "hit_ratio_sum", "hit_bytes_sum")
+        assert [page.value(f"{prefix}_{suffix}") for suffix in suffixes] == [4, 2, 1, 400]
 
 
 def test_only_the_chosen_schemes_go_out():
@@ -230,7 +229,7 @@ def test_faults_and_mismatches():
     assert page.value("epp_request_ttft_seconds_count", streaming="false") == 4
 
 
-def test_pool_gauges_cover_fresh_endpoints_and_known_figures():
+def test_pool_gauges_cover_fresh_endpoints_and_known_values():
     rig = Rig(*ALL, endpoints=4)
     a, b, stale, _ = rig.store.endpoints
     a.metrics = Metrics(at=rig.now, waiting=2, running=1, kv_usage=0.5)
@@ -326,18 +325,18 @@ def test_a_model_name_stays_text(model, label):
     assert sample.labels["model_name"] == sample.labels["fairness_id"] == (label or model)
 
 
-def test_added_series_are_read_at_each_scrape_and_cannot_break_the_page():
+def test_supplied_values_are_read_at_each_scrape_and_cannot_break_the_page():
     rig = Rig()
     ages = {"Pod": 1.5}
-    rig.telemetry.add("epp_broken", "Raises.", lambda: 1 / 0)
-    rig.telemetry.add("epp_absent", "Unknown.", lambda: None)
-    rig.telemetry.add("epp_things_total", "Things.", lambda: 7)
-    rig.telemetry.add("epp_age_seconds", "Age.", lambda: ages, label="kind")
+    rig.telemetry.supply({"open_streams": lambda: 1 / 0, "leader": lambda: None})
+    rig.telemetry.supply({"scrapes": lambda: 7, "informer_age": lambda: ages})
     ages["Pod"] = 2.5
     page = rig.page()
-    assert page.value("epp_age_seconds", kind="Pod") == 2.5
-    assert not page.names & {"epp_broken", "epp_absent"}
-    assert {f.name: f.type for f in text_string_to_metric_families(page.text)}["epp_things"] == "counter"
+    assert page.value("epp_informer_age_seconds", kind="Pod") == 2.5
+    assert page.value("epp_scrapes_total") == 7
+    assert not page.names & {"epp_open_streams", "epp_leader"}
+    with pytest.raises(KeyError, match="need a row"):
+        rig.telemetry.supply({"unlisted": lambda: 1})
 
 
 def test_requests_and_departures_during_a_scrape_leave_a_sound_page():

@@ -8,7 +8,7 @@ from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
 from epp.core.types import Endpoint
 from epp.telemetry.metrics import Telemetry
-from epp.telemetry.server import Gate, serve_metrics
+from epp.telemetry.server import TokenChecker, serve_metrics
 from epp.tools.testbed.wait import eventually
 from tests.support.stack import Samples
 
@@ -19,7 +19,7 @@ class Reviewer:
     def __init__(self):
         self.now, self.asked, self.down, self.answering = 0, [], False, asyncio.Event()
         self.answering.set()
-        self.gate = Gate(self, lambda: self.now)
+        self.checker = TokenChecker(self, lambda: self.now)
 
     async def __call__(self, token):
         self.asked.append(token)
@@ -29,7 +29,7 @@ class Reviewer:
         return int(token.split("-")[0])
 
     def check(self, token):
-        return self.gate.check(f"Bearer {token}")
+        return self.checker.check(f"Bearer {token}")
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ class Reviewer:
 )
 async def test_a_header_with_no_token_costs_no_review(header):
     reviewer = Reviewer()
-    assert await reviewer.gate.check(header) == 401
+    assert await reviewer.checker.check(header) == 401
     assert not reviewer.asked
 
 

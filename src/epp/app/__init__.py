@@ -1,5 +1,5 @@
-"""Wires the parts into a running picker."""
+"""The running picker: `wiring` builds its components from the options, and `main` serves them."""
 
-from epp.app.picker import serve
+from epp.app.main import serve
 
 __all__ = ["serve"]

@@ -1,6 +1,7 @@
-"""Builds the router and all that feeds it or follows it."""
+"""Builds the picker's components from its options, and connects them. `main` then opens the ports."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack
@@ -10,7 +11,6 @@ from uuid import uuid4
 
 from epp.admin.gateway import GatewayWatch
 from epp.admin.history import History
-from epp.app.extras import optional_listeners
 from epp.app.polling import Polling
 from epp.app.reload import ConfigReloader
 from epp.config import build_router, read_file
@@ -23,20 +23,24 @@ from epp.extproc.backlog import Backlog
 from epp.extproc.exchange import Processor
 from epp.replication.outbox import Outbox
 from epp.replication.sharing import Sharing
-from epp.telemetry.logs import RequestLog
+from epp.telemetry.logs import request_log
 from epp.telemetry.metrics import Telemetry
-from epp.telemetry.routing import watch_router
-from epp.telemetry.split import SplitMetrics
+from epp.telemetry.recorder import TraceRecorder
+
+log = logging.getLogger(__name__)
 
 
-class Parts:
+class Components:
+    """The router, what feeds it (ext_proc, scrapes, the config file) and what observes it."""
+
     def __init__(
         self,
         settings: Settings,
-        listeners: Sequence[RouterObserver],
+        observers: Sequence[RouterObserver],
         leader: Callable[[], bool | None],
         resources: AsyncExitStack,
     ) -> None:
+        """`leader` says whether this replica leads, or None without an election. `resources` closes at exit."""
         self._settings = settings
         clock, rng, staleness = time.monotonic, Random(), settings.metrics_staleness_threshold
         store = self.store = Datastore(settings.pool_name or "default", settings.pool_namespace)
@@ -62,12 +66,11 @@ class Parts:
         outbox = Outbox(uuid4().hex, clock) if settings.shared_state_url else None
         for observer in [
             self.telemetry,
-            SplitMetrics(self.telemetry, store),
-            RequestLog(),
+            request_log(),
             self.gateway,
             *filter(None, (self.history, outbox)),
-            *optional_listeners(settings, clock, self.telemetry, resources),
-            *listeners,
+            *self._tracers(resources),
+            *observers,
         ]:
             store.subscribe(observer)
         self.sharing = Sharing(settings, router, outbox) if outbox else None
@@ -84,7 +87,7 @@ class Parts:
             # With `call_soon` the loop would never sleep, and grpcio's thread would starve for the GIL.
             backlog=Backlog(lambda turn: loop.call_later(0.001, turn)),
         )
-        self._export()
+        self._supply_metrics()
 
     def ready(self) -> bool:
         return self.store.synced and (self.sharing is None or self.sharing.ready)
@@ -96,9 +99,29 @@ class Parts:
         if self.sharing:
             yield self.sharing.run()
         if self._settings.config_file and self._settings.config_file.is_file():
-            yield self.config.follow(self._apply)
+            yield self.config.follow(self._prepare_reload)
 
-    def _apply(self, new: Resolved) -> None:
+    def _tracers(self, resources: AsyncExitStack) -> Iterator[RouterObserver]:
+        """The observers behind `--tracing` and `--record-trace`."""
+        settings, clock = self._settings, self.router.clock
+        if settings.tracing:
+            try:
+                from epp.telemetry.tracing import Tracing
+
+                tracing = Tracing(settings.environ, clock)
+            except ImportError:
+                log.warning("--tracing has no effect: install endpoint-picker with its `tracing` extra")
+            else:
+                resources.push_async_callback(asyncio.to_thread, tracing.close)
+                yield tracing
+        if settings.record_trace:
+            recorder = TraceRecorder(settings.record_trace, settings.record_trace_max_bytes, clock)
+            resources.push_async_callback(asyncio.to_thread, recorder.close)
+            self.telemetry.supply({"trace_dropped": lambda: recorder.dropped})
+            yield recorder
+
+    def _prepare_reload(self, new: Resolved) -> None:
+        """Applies the parts of a new config that lie outside the router, or refuses it."""
         old = self.configured.config
         if new.file_discovery != old.file_discovery:
             raise SetupError(f"{self.config.source}: a change to file-discovery needs a restart")
@@ -111,17 +134,19 @@ class Parts:
             await asyncio.sleep(min(1.0, self._settings.upload_timeout / 4))
             self.processor.expire_uploads()
 
-    def _export(self) -> None:
-        add, config, polling = self.telemetry.add, self.config, self.polling
-        watch_router(self.telemetry, self.router, self._settings.metric_names)
+    def _supply_metrics(self) -> None:
+        self.telemetry.watch(self.router)
+        self.telemetry.supply(
+            {
+                "config_generation": lambda: self.config.generation,
+                "config_refused": lambda: bool(self.config.error),
+                "scrapes": lambda: self.polling.scraper.scrapes,
+                "scrape_errors": lambda: self.polling.scraper.errors,
+                "buffered_bytes": lambda: self.processor.buffered_bytes,
+                "open_streams": lambda: self.processor.open_streams,
+                "leader": self.gateway.leader,
+                "bypassed": self.gateway.bypassed_seconds,
+            }
+        )
         if self.sharing:
-            self.sharing.export(add)
-        add("epp_config_generation", "Configs that have been in force.", lambda: config.generation)
-        add("epp_config_refused", "1 while the config file is not in force.", lambda: bool(config.error))
-        add("epp_scrapes_total", "Scrapes of model servers.", lambda: polling.scraper.scrapes)
-        add("epp_scrape_errors_total", "Scrapes that gave no figures.", lambda: polling.scraper.errors)
-        add("epp_buffered_bytes", "Bodies held until routed.", lambda: self.processor.buffered_bytes)
-        add("epp_open_streams", "ext_proc streams that are open.", lambda: self.processor.open_streams)
-        add("epp_leader", "1 if this replica holds the lease.", self.gateway.leader)
-        text = "How long pods have been busy since this replica's last request."
-        add("epp_bypassed_seconds", text, self.gateway.bypassed_seconds)
+            self.telemetry.supply(self.sharing.metrics())

@@ -1,7 +1,6 @@
 """Split serving. A request goes to its decode pod, whose sidecar calls the pods that our headers name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -14,16 +13,6 @@ from epp.plugins.params import existing_profile
 DISAGG_HANDLER = "disagg-profile-handler"
 PD_HANDLER = "pd-profile-handler"
 _HEADER_HANDLERS = ("disagg-headers-handler", "prefill-header-handler")
-
-
-@dataclass(frozen=True, slots=True)
-class Split:
-    """How a handler divided a request. Kept in `Request.state`, under this class."""
-
-    plugin_name: str
-    plugin_type: str
-    kind: str
-    """`decode-only`, `prefill-decode`, `encode-decode` or `encode-prefill-decode`."""
 
 
 def _add_stages(route: Route, prefill: Sequence[Endpoint], encode: Sequence[Endpoint]) -> None:
@@ -102,7 +91,6 @@ class DisaggHandler:
 
     def __init__(self, params: DisaggParams, context: Context) -> None:
         profiles, deciders = params.stage_profiles(), params.stage_deciders()
-        self._name = context.name
         self._decode = existing_profile(context, profiles.decode, "the decode profile")
         self._prefill_first = params.stage_order == "prefill-first"
         self._stages: dict[str, tuple[str, Decider]] = {}
@@ -153,7 +141,6 @@ class DisaggHandler:
                 picks[stage] = _run_optional(run, profile)
         remote = [stage for stage in self._stages if picks.get(stage)]
         kind = "-".join([*remote, "decode"]) if remote else "decode-only"
-        request.state[Split] = Split(self._name, self._type, kind)
         model = request.target_model or "unknown"
         self._decisions.inc(plugin_type=self._type, decision_type=kind, model_name=model)
         return Route(targets), picks

@@ -68,25 +68,19 @@ class Sharing:
             "lag_seconds": None if self._lag is None else round(self._lag, 4),
         }
 
-    def export(self, add: Callable[..., None]) -> None:
-        """`add` is that of `Telemetry`."""
-        mirror, outbox = self._mirror, self._outbox
-        for name, text, read in (
-            ("up", "1 while state is shared through the store.", lambda: self.ready and not self._errors),
-            ("peers", "Other replicas that are alive.", lambda: self._peers),
-            ("remote_requests", "Other replicas' open requests.", lambda: mirror.bookings),
-            ("lag_seconds", "How long the last batch was in the store before we read it.", lambda: self._lag),
-            ("store_errors_total", "Calls to the store that failed.", lambda: self._failures),
-            ("applied_events_total", "Events of other replicas that were applied.", lambda: mirror.applied),
-            ("dropped_events_total", "Events dropped while the store was away.", lambda: outbox.dropped),
-            (
-                "mended_bookings_total",
-                "Bookings opened or closed without their event.",
-                lambda: mirror.mended,
-            ),
-        ):
-            add(f"epp_sharing_{name}", text, read)
-        add("epp_sharing_refused_messages_total", "Messages ignored.", lambda: mirror.refused, label="reason")
+    def metrics(self) -> dict[str, Callable[[], Any]]:
+        """How to read each metric, by its key in `telemetry/series.py`."""
+        return {
+            "sharing_up": lambda: self.ready and not self._errors,
+            "sharing_peers": lambda: self._peers,
+            "sharing_remote_requests": lambda: self._mirror.bookings,
+            "sharing_lag": lambda: self._lag,
+            "sharing_store_errors": lambda: self._failures,
+            "sharing_applied": lambda: self._mirror.applied,
+            "sharing_dropped": lambda: self._outbox.dropped,
+            "sharing_reconciled": lambda: self._mirror.mended,
+            "sharing_refused": lambda: self._mirror.refused,
+        }
 
     async def run(self) -> None:
         """For the life of the process. No trouble with the store ends it."""

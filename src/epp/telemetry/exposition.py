@@ -1,8 +1,8 @@
-"""Histograms that cost little to fill, and the Prometheus text format as the Go client writes it."""
+"""Histograms that are cheap to fill, and the Prometheus text format as the Go client writes it."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -23,30 +23,38 @@ class Histogram:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.total += value
 
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
 
-Reading = tuple[Mapping[str, str], float | Histogram]
-"""Every label that is known about a value, and the value."""
+
+Sample = tuple[Mapping[str, str], float | Histogram]
+"""A value, with every label that is known about it."""
+
+Supplier = Callable[[], float | Mapping[str, float] | Iterable[Sample] | None]
+"""Gives a metric's current value: a number if it has no labels, a number for each value of its only label,
+or samples. None leaves the metric off the page."""
 
 
 @dataclass(frozen=True, slots=True)
 class Family:
-    """One name under which a source's readings go out."""
+    """One exported name of a metric."""
 
     name: str
     kind: str
     help: str
-    source: str
     labels: Sequence[str] = ()
-    """The labels to keep, each `name` or `name=label of the reading`. Readings that then agree are added."""
+    """The labels to export, each `name` or `name=label of the sample`. Samples that agree on them are summed."""
 
-    def lines(self, readings: Iterable[Reading]) -> Iterator[str]:
-        """The family's text, a series at a time. A family with no series has none."""
+    def lines(self, supplier: Supplier) -> Iterator[str]:
+        """The family's text, one series at a time. It is empty if there are no samples."""
         kept = sorted((label.partition("=")[0], label.rpartition("=")[2]) for label in self.labels)
         series: dict[tuple[str, ...], list[float | Histogram]] = {}
-        for labels, value in readings:
+        for labels, value in self._samples(supplier):
             series.setdefault(tuple([labels[source] for _, source in kept]), []).append(value)
         if series:
-            yield f"# HELP {self.name} {self.help}\n# TYPE {self.name} {self.kind}\n"
+            help = self.help.replace("\\", "\\\\").replace("\n", "\\n")
+            yield f"# HELP {self.name} {help}\n# TYPE {self.name} {self.kind}\n"
         for key in sorted(series):
             pairs = ",".join([f'{name}="{_escape(text)}"' for (name, _), text in zip(kept, key, strict=True)])
             braced = f"{{{pairs}}}" if pairs else ""
@@ -55,6 +63,13 @@ class Family:
             else:
                 total = sum(value for value in series[key] if not isinstance(value, Histogram))
                 yield f"{self.name}{braced} {_number(total)}\n"
+
+    def _samples(self, supplier: Supplier) -> Iterable[Sample]:
+        value = supplier()
+        if isinstance(value, Mapping):
+            (label,) = self.labels
+            return [({label: key}, number) for key, number in value.items()]
+        return [({}, value)] if isinstance(value, int | float) else value or ()
 
     def _histogram(self, pairs: str, braced: str, parts: Sequence[Histogram]) -> str:
         counts = parts[0].counts
@@ -70,7 +85,7 @@ class Family:
 
 @cache
 def _bucket_labels(bounds: Bounds) -> list[str]:
-    # Prometheus 2 keeps `le` as text, so queries depend on Go's spelling: an exponent from a million up.
+    # Prometheus 2 compares `le` as text, so bounds must be spelled as in Go: with an exponent from a million up.
     spelled = [f"{bound:.15e}" if bound >= 1e6 else _number(bound) for bound in bounds]
     trimmed = [text[:-4].rstrip("0").rstrip(".") + text[-4:] if "e+" in text else text for text in spelled]
     return [f'le="{text}"}} ' for text in (*trimmed, "+Inf")]

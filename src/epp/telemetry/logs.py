@@ -6,6 +6,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
@@ -27,9 +28,11 @@ _ZAP_LEVELS = {
 }
 _LEVEL_NAMES = {logging.WARNING: "warn", VERBOSE: "info", logging.CRITICAL: "panic"}
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
-_MAX_TEXT = 2000
-_BURST, _WINDOW, _MAX_KINDS = 20, 10.0, 1024
-_SHOWN = 5
+_MAX_TEXT_LENGTH = 2000
+_LINES_PER_WINDOW = 20
+_WINDOW_S = 10.0
+_MAX_KINDS = 1024
+_ENDPOINTS_SHOWN = 5
 
 
 def _iso(seconds: float, precision: str) -> str:
@@ -54,7 +57,7 @@ def configure(
     time_encoding: str | None = None,
     stream: TextIO | None = None,
 ) -> None:
-    """`verbosity` is `--v`. `level` is `--zap-log-level`, which overrides it."""
+    """Sets up logging for the process. `verbosity` is `--v`. `level` is `--zap-log-level`, which overrides it."""
     stamp = _TIME_ENCODINGS.get((time_encoding or "rfc3339").lower())
     if stamp is None:
         raise SetupError(f"--zap-time-encoding: {time_encoding!r} is not one of {', '.join(_TIME_ENCODINGS)}")
@@ -71,7 +74,7 @@ def configure(
     handler.addFilter(Throttle(time.monotonic))
     root = logging.getLogger()
     root.handlers = [*(h for h in root.handlers if not isinstance(h.formatter, _Formatter)), handler]
-    # Libraries log request headers and bodies below WARNING, so no verbosity reaches them.
+    # Libraries log request headers and bodies below WARNING, so their level is never lowered.
     root.setLevel(max(threshold, logging.WARNING))
     logging.getLogger("epp").setLevel(threshold)
     logging.captureWarnings(True)
@@ -94,14 +97,14 @@ class Throttle(logging.Filter):
         kind = record.pathname, record.lineno, getattr(record, "status", None)
         now = self._clock()
         began, count = self._windows.pop(kind, (now, 0))
-        if now - began >= _WINDOW:
-            if count > _BURST:
-                record.suppressed = count - _BURST
+        if now - began >= _WINDOW_S:
+            if count > _LINES_PER_WINDOW:
+                record.suppressed = count - _LINES_PER_WINDOW
             began, count = now, 0
         if len(self._windows) >= _MAX_KINDS:
             del self._windows[next(iter(self._windows))]
         self._windows[kind] = began, count + 1
-        return count < _BURST
+        return count < _LINES_PER_WINDOW
 
 
 class _Formatter(logging.Formatter):
@@ -118,45 +121,60 @@ class _Formatter(logging.Formatter):
             "msg": record.getMessage(),
         }
         fields = {
-            f"{key}_" if key in head else key: _plain(value)
+            f"{key}_" if key in head else key: _json_value(value)
             for key, value in vars(record).items()
             if key not in _STANDARD and not key.startswith("_")
         }
         trace = self.formatException(record.exc_info) if record.exc_info and record.exc_info[0] else ""
         if self._json:
             return _dump(head | fields | ({"stacktrace": trace} if trace else {}))
-        columns = [str(head["ts"]), str(head["level"]).upper(), record.name, _visible(str(head["msg"]))]
+        columns = [
+            str(head["ts"]),
+            str(head["level"]).upper(),
+            record.name,
+            _escape_unprintable(str(head["msg"])),
+        ]
         line = "\t".join([*columns, _dump(fields)] if fields else columns)
-        # An exception's text may quote a client. Indented, it cannot pass for a line of ours.
-        return "\n    ".join([line, *map(_visible, trace.splitlines())])
+        # An exception's text may quote a client. Indenting it stops it from forging a log line.
+        return "\n    ".join([line, *map(_escape_unprintable, trace.splitlines())])
 
 
-def _plain(value: object) -> Any:
+def _json_value(value: object) -> Any:
     """The value as JSON can hold it, with long text cut."""
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(item) for item in value]
+        return [_json_value(item) for item in value]
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     text = str(value)
-    return text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "..."
+    return text if len(text) <= _MAX_TEXT_LENGTH else text[:_MAX_TEXT_LENGTH] + "..."
 
 
 def _dump(fields: dict[str, Any]) -> str:
     return jsonlib.dumps(fields, separators=(",", ":"))
 
 
-def _visible(text: str) -> str:
+def _escape_unprintable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 class RequestLog(RouterObserver):
-    """Refusals and failures by default, every pick and end at `--v=3`, and the scores at `--v=4`."""
+    """Logs the requests that the picker refused, or that a model server failed."""
+
+    def rejected(self, request: Request, error: Rejected, decision: Decision) -> None:
+        fields = {"status": error.code.status, "error": str(error), "_unthrottled": log.isEnabledFor(VERBOSE)}
+        log.warning("request refused", extra=_about(request) | fields)
+
+    def finished(self, booking: Booking) -> None:
+        if booking.lease.outcome is Outcome.FAILED:
+            log.warning("request failed", extra=_about_end(booking))
+
+
+class VerboseRequestLog(RequestLog):
+    """Also logs every pick and every end (`--v=3`), and the scores (`--v=4`)."""
 
     def routed(self, booking: Booking) -> None:
-        if not log.isEnabledFor(VERBOSE):
-            return
         request, route = booking.request, booking.route
         fields = _about(request) | {
             "endpoint": route.targets[0].name,
@@ -170,30 +188,31 @@ class RequestLog(RouterObserver):
             fields["profiles"] = [_explain(run) for run in booking.decision.runs]
         log.log(VERBOSE, "request routed", extra=fields)
 
-    def rejected(self, request: Request, error: Rejected, decision: Decision) -> None:
-        fields = {"status": error.code.status, "error": str(error), "_unthrottled": log.isEnabledFor(VERBOSE)}
-        log.warning("request refused", extra=_about(request) | fields)
-
     def finished(self, booking: Booking) -> None:
-        lease, verbose = booking.lease, log.isEnabledFor(VERBOSE)
-        failed = lease.outcome is Outcome.FAILED
-        if not (verbose or failed) or lease.outcome is None or lease.ended_at is None:
-            return
-        request, usage = booking.request, lease.usage
-        fields = _about(request) | {
-            "endpoint": lease.endpoint.name,
-            "status": lease.status,
-            "outcome": lease.outcome.value,
-            "seconds": round(lease.ended_at - request.arrived, 6),
-            "prompt_tokens": usage.prompt_tokens,
-            "cached_tokens": usage.cached_tokens,
-            "output_tokens": usage.output_tokens,
-            "_unthrottled": verbose,
-        }
-        if failed:
-            log.warning("request failed", extra=fields)
+        if booking.lease.outcome is Outcome.FAILED:
+            super().finished(booking)
         else:
-            log.log(VERBOSE, "request ended", extra=fields)
+            log.log(VERBOSE, "request ended", extra=_about_end(booking))
+
+
+def request_log() -> RequestLog:
+    """The observer for the log level that `configure` set."""
+    return VerboseRequestLog() if log.isEnabledFor(VERBOSE) else RequestLog()
+
+
+def _about_end(booking: Booking) -> dict[str, object]:
+    request, lease = booking.request, booking.lease
+    assert lease.outcome is not None and lease.ended_at is not None
+    return _about(request) | {
+        "endpoint": lease.endpoint.name,
+        "status": lease.status,
+        "outcome": lease.outcome.value,
+        "seconds": round(lease.ended_at - request.arrived, 6),
+        "prompt_tokens": lease.usage.prompt_tokens,
+        "cached_tokens": lease.usage.cached_tokens,
+        "output_tokens": lease.usage.output_tokens,
+        "_unthrottled": log.isEnabledFor(VERBOSE),
+    }
 
 
 def _about(request: Request) -> dict[str, object]:
@@ -208,14 +227,16 @@ def _about(request: Request) -> dict[str, object]:
 
 
 def _explain(run: ProfileRun) -> dict[str, object]:
-    """How many endpoints each filter dropped, and the working for the best few of the rest."""
+    """How many endpoints each filter dropped, and the scores of the best few that remained."""
     best = []
-    for i in sorted(range(len(run.totals)), key=run.totals.__getitem__, reverse=True)[:_SHOWN]:
+    for i in sorted(range(len(run.totals)), key=run.totals.__getitem__, reverse=True)[:_ENDPOINTS_SHOWN]:
         scores: dict[str, float] = {}
         for column in run.columns:
             scores[column.scorer] = round(column.scores[i], 4)
             if isinstance(column.scores, Scores):
-                working = {**column.scores.terms, **column.scores.facts}
-                scores |= {f"{column.scorer}.{name}": round(values[i], 4) for name, values in working.items()}
+                # The scheduler checks a plugin's scores, but not its terms and facts.
+                with suppress(Exception):
+                    details = {**column.scores.terms, **column.scores.facts}
+                    scores |= {f"{column.scorer}.{k}": round(values[i], 4) for k, values in details.items()}
         best.append({"endpoint": run.scored[i].name, "total": round(run.totals[i], 4), "scores": scores})
     return {"profile": run.profile, "dropped": {name: len(gone) for name, gone in run.dropped}, "best": best}

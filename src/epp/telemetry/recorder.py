@@ -18,7 +18,7 @@ from epp.core.types import BYTES_PER_TOKEN, Clock, Decision, Outcome, Request, U
 
 log = logging.getLogger(__name__)
 
-# From this size up, hashing a block lets the event loop's thread run.
+# hashlib releases the GIL for inputs of this size and up, so hashing does not block the event loop.
 _BLOCK_BYTES = 2048
 _HEADER = json.dumps({"format": "epp-trace", "version": 1, "block_bytes": _BLOCK_BYTES}).encode() + b"\n"
 _MAX_BACKLOG_BYTES = 64 << 20
@@ -28,18 +28,18 @@ MAX_TOKENS = 10_000_000
 
 
 class TraceRecorder(RouterObserver):
-    """The event loop only hands requests over. A thread hashes and writes, and what it cannot take is counted."""
+    """Hashes and writes requests in a thread. If the thread falls behind, requests are dropped and counted."""
 
     def __init__(self, path: Path, max_bytes: int, clock: Clock) -> None:
         self.dropped = 0
         self._path = path
         self._file = _open(path)
-        self._room = max_bytes - self._file.tell()
+        self._bytes_left = max_bytes - self._file.tell()
         self._stopped = False
         # The key is never stored, so nobody can test a guess at a prompt against the file.
         self._keyed = hashlib.blake2b(key=os.urandom(32), digest_size=8)
         self._epoch = time.time() - clock()
-        self._usual_output = 256
+        self._last_output_tokens = 256
         self._queue: SimpleQueue[tuple[Request, int, Sequence[bytes], int, int] | None] = SimpleQueue()
         # Each has one writer, so neither needs a lock.
         self._bytes_in = self._bytes_out = 0
@@ -47,7 +47,7 @@ class TraceRecorder(RouterObserver):
         self._thread.start()
 
     def routed(self, booking: Booking) -> None:
-        # The request lets go of them when its response begins.
+        # Keep the prompts: the request drops them when its response begins.
         booking.request.state[self] = booking.request.prompts
 
     def finished(self, booking: Booking) -> None:
@@ -55,11 +55,11 @@ class TraceRecorder(RouterObserver):
         if lease.outcome is not Outcome.REFUSED:
             counted = lease.usage.output_tokens or (lease.chunks if lease.streaming else 0)
             if counted and lease.outcome is Outcome.COMPLETED:
-                self._usual_output = counted
+                self._last_output_tokens = counted
             self._record(booking.request, prompts, Usage(lease.usage.prompt_tokens, counted))
 
     def rejected(self, request: Request, error: Rejected, decision: Decision) -> None:
-        # What was turned away for want of room was demand all the same.
+        # A request that was shed for lack of capacity is still part of the demand.
         if error.code.status in (429, 503):
             self.abandoned(request)
 
@@ -76,7 +76,9 @@ class TraceRecorder(RouterObserver):
         if self._stopped or self._bytes_in - self._bytes_out > _MAX_BACKLOG_BYTES:
             self.dropped += 1
             return
-        guess = 1 if request.api == "embeddings" else min(self._usual_output, request.max_tokens or 1 << 31)
+        guess = (
+            1 if request.api == "embeddings" else min(self._last_output_tokens, request.max_tokens or 1 << 31)
+        )
         self._bytes_in += size + _ENTRY_BYTES
         tokens = usage.prompt_tokens or max(1, size // BYTES_PER_TOKEN)
         self._queue.put((request, size, prompts, tokens, usage.output_tokens or guess))
@@ -90,9 +92,9 @@ class TraceRecorder(RouterObserver):
                 del entry
 
     def _write(self, line: bytes) -> None:
-        self._room -= len(line)
+        self._bytes_left -= len(line)
         try:
-            if self._room < 0:
+            if self._bytes_left < 0:
                 raise OSError("it has reached --record-trace-max-bytes")
             self._file.write(line)
         except OSError as error:
@@ -119,12 +121,12 @@ class TraceRecorder(RouterObserver):
 
 
 def _length(tokens: int) -> int:
-    """Clients and servers may claim anything, and one line out of range would spoil the whole trace."""
+    """Clamps a token count. Clients and servers may claim any, and one out of range makes a trace unreadable."""
     return min(MAX_TOKENS, max(1, tokens))
 
 
 def _open(path: Path) -> BinaryIO:
-    """A restart adds to its trace. Any other file is left alone."""
+    """Opens a new trace, or appends to an existing one. Any other file is refused and left unchanged."""
     try:
         file = path.open("a+b", buffering=0)
         if not (size := file.tell()):

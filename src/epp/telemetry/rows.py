@@ -1,4 +1,4 @@
-"""What is recorded about requests, in one row for each set of labels, and the cap on those sets."""
+"""Per-request metrics, kept in one row for each set of labels, and the cap on the number of rows."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,29 +6,18 @@ from collections.abc import Iterator
 from epp.core.datastore import Datastore
 from epp.core.types import Request
 from epp.telemetry import series
-from epp.telemetry.exposition import Histogram, Reading
+from epp.telemetry.exposition import Histogram, Sample
 
 OTHER = "other"
 MAX_ROWS = 1000
-_MAX_LENGTH = 256
+_MAX_LABEL_LENGTH = 256
 _DEFAULT_FLOW = Request().fairness_id
-
-_HISTOGRAMS = {
-    "duration": series.DURATION,
-    "request_bytes": series.REQUEST_BYTES,
-    "response_bytes": series.RESPONSE_BYTES,
-    "input_tokens": series.INPUT_TOKENS,
-    "output_tokens": series.OUTPUT_TOKENS,
-    "cached_tokens": series.INPUT_TOKENS,
-    "normalized_per_token": series.NORMALIZED_PER_TOKEN,
-    "per_token": series.PER_TOKEN,
-    "first_token_streamed": series.FIRST_TOKEN,
-    "first_token_whole": series.FIRST_TOKEN,
-}
 
 
 class Row:
-    __slots__ = ("errors", "histograms", "labels", "requests", "rewrites", "running", "target")
+    """What has been recorded for one model, target model, fairness id and priority."""
+
+    __slots__ = ("errors", "histograms", "labels", "requests", "rewrites", "running", "target", "ttft")
 
     def __init__(self, model: str, target: str, flow: str, priority: int) -> None:
         self.target = target
@@ -42,11 +31,30 @@ class Row:
         self.running = 0
         self.errors: Counter[str] = Counter()
         self.rewrites: Counter[str] = Counter()
-        self.histograms = {name: Histogram(bounds) for name, bounds in _HISTOGRAMS.items()}
+        self.histograms = {key: Histogram(m.buckets) for key, m in series.PER_REQUEST.items() if m.buckets}
+        self.ttft = {"true": self.histograms.pop("ttft"), "false": series.new_histogram("ttft")}
+        """By the label `streaming`."""
+
+    def samples(self, key: str) -> list[Sample]:
+        """This row's part of one of the metrics in `series.PER_REQUEST`."""
+        match key:
+            case "requests" | "running":
+                return [(self.labels, getattr(self, key))] if self.requests else []
+            case "errors":
+                return [(self.labels | {"error_code": code}, n) for code, n in self.errors.items()]
+            case "rewrites":
+                return [(self.labels | {"model_rewrite_name": rule}, n) for rule, n in self.rewrites.items()]
+            case "ttft":
+                return [(self.labels | {"streaming": value}, h) for value, h in self.ttft.items() if h.count]
+        return [(self.labels, self.histograms[key])] if self.histograms[key].count else []
 
 
 class Rows:
-    """Clients choose model names and fairness ids. Past the cap they count as `other`, unless configured."""
+    """Finds a request's row.
+
+    Clients choose model names and fairness ids, so there could be any number. Past the cap, a name counts as
+    `other` unless a model rule has it.
+    """
 
     def __init__(self, store: Datastore, *, by_flow: bool) -> None:
         self._store = store
@@ -58,38 +66,25 @@ class Rows:
     def of(self, request: Request) -> Row:
         flow = request.fairness_id if self._by_flow else _DEFAULT_FLOW
         key = request.model, request.target_model, flow, request.priority
-        return self._rows.get(key) or self._admit(request, flow)
+        return self._rows.get(key) or self._capped_row(request, flow)
 
-    def readings(self, source: str) -> Iterator[Reading]:
+    def samples(self, key: str) -> Iterator[Sample]:
         for row in self._rows.values():
-            if source in ("requests", "running"):
-                if row.requests:
-                    yield row.labels, getattr(row, source)
-            elif source == "errors":
-                yield from ((row.labels | {"error_code": code}, n) for code, n in row.errors.items())
-            elif source == "rewrites":
-                yield from (
-                    (row.labels | {"model_rewrite_name": rule}, n) for rule, n in row.rewrites.items()
-                )
-            elif source == "first_token":
-                for streaming, name in (("true", "first_token_streamed"), ("false", "first_token_whole")):
-                    if any(row.histograms[name].counts):
-                        yield row.labels | {"streaming": streaming}, row.histograms[name]
-            elif any(row.histograms[source].counts):
-                yield row.labels, row.histograms[source]
+            yield from row.samples(key)
 
     def configured(self, name: str) -> bool:
+        """Whether a model rule has this name, so that an operator chose it."""
         rules = self._store.models
         return name in rules.inference_models or name in rules.rewrites or name in rules.target_names()
 
-    def _admit(self, request: Request, flow: str) -> Row:
+    def _capped_row(self, request: Request, flow: str) -> Row:
         names = request.model, request.target_model
         room = len(self._models) < MAX_ROWS or names in self._models
-        model, target = (name if (room and _fit(name)) or self.configured(name) else OTHER for name in names)
+        model, target = (n if (room and _is_valid_label(n)) or self.configured(n) else OTHER for n in names)
         if room:
             self._models.add((model, target))
         if flow != _DEFAULT_FLOW and (model, target, flow, request.priority) not in self._rows:
-            if self._flow_rows < MAX_ROWS and _fit(flow):
+            if self._flow_rows < MAX_ROWS and _is_valid_label(flow):
                 self._flow_rows += 1
             else:
                 flow = OTHER
@@ -97,9 +92,6 @@ class Rows:
         return self._rows.get(key) or self._rows.setdefault(key, Row(*key))
 
 
-SOURCES = ("requests", "running", "errors", "rewrites", "first_token", *_HISTOGRAMS)
-
-
-def _fit(text: str) -> bool:
-    # A lone surrogate, which JSON allows and UTF-8 does not, is not printable either.
-    return len(text) <= _MAX_LENGTH and text.isprintable()
+def _is_valid_label(text: str) -> bool:
+    # `isprintable` also rules out a lone surrogate, which JSON allows and UTF-8 does not.
+    return len(text) <= _MAX_LABEL_LENGTH and text.isprintable()

@@ -1,10 +1,40 @@
-"""Every series: its buckets, and its name and labels under each naming scheme."""
+"""The table of every metric: its type, help text and buckets, and its name and labels under each scheme.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+To add a metric, add a row here and in docs/metrics.md, and give its value under the row's key: with
+`Telemetry.supply`, or for a histogram in `PER_REQUEST` by observing it in `Telemetry.finished`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from epp.core.errors import SetupError
-from epp.telemetry.exposition import Bounds, Family
+from epp.telemetry.exposition import Bounds, Family, Histogram
+
+SCHEMES = ("gie", "llm-d", "v0.5")
+AS_GIE = "as gie"
+
+
+@dataclass(frozen=True, slots=True)
+class Metric:
+    kind: str
+    buckets: Bounds
+    help: str
+    names: Mapping[str, Sequence[str]]
+    """By scheme. Each is a name followed by its labels, in the form of `Family.labels`."""
+
+
+def _metric(
+    kind: str, buckets: Bounds, help: str, *always: str, gie: str = "", v05: str = "", llmd: str = ""
+) -> Metric:
+    """Makes a row. The names in `always` are exported under every scheme."""
+    own = {"gie": gie, "llm-d": llmd, "v0.5": gie if v05 == AS_GIE else v05}
+    return Metric(kind, buckets, help, {s: (own[s], *always) if own[s] else always for s in SCHEMES})
+
+
+counter = partial(_metric, "counter", ())
+gauge = partial(_metric, "gauge", ())
+histogram = partial(_metric, "histogram")
 
 
 def _bounds(text: str) -> Bounds:
@@ -19,7 +49,7 @@ FIRST_TOKEN = _bounds("0.005 0.025 0.05 0.1 0.2 0.4 0.6 0.8 1 1.25 1.5 2 3 4 5 6
 DURATION = FIRST_TOKEN + _bounds("180 240 300 360 480 600 900 1200 1800 2700 3600")
 REQUEST_BYTES = _powers_of_two(6, 30)
 OUTPUT_TOKENS = (1.0, *_powers_of_two(3, 13))
-# Upstream exports 32778, and queries name it.
+# 32778 is a typo in the Go picker, but existing queries name that bucket.
 RESPONSE_BYTES = OUTPUT_TOKENS + _bounds("16384 32778 65536")
 INPUT_TOKENS = RESPONSE_BYTES + _powers_of_two(17, 20)
 NORMALIZED_PER_TOKEN = _bounds("0.001 0.002 0.005 0.01 0.02 0.05 0.1 0.2 0.5 1 2 5 10")
@@ -27,182 +57,222 @@ PER_TOKEN = _bounds(
     "0.0005 0.00205 0.005 0.01 0.02 0.04 0.06 0.08 0.1 0.125 0.15 0.2 0.3 0.4 0.5 0.6 0.8 1 2"
 )
 FAST = _bounds("0.0001 0.0002 0.0005 0.001 0.002 0.005 0.01 0.02 0.05 0.1")
+QUEUE_WAIT = _bounds("0.0001 0.0005 0.001 0.005 0.01 0.025 0.05 0.1 0.25 0.5 1 2.5 5 10 30 60")
 RATIO = tuple(tenths / 10 for tenths in range(11))
 HIT_BYTES = (0.0, *_powers_of_two(4, 16))
 
-_SOURCES = {
-    "requests": ("counter", "Requests that were given an endpoint."),
-    "errors": ("counter", "Requests that the picker refused, or that a model server answered with 5xx."),
-    "running": ("gauge", "Requests that were given an endpoint and have not ended."),
-    "duration": ("histogram", "Seconds from a request's headers to the end of its response."),
-    "request_bytes": ("histogram", "Size of the request body in bytes."),
-    "response_bytes": ("histogram", "Size of the response body in bytes."),
-    "input_tokens": ("histogram", "Prompt tokens, as the model server reported them."),
-    "output_tokens": ("histogram", "Output tokens, as the model server reported them."),
-    "cached_tokens": ("histogram", "Prompt tokens that the model server found in its cache."),
-    "normalized_per_token": ("histogram", "A request's duration in seconds over its output tokens."),
-    "first_token": ("histogram", "Seconds from a request's headers to its first token."),
-    "per_token": ("histogram", "Mean seconds between the tokens of a streamed response."),
-    "rewrites": ("counter", "Requests whose target model a rule chose."),
-    "outcomes": ("counter", "Routed requests that have ended, by how they ended."),
-    "mean_kv_usage": ("gauge", "Mean share of the KV cache in use, over endpoints with fresh figures."),
-    "mean_waiting": ("gauge", "Mean number of queued requests, over endpoints with fresh figures."),
-    "mean_running": ("gauge", "Mean number of running requests, over endpoints with fresh figures."),
-    "spread_kv_usage": ("gauge", "Standard deviation of KV cache use, over endpoints with fresh figures."),
-    "spread_waiting": ("gauge", "Standard deviation of queued requests, over endpoints with fresh figures."),
-    "spread_running": ("gauge", "Standard deviation of running requests, over endpoints with fresh figures."),
-    "fresh": ("gauge", "Endpoints with fresh figures."),
-    "stale": ("gauge", "Endpoints in the pool that have no fresh figures."),
-    "endpoint_waiting": ("gauge", "Requests queued on the endpoint at its last good scrape."),
-    "endpoint_inflight": ("gauge", "Requests that this picker has open on the endpoint."),
-    "endpoint_kv_usage": ("gauge", "Share of the endpoint's KV cache in use, while its figures are fresh."),
-    "model_ready": ("gauge", "1 while the pool has a ready endpoint, for each model that a rule names."),
-    "info": ("gauge", "Always 1. The labels name the build."),
-    "scheduling": ("histogram", "Seconds that the scheduler took for a request."),
-    "attempts": ("counter", "Runs of the scheduler, by result and chosen endpoint."),
-    "plugin_duration": ("histogram", "Seconds that one call of a plugin took."),
-    "plugin_faults": ("counter", "Calls of a plugin that raised an error or returned nonsense."),
-    "mismatches": ("counter", "Requests that the gateway served from another endpoint than the one picked."),
-    "index_size": ("gauge", "Entries in the prefix index."),
-    "hit_ratio": ("histogram", "Share of the prompt that was believed cached on the chosen endpoint."),
-    "hit_bytes": ("histogram", "Bytes of the prompt that were believed cached on the chosen endpoint."),
-}
-
-
-def _group(prefix: str, labels: str, **sources: str) -> Iterator[Family]:
-    """Each of `sources` is a name's suffix, then any labels beyond the group's."""
-    for source, text in sources.items():
-        suffix, *more = text.split()
-        yield Family(prefix + suffix, *_SOURCES[source], source, (*labels.split(), *more))
-
-
 _MODEL = "model_name target_model_name"
 _FLOW = "fairness_id priority"
+_QUEUE = f"{_MODEL} {_FLOW} inference_pool"
 _PLUGIN = "plugin_name plugin_type"
-_REWRITES = "model_rewrite_decisions_total model_rewrite_name model_name target_model=target_model_name"
-_PREFIX = {
-    "index_size": "prefix_indexer_size",
-    "hit_ratio": "prefix_indexer_hit_ratio",
-    "hit_bytes": "prefix_indexer_hit_bytes",
+_REWRITE = "model_rewrite_name model_name target_model=target_model_name"
+_ATTEMPT = "status target_model_name namespace port"
+# Not `endpoint`: the Prometheus operator gives every target a label of that name.
+_ENDPOINT = "name endpoint_name"
+
+# fmt: off
+PER_REQUEST = {
+    "requests": counter("Requests that were given an endpoint.",
+        gie=f"inference_objective_request_total {_MODEL} priority",
+        v05=f"inference_model_request_total {_MODEL}",
+        llmd=f"llm_d_epp_request_total {_MODEL} {_FLOW}"),
+    "errors": counter("Requests that the picker refused, or that a model server answered with 5xx.",
+        gie=f"inference_objective_request_error_total {_MODEL} error_code",
+        v05=f"inference_model_request_error_total {_MODEL} error_code",
+        llmd=f"llm_d_epp_request_error_total {_MODEL} {_FLOW} error_code"),
+    "running": gauge("Requests that were given an endpoint and have not ended.",
+        gie="inference_objective_running_requests model_name",
+        v05="inference_model_running_requests model_name",
+        llmd=f"llm_d_epp_request_running {_MODEL} {_FLOW}"),
+    "duration": histogram(DURATION, "Seconds from a request's headers to the end of its response.",
+        gie=f"inference_objective_request_duration_seconds {_MODEL}",
+        v05=f"inference_model_request_duration_seconds {_MODEL}",
+        llmd=f"llm_d_epp_request_duration_seconds {_MODEL} {_FLOW}"),
+    "request_bytes": histogram(REQUEST_BYTES, "Size of the request body in bytes.",
+        gie=f"inference_objective_request_sizes {_MODEL}",
+        v05=f"inference_model_request_sizes {_MODEL}",
+        llmd=f"llm_d_epp_request_size_bytes {_MODEL} {_FLOW}"),
+    "response_bytes": histogram(RESPONSE_BYTES, "Size of the response body in bytes.",
+        gie=f"inference_objective_response_sizes {_MODEL}",
+        v05=f"inference_model_response_sizes {_MODEL}",
+        llmd=f"llm_d_epp_response_size_bytes {_MODEL} {_FLOW}"),
+    "input_tokens": histogram(INPUT_TOKENS, "Prompt tokens, as the model server reported them.",
+        gie=f"inference_objective_input_tokens {_MODEL}",
+        v05=f"inference_model_input_tokens {_MODEL}",
+        llmd=f"llm_d_epp_request_input_tokens {_MODEL} {_FLOW}"),
+    "output_tokens": histogram(OUTPUT_TOKENS, "Output tokens, as the model server reported them.",
+        gie=f"inference_objective_output_tokens {_MODEL}",
+        v05=f"inference_model_output_tokens {_MODEL}",
+        llmd=f"llm_d_epp_request_output_tokens {_MODEL} {_FLOW}"),
+    "cached_tokens": histogram(INPUT_TOKENS, "Prompt tokens that the model server found in its cache.",
+        gie=f"inference_objective_prompt_cached_tokens {_MODEL}",
+        llmd=f"llm_d_epp_request_cached_tokens {_MODEL} {_FLOW}"),
+    "ntpot": histogram(NORMALIZED_PER_TOKEN, "A request's duration in seconds, divided by its output tokens.",
+        gie=f"inference_objective_normalized_time_per_output_token_seconds {_MODEL}",
+        v05=f"inference_model_normalized_time_per_output_token_seconds {_MODEL}",
+        llmd=f"llm_d_epp_request_ntpot_seconds {_MODEL} {_FLOW}"),
+    "ttft": histogram(FIRST_TOKEN, "Seconds from a request's headers to its first token.",
+        f"epp_request_ttft_seconds {_MODEL} streaming",
+        llmd=f"llm_d_epp_request_ttft_seconds {_MODEL} {_FLOW} streaming"),
+    "tpot": histogram(PER_TOKEN, "Mean seconds between the tokens of a streamed response.",
+        llmd=f"llm_d_epp_request_streaming_tpot_seconds {_MODEL} {_FLOW}"),
+    "rewrites": counter("Requests whose target model was chosen by a rewrite rule.",
+        gie=f"inference_extension_model_rewrite_decisions_total {_REWRITE}",
+        llmd=f"llm_d_epp_model_rewrite_decisions_total {_REWRITE}"),
 }
-_SCHEDULER = {"info": "info commit build_ref", "scheduling": "scheduler_e2e_duration_seconds"}
 
-_GIE = (
-    *_group(
-        "inference_objective_",
-        _MODEL,
-        requests="request_total priority",
-        errors="request_error_total error_code",
-        duration="request_duration_seconds",
-        request_bytes="request_sizes",
-        response_bytes="response_sizes",
-        input_tokens="input_tokens",
-        output_tokens="output_tokens",
-        cached_tokens="prompt_cached_tokens",
-        normalized_per_token="normalized_time_per_output_token_seconds",
-    ),
-    *_group("inference_objective_", "model_name", running="running_requests"),
-    *_group(
-        "inference_pool_",
-        "name",
-        mean_kv_usage="average_kv_cache_utilization",
-        mean_waiting="average_queue_size",
-        mean_running="average_running_requests",
-        fresh="ready_pods",
-        endpoint_waiting="per_pod_queue_size model_server_pod=endpoint",
-    ),
-    *_group(
-        "inference_extension_",
-        "",
-        **_SCHEDULER,
-        **_PREFIX,
-        attempts="scheduler_attempts_total status target_model_name pod_name namespace port",
-        plugin_duration=f"plugin_duration_seconds extension_point {_PLUGIN}",
-        rewrites=_REWRITES,
-    ),
-)
+FROM_PLUGINS = {
+    # Each key is the name that a plugin gives its metric. These go out as below, not as `epp_plugin_<key>`.
+    "disagg_decisions_total": counter("Routed requests, by the stages that were given pods of their own.",
+        f"llm_d_epp_disagg_decision_total {_PLUGIN} model_name decision_type",
+        "llm_d_inference_scheduler_disagg_decision_total model_name decision_type"),
+    "pd_decisions_total": counter("Routed requests, by the stages that were given pods of their own.",
+        f"llm_d_epp_pd_decision_total {_PLUGIN} model_name decision_type",
+        "llm_d_inference_scheduler_pd_decision_total model_name decision_type"),
+}
 
-_V0_5 = (
-    *(
-        replace(
-            family,
-            name=family.name.replace("inference_objective_", "inference_model_"),
-            labels=[label for label in family.labels if label != "priority"],
-        )
-        for family in _GIE
-        if family.source not in ("cached_tokens", "mean_running", "attempts", "plugin_duration", "rewrites")
-    ),
-    *_group("inference_extension_", _PLUGIN, plugin_duration="scheduler_plugin_duration_seconds"),
-)
+METRICS = PER_REQUEST | FROM_PLUGINS | {
+    # The pool
+    "ready_endpoints": gauge("Endpoints with fresh metrics.",
+        gie="inference_pool_ready_pods name", v05=AS_GIE, llmd="llm_d_epp_ready_endpoints name"),
+    "stale_endpoints": gauge("Endpoints in the pool that have no fresh metrics.", "epp_stale_endpoints name"),
+    "mean_waiting": gauge("Mean number of queued requests, over endpoints with fresh metrics.",
+        gie="inference_pool_average_queue_size name", v05=AS_GIE, llmd="llm_d_epp_average_queue_size name"),
+    "mean_running": gauge("Mean number of running requests, over endpoints with fresh metrics.",
+        gie="inference_pool_average_running_requests name", llmd="llm_d_epp_average_running_requests name"),
+    "mean_kv_usage": gauge("Mean share of the KV cache in use, over endpoints with fresh metrics.",
+        gie="inference_pool_average_kv_cache_utilization name", v05=AS_GIE,
+        llmd="llm_d_epp_average_kv_cache_utilization name"),
+    "std_dev_waiting": gauge("Standard deviation of queued requests, over endpoints with fresh metrics.",
+        llmd="llm_d_epp_std_dev_queue_size name"),
+    "std_dev_running": gauge("Standard deviation of running requests, over endpoints with fresh metrics.",
+        llmd="llm_d_epp_std_dev_running_requests name"),
+    "std_dev_kv_usage": gauge("Standard deviation of KV cache use, over endpoints with fresh metrics.",
+        llmd="llm_d_epp_std_dev_kv_cache_utilization name"),
+    "endpoint_waiting": gauge("Requests queued on the endpoint at its last good scrape.",
+        gie="inference_pool_per_pod_queue_size name model_server_pod=endpoint_name", v05=AS_GIE,
+        llmd="llm_d_epp_per_endpoint_queue_size name model_server_endpoint=endpoint_name"),
+    "endpoint_inflight": gauge("Requests in flight on the endpoint, from this replica and its peers.",
+        f"epp_endpoint_inflight_requests {_ENDPOINT}"),
+    "endpoint_kv_usage": gauge("Share of the endpoint's KV cache in use, while its metrics are fresh.",
+        f"epp_endpoint_kv_cache_utilization {_ENDPOINT}"),
+    "endpoint_ejected": gauge("1 from the endpoint's ejection until its probe requests succeed.",
+        f"epp_endpoint_ejected {_ENDPOINT}"),
+    "endpoint_ejections": counter("Ejections of the endpoint, including those after a failed probe.",
+        f"epp_endpoint_ejections_total {_ENDPOINT}"),
+    "model_ready": gauge("1 while the pool has a ready endpoint, for each model that a rule names.",
+        "inference_model_ready pool_name model_name"),
+    "model_target_endpoints": gauge("Endpoints that list a rule's target in /v1/models.",
+        f"epp_model_target_endpoints pool_name {_MODEL}"),
 
-_LLM_D = (
-    *_group(
-        "llm_d_epp_",
-        f"{_MODEL} {_FLOW}",
-        requests="request_total",
-        errors="request_error_total error_code",
-        running="request_running",
-        duration="request_duration_seconds",
-        request_bytes="request_size_bytes",
-        response_bytes="response_size_bytes",
-        input_tokens="request_input_tokens",
-        output_tokens="request_output_tokens",
-        cached_tokens="request_cached_tokens",
-        normalized_per_token="request_ntpot_seconds",
-        first_token="request_ttft_seconds streaming",
-        per_token="request_streaming_tpot_seconds",
-    ),
-    *_group(
-        "llm_d_epp_",
-        "name",
-        mean_kv_usage="average_kv_cache_utilization",
-        mean_waiting="average_queue_size",
-        mean_running="average_running_requests",
-        spread_kv_usage="std_dev_kv_cache_utilization",
-        spread_waiting="std_dev_queue_size",
-        spread_running="std_dev_running_requests",
-        fresh="ready_endpoints",
-        endpoint_waiting="per_endpoint_queue_size model_server_endpoint=endpoint",
-    ),
-    *_group("llm_d_epp_", _PLUGIN, **_PREFIX),
-    *_group(
-        "llm_d_epp_",
-        "",
-        **_SCHEDULER,
-        attempts="scheduler_attempts_total status target_model_name endpoint_name=endpoint namespace port",
-        plugin_duration=f"plugin_duration_seconds extension_point {_PLUGIN}",
-        rewrites=_REWRITES,
-    ),
-)
+    # Scheduling
+    "scheduling": histogram(FAST, "Seconds that the scheduler took for a request.",
+        gie="inference_extension_scheduler_e2e_duration_seconds", v05=AS_GIE,
+        llmd="llm_d_epp_scheduler_e2e_duration_seconds"),
+    "attempts": counter("Runs of the scheduler, by result and chosen endpoint.",
+        gie=f"inference_extension_scheduler_attempts_total {_ATTEMPT} pod_name",
+        llmd=f"llm_d_epp_scheduler_attempts_total {_ATTEMPT} endpoint_name"),
+    "plugin_duration": histogram(FAST, "Seconds that one call of a plugin took.",
+        gie=f"inference_extension_plugin_duration_seconds extension_point {_PLUGIN}",
+        v05=f"inference_extension_scheduler_plugin_duration_seconds {_PLUGIN}",
+        llmd=f"llm_d_epp_plugin_duration_seconds extension_point {_PLUGIN}"),
+    "plugin_faults": counter("Calls of a plugin that raised an error or returned an invalid result.",
+        f"epp_plugin_faults_total extension_point {_PLUGIN}"),
+    "index_size": gauge("Entries in the prefix index.",
+        gie="inference_extension_prefix_indexer_size", v05=AS_GIE,
+        llmd=f"llm_d_epp_prefix_indexer_size {_PLUGIN}"),
+    "hit_ratio": histogram(RATIO, "Share of the prompt that was predicted to be cached on the chosen endpoint.",
+        gie="inference_extension_prefix_indexer_hit_ratio", v05=AS_GIE,
+        llmd=f"llm_d_epp_prefix_indexer_hit_ratio {_PLUGIN}"),
+    "hit_bytes": histogram(HIT_BYTES, "Prompt bytes that were predicted to be cached on the chosen endpoint.",
+        gie="inference_extension_prefix_indexer_hit_bytes", v05=AS_GIE,
+        llmd=f"llm_d_epp_prefix_indexer_hit_bytes {_PLUGIN}"),
+    "outcomes": counter("Routed requests that have ended, by outcome.", "epp_requests_finished_total outcome"),
+    "mismatches": counter("Requests that the gateway served from another endpoint than the one picked.",
+        "epp_served_endpoint_mismatches_total"),
 
-_ALWAYS = (
-    *_group("inference_", "pool_name=name", model_ready="model_ready model_name"),
-    *_group(
-        "epp_",
-        "name",
-        stale="stale_endpoints",
-        # The Prometheus operator gives every target a label `endpoint` of its own.
-        endpoint_inflight="endpoint_inflight_requests endpoint_name=endpoint",
-        endpoint_kv_usage="endpoint_kv_cache_utilization endpoint_name=endpoint",
-    ),
-    *_group(
-        "epp_",
-        "",
-        first_token=f"request_ttft_seconds {_MODEL} streaming",
-        outcomes="requests_finished_total outcome",
-        plugin_faults=f"plugin_faults_total extension_point {_PLUGIN}",
-        mismatches="served_endpoint_mismatches_total",
-    ),
-)
+    # Flow control
+    "queue_requests": gauge("Requests that are waiting.",
+        gie=f"inference_extension_flow_control_queue_size {_QUEUE}",
+        llmd=f"llm_d_epp_flow_control_queue_size {_QUEUE}"),
+    "queue_bytes": gauge("Body bytes of the requests that are waiting.",
+        gie=f"inference_extension_flow_control_queue_bytes {_QUEUE}",
+        llmd=f"llm_d_epp_flow_control_queue_bytes {_QUEUE}"),
+    "queue_wait": histogram(QUEUE_WAIT, "Seconds that a request waited in the queue.",
+        gie=f"inference_extension_flow_control_request_queue_duration_seconds {_QUEUE} outcome",
+        llmd=f"llm_d_epp_flow_control_request_queue_duration_seconds {_QUEUE} outcome"),
+    "enqueue": histogram(FAST, "Seconds that it took to put a request in the queue.",
+        gie=f"inference_extension_flow_control_request_enqueue_duration_seconds {_FLOW} outcome",
+        llmd=f"llm_d_epp_flow_control_request_enqueue_duration_seconds {_FLOW} outcome"),
+    "dispatch_cycle": histogram(FAST, "Seconds that one pass over the queue took.",
+        gie="inference_extension_flow_control_dispatch_cycle_duration_seconds",
+        llmd="llm_d_epp_flow_control_dispatch_cycle_duration_seconds"),
+    "saturation": gauge("How full the pool is. Dispatch stops at 1 by default.",
+        gie="inference_extension_flow_control_pool_saturation inference_pool stage",
+        llmd="llm_d_epp_flow_control_pool_saturation inference_pool stage"),
+    "dequeued": counter("Requests that have left the queue.",
+        llmd="llm_d_epp_flow_control_requests_total outcome priority inference_pool"),
+    "band_use_requests": gauge("Share of a priority band's request limit in use.",
+        llmd="llm_d_epp_flow_control_capacity_utilization_requests priority inference_pool"),
+    "band_use_bytes": gauge("Share of a priority band's byte limit in use.",
+        llmd="llm_d_epp_flow_control_capacity_utilization_bytes priority inference_pool"),
+    "queue_use_requests": gauge("Share of the whole queue's request limit in use.",
+        llmd="llm_d_epp_flow_control_global_capacity_utilization_requests inference_pool"),
+    "queue_use_bytes": gauge("Share of the whole queue's byte limit in use.",
+        llmd="llm_d_epp_flow_control_global_capacity_utilization_bytes inference_pool"),
 
-SCHEMES = {"gie": _GIE, "llm-d": _LLM_D, "v0.5": _V0_5}
+    # The picker process
+    "info": gauge("Always 1. The labels name the build.",
+        gie="inference_extension_info commit build_ref", v05=AS_GIE, llmd="llm_d_epp_info commit build_ref"),
+    "config_generation": gauge("Configs that have been loaded since start-up.", "epp_config_generation"),
+    "config_refused": gauge("1 while the config file differs from the config in use.", "epp_config_refused"),
+    "scrapes": counter("Scrapes of model servers.", "epp_scrapes_total"),
+    "scrape_errors": counter("Scrapes of model servers that failed.", "epp_scrape_errors_total"),
+    "open_streams": gauge("ext_proc streams that are open.", "epp_open_streams"),
+    "buffered_bytes": gauge("Bytes of request bodies that are held until routed.", "epp_buffered_bytes"),
+    "informer_age": gauge("Seconds since the API server last answered a watch.",
+        "epp_informer_age_seconds kind"),
+    "leader": gauge("1 if this replica is the leader, 0 if it is a standby.", "epp_leader"),
+    "bypassed": gauge("Seconds that pods have been busy since this replica last saw a request.",
+        "epp_bypassed_seconds"),
+    "trace_dropped": counter("Requests left out of the recorded trace.", "epp_trace_dropped_total"),
+
+    # State shared between replicas
+    "sharing_up": gauge("1 while state is shared through the store.", "epp_sharing_up"),
+    "sharing_peers": gauge("Other replicas that are alive.", "epp_sharing_peers"),
+    "sharing_remote_requests": gauge("Other replicas' requests in flight.", "epp_sharing_remote_requests"),
+    "sharing_lag": gauge("Seconds that the last batch of updates was in the store before it was read.",
+        "epp_sharing_lag_seconds"),
+    "sharing_store_errors": counter("Calls to the store that failed.", "epp_sharing_store_errors_total"),
+    "sharing_applied": counter("Updates from other replicas that were applied.",
+        "epp_sharing_applied_events_total"),
+    "sharing_dropped": counter("This replica's updates that were dropped while the store was unreachable.",
+        "epp_sharing_dropped_events_total"),
+    "sharing_reconciled": counter("Requests corrected from another replica's snapshot, after a lost update.",
+        "epp_sharing_mended_bookings_total"),
+    "sharing_refused": counter("Messages from other replicas that were ignored.",
+        "epp_sharing_refused_messages_total reason"),
+}
+# fmt: on
 
 
-def families(schemes: Sequence[str]) -> list[Family]:
-    """What goes out under these schemes. A name that several share goes out once."""
+def new_histogram(key: str) -> Histogram:
+    """An empty histogram with the buckets of that row."""
+    return Histogram(METRICS[key].buckets)
+
+
+def families(schemes: Sequence[str]) -> list[tuple[str, Family]]:
+    """What is exported under these schemes, each with its row's key. A name that they share comes once."""
     if unknown := [scheme for scheme in schemes if scheme not in SCHEMES]:
         raise SetupError(
             f"--metric-names: there is no scheme {unknown[0]!r}; choose from {', '.join(SCHEMES)}"
         )
-    chosen = [family for scheme in schemes for family in SCHEMES[scheme]]
-    return list({family.name: family for family in (*chosen, *_ALWAYS)}.values())
+    found = []
+    for key, metric in METRICS.items():
+        for text in dict.fromkeys(text for scheme in schemes for text in metric.names[scheme]):
+            name, *labels = text.split()
+            # llm-d's picker added `stage`, and puts it on GIE's name too. GIE's own picker lacks it.
+            if "llm-d" not in schemes and "stage" in labels:
+                labels.remove("stage")
+            found.append((key, Family(name, metric.kind, metric.help, labels)))
+    return found

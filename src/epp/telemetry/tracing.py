@@ -39,7 +39,7 @@ class Tracing(RouterObserver):
         request, route = booking.request, booking.route
         span = request.state[self] = self._begin(request, booking.decision)
         headers: dict[str, str] = {}
-        # The client's baggage is still on the request, as it was.
+        # Only the trace context is set. The client's baggage header passes through unchanged.
         _PROPAGATOR.inject(headers, set_span_in_context(span))
         route.headers = {**route.headers, **headers}
 
@@ -74,7 +74,7 @@ class Tracing(RouterObserver):
         self._provider.shutdown()
 
     def _begin(self, request: Request, decision: Decision) -> Span:
-        """Spans are made once the request is placed, and dated back to when it arrived."""
+        """Starts the request's span. This happens after routing, so it is backdated to the request's arrival."""
         now = time.time_ns()
         arrived = now - int((self._clock() - request.arrived) * 1e9) if request.arrived else now
         caller = _PROPAGATOR.extract(request.headers)
@@ -90,16 +90,16 @@ class Tracing(RouterObserver):
                 }
             )
             parent = set_span_in_context(span)
-            placing = self._tracer.start_span("gateway.request_orchestration", parent, start_time=arrived)
-            placing.set_attribute("epp.plugins_seconds", decision.seconds)
+            routing = self._tracer.start_span("gateway.request_orchestration", parent, start_time=arrived)
+            routing.set_attribute("epp.plugins_seconds", decision.seconds)
             if decision.route:
-                placing.set_attribute("epp.destination", decision.route.addresses())
-            placing.end(now)
+                routing.set_attribute("epp.destination", decision.route.addresses())
+            routing.end(now)
         return span
 
 
 def _sampler(environ: Mapping[str, str]) -> ParentBasedTraceIdRatio | None:
-    """Upstream's default. None leaves any other choice to the SDK, which reads the same variables."""
+    """The Go picker's default sampler. None leaves any other choice to the SDK, which reads the same variables."""
     if (environ.get("OTEL_TRACES_SAMPLER") or "parentbased_traceidratio") != "parentbased_traceidratio":
         return None
     text = environ.get("OTEL_TRACES_SAMPLER_ARG") or "0.1"
@@ -120,5 +120,5 @@ def _exporter(environ: Mapping[str, str]) -> SpanExporter:
         raise SetupError(f"$OTEL_TRACES_EXPORTER: {name!r} is not otlp, console or none")
     from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 
-    # The timeout also bounds how long a collector that is away can hold up our exit.
+    # The timeout also bounds how long a collector that is down can delay our exit.
     return OTLPSpanExporter(insecure=not collector.startswith("https://"), timeout=3)

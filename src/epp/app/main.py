@@ -1,4 +1,4 @@
-"""The life of one picker process: open its ports, serve, drain."""
+"""Runs one picker process: opens its ports, serves, and drains."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from epp.admin.pool_view import PoolView
 from epp.admin.web import serve_admin
 from epp.app.ports import Port, choose_tls, choose_transport
 from epp.app.sources import Source, choose_source, open_cluster
-from epp.app.wiring import Parts
+from epp.app.wiring import Components
 from epp.config.options import Settings
 from epp.core.events import RouterObserver
 from epp.discovery.kube import Cluster, review_access
@@ -27,59 +27,60 @@ from epp.telemetry.server import serve_metrics
 
 log = logging.getLogger(__name__)
 
-# Room for the metadata around a buffered body of the largest size.
+# A gRPC message may hold a body of the largest size, plus this much of headers and metadata.
 _ENVELOPE_BYTES = 1 << 20
-# Time for the refusals of what is still queued to reach the proxy before a drain cuts its streams.
-_REFUSAL_SECONDS = 1.0
+# Queued requests are refused this long before the drain timeout, so that the refusals reach the proxy.
+_REFUSAL_LEAD_S = 1.0
 
 
 async def serve(
-    settings: Settings, listeners: Sequence[RouterObserver] = (), *, drain: asyncio.Event | None = None
+    settings: Settings, observers: Sequence[RouterObserver] = (), *, drain: asyncio.Event | None = None
 ) -> None:
     """Serves until `drain` is set and open streams have ended. Cancelling it stops at once."""
     for warning in settings.warnings:
         log.warning(warning)
-    picker = _Picker(settings, listeners)
-    async with picker.resources:
-        await picker.start()
-        await picker.run_until((drain or asyncio.Event()).wait())
-        await picker.run_until(picker.drain())
+    server = _Server(settings, observers)
+    async with server.resources:
+        await server.start()
+        await server.run_until((drain or asyncio.Event()).wait())
+        await server.run_until(server.drain())
 
 
-class _Picker:
-    def __init__(self, settings: Settings, listeners: Sequence[RouterObserver]) -> None:
+class _Server:
+    """The ports, background tasks and leader election around the components."""
+
+    def __init__(self, settings: Settings, observers: Sequence[RouterObserver]) -> None:
         self.settings = settings
         self.resources = AsyncExitStack()
         self.tasks: list[asyncio.Task[None]] = []
         self.draining = False
         self.leader = False
         self.election: Election | None = None
-        self.parts = Parts(
-            settings, listeners, lambda: self.leader if self.election else None, self.resources
+        self.components = Components(
+            settings, observers, lambda: self.leader if self.election else None, self.resources
         )
-        self.store = self.parts.store
+        self.store = self.components.store
 
     def ready(self) -> bool:
         # Under upstream's chart, readiness is how the Service finds the leader.
         standby = self.election is not None and not (self.leader or self.settings.ha_leader_label)
-        return self.parts.ready() and not self.draining and not standby
+        return self.components.ready() and not self.draining and not standby
 
     async def start(self) -> None:
-        settings, resolved = self.settings, self.parts.configured.config
+        settings, resolved = self.settings, self.components.configured.config
         for note in (*settings.notes, *resolved.notes):
             log.info(note)
         cluster = await open_cluster(settings, resolved.file_discovery)
         if cluster:
             self.resources.push_async_callback(cluster.close)
         source = choose_source(settings, resolved.file_discovery, cluster, self.store)
-        text = "Time since the API server last answered a watch."
-        self.parts.telemetry.add("epp_informer_age_seconds", text, source.silence, label="kind")
+        self.components.telemetry.supply({"informer_age": source.silence})
         if cluster and settings.ha_enable_leader_election:
             self.election = self._election(cluster)
 
         ports: dict[str, object] = {"metrics_port": await self._open_metrics(cluster)}
         ports |= await self._open_admin(source)
-        for work in self.parts.background():
+        for work in self.components.background():
             self._spawn(work)
         if source.run:
             self._spawn(source.run())
@@ -89,7 +90,10 @@ class _Picker:
         log.info("serving", extra={"version": __version__, "pool": self.store.name, **ports})
 
     async def run_until(self, work: Coroutine[Any, Any, object]) -> None:
-        """A background task that fails ends the process: a picker that is blind must not look healthy."""
+        """Waits for `work`, and raises if a background task fails first.
+
+        That ends the process, which is better than looking healthy with discovery or scraping stopped.
+        """
         task = asyncio.create_task(work)
         try:
             pending: set[asyncio.Task[Any]] = {task, *self.tasks}
@@ -102,16 +106,16 @@ class _Picker:
 
     async def drain(self) -> None:
         self.draining = True
-        log.info("draining", extra={"open_streams": self.parts.processor.open_streams})
+        log.info("draining", extra={"open_streams": self.components.processor.open_streams})
         timeout = self.settings.drain_timeout
         closing = asyncio.get_running_loop().call_later(
-            max(timeout - _REFUSAL_SECONDS, timeout / 2), self.parts.router.flow.close
+            max(timeout - _REFUSAL_LEAD_S, timeout / 2), self.components.router.flow.close
         )
         self.resources.callback(closing.cancel)
-        await self.ext_proc.drain(lambda: self.parts.processor.open_streams, self._hand_over(), timeout)
+        await self.ext_proc.drain(lambda: self.components.processor.open_streams, self._step_down(), timeout)
         log.info("stopped")
 
-    async def _hand_over(self) -> None:
+    async def _step_down(self) -> None:
         if self.election:
             await self.election.resign()
         # Proxies take a moment to learn that this replica is going.
@@ -122,7 +126,7 @@ class _Picker:
         transport, start = choose_transport(settings.transport)
         health = health_methods(self.ready, strict_names=settings.ha_enable_leader_election)
         limit = settings.grpc_max_recv_msg_size or settings.max_request_bytes + _ENVELOPE_BYTES
-        methods: Methods = {PROCESS: self.parts.processor, **health}
+        methods: Methods = {PROCESS: self.components.processor, **health}
         tls = choose_tls(settings)
         self.ext_proc = Port(
             start, Listen(settings.bind_address, settings.grpc_port, methods, tls, limit), "--grpc-port"
@@ -156,25 +160,25 @@ class _Picker:
                 files, settings.metrics_client_ca_file, settings.tls_min_version, settings.tls_cipher_suites
             )
         server = await serve_metrics(
-            self.parts.telemetry, settings.bind_address, settings.metrics_port, review, tls
+            self.components.telemetry, settings.bind_address, settings.metrics_port, review, tls
         )
         self.resources.push_async_callback(server.close)
         return server.port
 
     async def _open_admin(self, source: Source) -> dict[str, object]:
-        parts = self.parts
-        if parts.history is None:
+        components = self.components
+        if components.history is None:
             return {}
         view = PoolView(
             self.settings,
-            parts.router,
-            parts.history,
-            parts.gateway,
+            components.router,
+            components.history,
+            components.gateway,
             self.ready,
-            parts.polling.last_error,
+            components.polling.last_error,
             source.watches,
-            parts.config,
-            lambda: parts.sharing.status() if parts.sharing else None,
+            components.config,
+            lambda: components.sharing.status() if components.sharing else None,
         )
         self.resources.push_async_callback(await serve_admin(view, self.settings.admin_port))
         return {"admin_port": self.settings.admin_port}
@@ -192,7 +196,7 @@ class _Picker:
         )
 
     async def _campaign(self, election: Election) -> None:
-        # A replica that cannot serve yet must not win.
+        # A replica that does not know the pool yet must not become the leader.
         while not self.store.synced:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         if not self.draining:

@@ -1,0 +1,72 @@
+"""Gauges of the pool and its endpoints, computed when Prometheus scrapes."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+from epp.core.datastore import Datastore
+from epp.core.outliers import State
+from epp.core.router import Router
+from epp.core.served_models import targets_served
+from epp.core.types import Clock, Endpoint
+from epp.telemetry.exposition import Sample, Supplier
+
+
+def pool_suppliers(store: Datastore, clock: Clock, staleness_s: float) -> dict[str, Supplier]:
+    def fresh() -> list[Endpoint]:
+        now = clock()
+        return [e for e in store.endpoints if e.metrics.fresh(now, staleness_s)]
+
+    def summarize(field: str, summary: Callable[[Sequence[float]], float]) -> Iterator[Sample]:
+        if known := [value for e in fresh() if (value := getattr(e.metrics, field)) is not None]:
+            yield {"name": store.name}, summary(known)
+
+    each = partial(_by_endpoint, store)
+    return {
+        "ready_endpoints": lambda: {store.name: len(fresh())},
+        "stale_endpoints": lambda: {store.name: len(store.endpoints) - len(fresh())},
+        "mean_waiting": partial(summarize, "waiting", _mean),
+        "mean_running": partial(summarize, "running", _mean),
+        "mean_kv_usage": partial(summarize, "kv_usage", _mean),
+        "std_dev_waiting": partial(summarize, "waiting", _std_dev),
+        "std_dev_running": partial(summarize, "running", _std_dev),
+        "std_dev_kv_usage": partial(summarize, "kv_usage", _std_dev),
+        "endpoint_waiting": lambda: each(store.endpoints, lambda e: e.metrics.waiting),
+        "endpoint_inflight": lambda: each(store.endpoints, lambda e: e.inflight),
+        "endpoint_kv_usage": lambda: each(fresh(), lambda e: e.metrics.kv_usage),
+        "model_ready": lambda: [
+            ({"pool_name": store.name, "model_name": model}, bool(store.endpoints))
+            for model in store.models.names()
+        ],
+        "model_target_endpoints": lambda: [
+            ({"pool_name": store.name, "model_name": model, "target_model_name": target}, count)
+            for (model, target), count in targets_served(store).items()
+        ],
+    }
+
+
+def outlier_suppliers(router: Router) -> dict[str, Supplier]:
+    if (outliers := router.outliers) is None:
+        return {}
+    each = partial(_by_endpoint, router.store)
+    return {
+        "endpoint_ejected": lambda: each(outliers.records, lambda e: outliers.state(e) is not State.HEALTHY),
+        "endpoint_ejections": lambda: each(outliers.records, lambda e: outliers.records[e].ejections),
+    }
+
+
+def _by_endpoint(
+    store: Datastore, endpoints: Iterable[Endpoint], read: Callable[[Endpoint], float | None]
+) -> Iterator[Sample]:
+    for endpoint in endpoints:
+        if (value := read(endpoint)) is not None:
+            yield {"name": store.name, "endpoint_name": endpoint.name}, value
+
+
+def _mean(values: Sequence[float]) -> float:
+    return math.fsum(values) / len(values)
+
+
+def _std_dev(values: Sequence[float]) -> float:
+    mean = _mean(values)
+    return math.sqrt(_mean([(value - mean) ** 2 for value in values]))
