@@ -15,6 +15,7 @@ from statistics import median
 
 import uvloop
 
+from benchmarks.overhead import compare
 from benchmarks.overhead.measures import NAMES, Bench, Results
 from benchmarks.overhead.prompts import Prompts
 from benchmarks.overhead.rig import GO, NO_PICKER, Setup, build_echo
@@ -108,12 +109,18 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--baseline", type=Path, default=Path("../shared/baseline"), help="the Go echo server's directory")
     add("--no-go", action="store_true", help="measure the picker alone")
+    add(
+        "--against",
+        type=Path,
+        metavar="PATH",
+        help="compare CPU with another checkout or epp command, in place of Go",
+    )
     page = Path("../shared/samples/metrics/captured-vllm.txt")
     add("--metrics-page", type=Path, default=page, help="a vLLM /metrics page, for every pod to serve")
-    add("--only", nargs="+", choices=NAMES, default=NAMES)
-    add("--transports", nargs="+", choices=_TRANSPORTS, default=list(_TRANSPORTS))
+    add("--only", nargs="+", choices=NAMES)
+    add("--transports", nargs="+", choices=_TRANSPORTS, help="default: both, or nghttp2 with --against")
     add("--rounds", type=int, default=5)
-    add("--seconds", type=float, default=4, help="the length of each turn")
+    add("--seconds", type=float, default=4, help="for each server, on each load, in each round")
     add("--plain-prompts", action="store_true", help="ASCII with no line breaks or quotes")
     add("--tls", action="store_true", help="encrypt ext_proc traffic; needs the openssl program")
     add(
@@ -127,6 +134,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.rounds < 1 or not 0.5 <= args.seconds <= 60:
         parser.error("--rounds must be at least 1, and --seconds from 0.5 to 60")
+    names = list(compare.LOADS if args.against else NAMES)
+    args.only = list(dict.fromkeys(args.only or names))
+    if not set(args.only) <= set(names):
+        parser.error(f"with --against, --only takes {', '.join(names)}")
+    args.transports = args.transports or list(_TRANSPORTS[:1] if args.against else _TRANSPORTS)
     return args
 
 
@@ -154,18 +166,26 @@ def _run(args: argparse.Namespace) -> None:
     except OSError as error:
         fix = "save a vLLM server's /metrics page, and name it with --metrics-page"
         raise SetupError(f"cannot read {args.metrics_page}: {error.strerror}; {fix}") from None
-    hardware = _hardware()
+    hardware, other = _hardware(), args.against and compare.find_command(args.against)
     with tempfile.TemporaryDirectory(prefix="epp-") as scratch:
-        echo = None if args.no_go else build_echo(args.baseline, Path(scratch))
+        echo = None if args.no_go or other else build_echo(args.baseline, Path(scratch))
         certificates = _certificates(Path(scratch)) if args.tls else None
-        setup = Setup(echo, page, args.transports, certificates, args.picker_flag)
-        bench = Bench(setup, Prompts(args.plain_prompts), args.rounds, args.seconds)
+        setup = Setup(echo, page, args.transports, certificates, args.picker_flag, other)
+        bench = (
+            compare.Comparison(setup, args.plain_prompts, args.rounds, args.seconds)
+            if other
+            else Bench(setup, Prompts(args.plain_prompts), args.rounds, args.seconds)
+        )
         # A collection here would show as the picker's latency.
         gc.freeze()
         gc.set_threshold(200_000)
         uvloop.run(bench.run(args.only, lambda name: print(f"measuring {name}", file=sys.stderr)))
     print(f"\n{hardware}; {'TLS' if args.tls else 'plain text'}; pages of {len(page):,} bytes\n")
-    for table in tables(bench.results, args.transports):
+    if other:
+        found = [compare.table(bench.results, transport) for transport in args.transports]
+    else:
+        found = tables(bench.results, args.transports)
+    for table in found:
         print_table(table)
     if behind := bench.results.behind:
         print(

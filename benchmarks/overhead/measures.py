@@ -80,7 +80,7 @@ class Bench:
         for contender in self._turns(contenders):
             traffic = Traffic(contender.gateway, self._prompts)
             envoy = cpu_seconds(contender.gateway_pid)
-            cpu, _, chunks = await _window(contender, traffic, shape, 100, 1.0, self._seconds)
+            cpu, _, chunks = await measure_window(contender, traffic, shape, 100, 1.0, self._seconds)
             envoy = cpu_seconds(contender.gateway_pid) - envoy
             self.results.add("chunk envoy", contender.name, envoy / len(traffic.chunks))
             self._record("chunk", contender, cpu, chunks, 100 / TOKEN_SECONDS)
@@ -98,7 +98,7 @@ class Bench:
         for contender in self._turns(contenders):
             traffic = Traffic(contender.gateway, self._prompts)
             count = round((self._seconds + 0.8) * shape.rate)
-            cpu, requests, _ = await _window(contender, traffic, shape, count, 0.5, self._seconds)
+            cpu, requests, _ = await measure_window(contender, traffic, shape, count, 0.5, self._seconds)
             self._record(name, contender, cpu, requests, shape.rate)
 
     def _record(
@@ -129,7 +129,7 @@ class Bench:
             if contender.name != NO_PICKER:
                 traffic = Traffic(contender.gateway, self._prompts)
                 count = round((warm_up + seconds + 2) * shape.rate)
-                cpu, _, chunks = await _window(
+                cpu, _, chunks = await measure_window(
                     contender, traffic, shape, count, warm_up, seconds, finish=False
                 )
                 self.results.add("mixed cores", contender.name, cpu / seconds)
@@ -184,7 +184,7 @@ def _pickers(contenders: list[Contender]) -> list[Contender]:
     return [contender for contender in contenders if contender.name not in (GO, NO_PICKER)]
 
 
-async def _window(
+async def measure_window(
     contender: Contender,
     traffic: Traffic,
     shape: Shape,

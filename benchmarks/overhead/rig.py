@@ -17,10 +17,15 @@ from benchmarks.overhead import backend
 from epp.core.errors import SetupError
 from epp.tools.testbed.envoy import EnvoyConfig, start_envoy
 from epp.tools.testbed.process import LOOPBACK, answers, free_port, listening
-from epp.tools.testbed.stack import Stack
+from epp.tools.testbed.stack import EPP, Stack
 
 GO, NO_PICKER = "Go echo", "no picker"
 _GO_PICKS = 21001
+
+
+def other_build(transport: str) -> str:
+    """The name of the contender that runs `Setup.other`."""
+    return f"other {transport}"
 
 
 def cpu_seconds(pid: int) -> float:
@@ -35,6 +40,9 @@ class Setup:
     transports: Sequence[str]
     certificates: Path | None = None
     picker_flags: Sequence[str] = ()
+    other: Path | None = None
+    """Another build's `epp` command, to run beside ours on each transport."""
+    other_starts_first: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,14 +130,17 @@ def _start(stack: Stack, setup: Setup, endpoints: list[str]) -> list[Contender]:
         contenders.append(Contender(GO, *gateway(port), port, process.pid))
     secure = ["--secure-serving=true", f"--cert-path={setup.certificates}"] if setup.certificates else []
     for transport in setup.transports:
-        picker = stack.picker(endpoints, f"--transport={transport}", *secure, *setup.picker_flags)
-        port = picker.ports[0]
-        contenders.append(Contender(transport, *gateway(port), port, picker.process.pid, picker.metrics_port))
+        builds = {transport: EPP} | ({other_build(transport): (str(setup.other),)} if setup.other else {})
+        for name in reversed(builds) if setup.other_starts_first else builds:
+            flags = [f"--transport={transport}", *secure, *setup.picker_flags]
+            picker = stack.picker(endpoints, *flags, command=builds[name])
+            port = picker.ports[0]
+            contenders.append(Contender(name, *gateway(port), port, picker.process.pid, picker.metrics_port))
     return contenders
 
 
 async def _read_metrics(contenders: list[Contender]) -> None:
-    """As Prometheus would."""
+    """Scrapes each picker as Prometheus would, so that the cost of its metrics page is counted."""
     async with httpx.AsyncClient(trust_env=False, timeout=60, verify=False) as client:
         while True:
             await asyncio.sleep(15)

@@ -2,15 +2,16 @@
 
 import asyncio
 import json
+import sys
 
 import pytest
 
-from benchmarks.overhead import backend
+from benchmarks.overhead import backend, compare
 from benchmarks.overhead.__main__ import main, tables
 from benchmarks.overhead.direct import Direct
 from benchmarks.overhead.measures import Results
 from benchmarks.overhead.prompts import Prompts
-from benchmarks.overhead.rig import GO, Setup, rig
+from benchmarks.overhead.rig import GO, Setup, other_build, rig
 from benchmarks.overhead.traffic import Shape, Traffic
 from epp.core.errors import SetupError
 
@@ -41,6 +42,37 @@ def test_a_missing_input_is_named_with_its_flag(tmp_path, capsys):
     (tmp_path / "page").write_bytes(PAGE)
     assert main(["--metrics-page", str(tmp_path / "page"), "--baseline", str(tmp_path)]) == 2
     assert "--no-go" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("ratios", "cells"),
+    [
+        ([0.99, 1.0, 1.01], ["1.000", "0.990 to 1.010", "0.975 to 1.025", "yes"]),
+        ([1.09, 1.1, 1.11], ["1.100", "1.090 to 1.110", "1.075 to 1.125", "NO"]),
+        ([0.9, 1.0, 1.1], ["0.997", "0.900 to 1.100", "0.777 to 1.279", "unsure"]),
+        ([0.5], ["0.500", "0.500 to 0.500", "0.000 to inf", "unsure"]),
+    ],
+)
+def test_another_build_is_judged_only_when_the_rounds_agree(ratios, cells):
+    results = Results()
+    for machine_speed, ratio in enumerate(ratios, 1):
+        results.add("small cpu", "grpcio", ratio / machine_speed)
+        results.add("small cpu", other_build("grpcio"), 1 / machine_speed)
+    assert [row[3:] for row in compare.table(results, "grpcio").rows] == [cells]
+
+
+async def test_the_other_build_is_the_command_that_was_named(tmp_path):
+    with pytest.raises(SetupError, match=r"no program at .*\.venv/bin/epp"):
+        compare.find_command(tmp_path)
+    (command := tmp_path / ".venv/bin/epp").parent.mkdir(parents=True)
+    command.write_text(f'#!/bin/sh\ntouch "$0.ran"\nexec "{sys.executable}" -m epp "$@"\n')
+    command.chmod(0o755)
+    setup = Setup(None, PAGE, ["auto"], other=compare.find_command(tmp_path))
+    comparison = compare.Comparison(setup, plain_prompts=False, rounds=1, seconds=0.5)
+    await comparison.run(["small"], print)
+    assert command.with_suffix(".ran").exists()
+    samples = comparison.results.samples["small cpu"]
+    assert samples["auto"][0] > 0 and samples[other_build("auto")][0] > 0
 
 
 async def test_load_goes_through_the_picker_and_a_lost_token_is_noticed(monkeypatch):
