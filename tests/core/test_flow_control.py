@@ -237,6 +237,22 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(section):
     assert pool.drain() == ["a", "c", "e"]
 
 
+def test_a_negative_priority_that_the_queue_lets_go_is_not_shed_afterwards():
+    limit = ("static-usage-limit-policy", {"threshold": 2})
+    pool = Pool(flow_config(limit, usageLimitPolicyPluginRef=limit[0]))
+    pool.send("running")
+    pool.send("sheddable", priority=-1)
+    assert (pool.sent, pool.refused) == (["running", "sheddable"], {})
+
+
+def test_the_tenant_with_the_most_waiting_gives_way_first():
+    pool = Pool(flow_config(maxRequests=3))
+    for name in ("running", "many-1", "many-2", "few-1"):
+        pool.send(name, tenant=name.partition("-")[0])
+    pool.send("urgent", priority=1)
+    assert list(pool.refused) == ["many-2"]
+
+
 def test_lower_priorities_give_way_in_a_full_queue():
     pool = Pool(flow_config(maxRequests=2, defaultNegativePriorityBand={"maxRequests": 1}))
     for name, priority in [("a", 0), ("low", -1), ("low2", -1), ("b", 0), ("high", 1), ("c", 0)]:

@@ -317,3 +317,24 @@ def test_stored_responses_are_bounded_and_die_with_their_pod():
     assert (responses.holder("r0"), responses.holder("r100000")) == (None, pod)
     pool.store.set_endpoints([Endpoint(pod.name, pod.host, pod.port, uid="new")])
     assert responses.holder("r100000") is None
+
+
+@pytest.mark.parametrize(("healthy_for", "ejected_for"), [(60, 6), (180, 3)])
+def test_a_pod_that_fails_again_soon_after_it_was_restored_stays_out_longer(healthy_for, ejected_for):
+    pool = Pool()
+    pod = pool.pods[0]
+    pool.answer(pod, 500, times=3)
+    pool.now += 3
+    pool.answer(pod, 200, times=2)
+    assert pool.health.state(pod) is State.HEALTHY
+    pool.now += healthy_for
+    pool.answer(pod, 500, times=3)
+    assert pool.health.records[pod].ejection_s == ejected_for
+
+
+def test_a_pool_that_shrinks_keeps_half_of_its_pods_in_service():
+    pool = Pool(4)
+    for pod in pool.pods[:2]:
+        pool.answer(pod, 500, times=3)
+    pool.store.set_endpoints(pool.pods[:3])
+    assert [pool.health.state(pod) for pod in pool.pods[:2]] == [State.HEALTHY, State.EJECTED]

@@ -210,3 +210,36 @@ def test_scorers_count_by_their_weights(queue_weight, kv_weight, winner):
     pool.scrape(pool.endpoints[0], waiting=0, kv_usage=0.5)
     pool.scrape(pool.endpoints[1], waiting=4, kv_usage=0.0)
     assert pool.send().endpoint is pool.endpoints[winner]
+
+
+def test_a_bodiless_request_that_no_filter_passes_goes_to_the_least_busy_endpoint(puppets):
+    router, _ = puppets
+    for busy in (A, C):
+        route(router, chat(subset=frozenset([busy])))
+    assert route(router, Request(state={"filter": lambda _: []})).lease.endpoint.address == B
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(200, Outcome.COMPLETED), (502, Outcome.FAILED)])
+def test_an_earlier_stage_is_done_at_the_headers_only_if_they_are_no_error(status, outcome):
+    booking = route(make_router(A, text=config_of("test-two-stages"))[0], chat())
+    (stage,) = booking.stages
+    booking.respond(status)
+    booking.prefilled()
+    booking.release(complete=True)
+    assert stage.outcome is outcome
+
+
+def test_a_lease_that_moves_keeps_its_start():
+    pool = Pool(endpoints=2)
+    booking, began = pool.send()._booking, pool.now
+    (other,) = set(pool.endpoints) - {booking.lease.endpoint}
+    pool.advance(5)
+    booking.respond(200, other.address)
+    assert (booking.lease.endpoint, booking.lease.started) == (other, began)
+
+
+@pytest.mark.parametrize(
+    ("age", "interval", "fresh"), [(2, 0, True), (2.1, 0, False), (3, 1, True), (3.1, 1, False)]
+)
+def test_metrics_are_fresh_within_the_threshold_or_three_intervals(age, interval, fresh):
+    assert Metrics(at=0, interval=interval).fresh(now=age, threshold=2) is fresh
