@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -23,10 +23,12 @@ from benchmarks.overhead import backend
 from benchmarks.overhead.prompts import MODEL, Prompts
 from benchmarks.overhead.traffic import Shape, Traffic
 from epp._proto import ext_proc_pb2 as pb
+from epp.apis.parse import read_body
+from epp.apis.steps import SMALL_BODY
 from epp.config import build_router
 from epp.core.datastore import Datastore
-from epp.core.errors import SetupError
-from epp.core.types import Endpoint
+from epp.core.errors import Rejected, SetupError
+from epp.core.types import Endpoint, Request
 from epp.extproc.backlog import Backlog
 from epp.extproc.exchange import Exchange, Processor
 from epp.extproc.transport import nghttp2
@@ -62,6 +64,22 @@ BODIES = {
     "escapes": _repeated(_USER + b'"', rb"\"\\\u00e9", b'"}]'),
     "nests 15 deep": _repeated(b'"messages":[', b"[" * 15 + b"]" * 15 + b",", b"0]"),
     "nests 2,000 deep": _repeated(b'"messages":[', b"[" * 2000 + b"]" * 2000 + b",", b"0]"),
+    "long numbers": _repeated(b'"messages":[', b"9" * 4000 + b",", b"1]"),
+    "hard fractions": _repeated(b'"messages":[', b"9007199254740993.0,", b"1]"),
+    "hard exponents": _repeated(b'"messages":[', b"2.4703282292062327e-324,", b"1]"),
+    "distinct fields": lambda size: b"{%b}" % b",".join(b'"%07d":0' % n for n in range(size // 12)),
+    "tiny messages": _repeated(b'"messages":[', b'{"role":"u","content":"a","name":"b"},', b"{}]"),
+    "plain ASCII": _repeated(_USER + b'"', b"word ", b'"}]'),
+    "ASCII and one escape": _repeated(_USER + b'"', b"word ", b'\\n"}]'),
+    "ASCII and one emoji": _repeated(_USER + b'"', b"word ", '😀\\n"}]'.encode()),
+    "objects, then text": _repeated(b'"messages":[' + b"{}," * 16_000 + b'"', b"word ", b'"]'),
+    "raw surrogates": _repeated(_USER + b'"', b"\xed\xa0\x80", b'"}]'),
+    "text, then NaN": _repeated(b'"tools":["\\ud800","', b"word ", b'"],"a":NaN'),
+    "a BOM and numbers": lambda size: b"\xef\xbb\xbf" + BODIES["numbers"](size),
+    "UTF-16": lambda size: BODIES["one long prompt"](size // 2).decode().encode("utf-16"),
+    "malformed at the end": _repeated(_USER + b'"', b"word ", b'"}] 1'),
+    "a long model name": lambda size: b'{"model":"%b"}' % (b"\\n" * (size // 2)),
+    "space after `model`": _repeated(b'"model"', b" ", b":0"),
     "only `[` (refused)": lambda size: b"[" * size,
 }
 RESPONSES = {
@@ -177,6 +195,28 @@ def bodies() -> Table:
     return _by_size("A request, rewritten", list(BODIES), _body_cost, [0.5, 2.5, 25])
 
 
+def _costliest_decoded(name: str) -> list[str]:
+    """Finds the largest size at which a shape is still decoded, since its longest step is longest there."""
+    low, high = SMALL_BODY, 25 * MB
+    while high > 1.05 * low:
+        size = int((low * high) ** 0.5)
+        low, high = (size, high) if _is_decoded(BODIES[name](size)) else (low, size)
+    return [name, f"{low / MB:.1f}", f"{1e3 * _capped(_body_cost, name, low)[1]:.0f}"]
+
+
+def _is_decoded(body: bytes) -> bool:
+    """Only a body that is decoded has its `stream` read."""
+    request = Request(path="/v1/chat/completions")
+    with suppress(Rejected):
+        read_body(request, body.replace(b"{", b'{"stream":true,', 1))
+    return request.stream
+
+
+def thresholds() -> Table:
+    rows = [_costliest_decoded(name) for name in BODIES if _is_decoded(BODIES[name](1000))]
+    return Table("The largest request that is decoded whole", ["Made of", "MB", "Longest step in ms"], rows)
+
+
 def responses() -> Table:
     return _by_size("A response, renamed", list(RESPONSES), _response_cost, [0.2, 2])
 
@@ -262,6 +302,7 @@ def main() -> None:
     parts = {
         "growth": growth,
         "bodies": bodies,
+        "thresholds": thresholds,
         "responses": responses,
         "delay": lambda: uvloop.run(_delays(args.rounds)),
     }

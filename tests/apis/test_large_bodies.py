@@ -1,20 +1,21 @@
-"""Bodies that are read in steps. The windows are made tiny, so that small documents cross many of them."""
+"""Large bodies. Some tests make the windows tiny, so that small documents cross many of them."""
 
 import json
 import tracemalloc
 from unittest.mock import patch
 
 import pytest
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 
-from epp.apis import large, parse, rename
-from epp.apis.large import MAX_DEPTH, load_large
+from epp.apis import parse, scan
 from epp.apis.parse import read_body, reading
-from epp.apis.rename import set_model, setting_model
-from epp.apis.steps import SMALL_BODY, finish
+from epp.apis.rename import setting_model
+from epp.apis.steps import SMALL_BODY
+from epp.apis.table import APIS
 from epp.core.errors import Code, Rejected
 from epp.core.types import Request
+from tests.fuzz.bodies import set_model
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -33,25 +34,8 @@ styles = st.fixed_dictionaries({"ensure_ascii": st.booleans(), "indent": st.samp
 windows = st.integers(16, 80)
 
 
-class Everything:
-    def __contains__(self, name):
-        return True
-
-
 def dump(value, **style):
     return json.dumps(value, **style).encode("utf-8", "surrogatepass")
-
-
-def outcome(load, data):
-    try:
-        return repr(load(data))
-    except ValueError:
-        return "refused"
-
-
-def assert_as_python(data, window):
-    with patch.multiple(large, _WINDOW=window, _LEAST_WINDOW=8):
-        assert outcome(lambda d: finish(load_large(d, Everything())), data) == outcome(json.loads, data)
 
 
 def read(body, path=CHAT):
@@ -59,24 +43,21 @@ def read(body, path=CHAT):
     return request
 
 
-@given(values, styles, windows, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32-be"]))
-def test_a_document_is_what_pythons_parser_makes_of_it(value, style, window, encoding):
-    assert_as_python(json.dumps(value, **style).encode(encoding, "surrogatepass"), window)
+@given(values, texts, styles, windows, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32-be"]))
+def test_the_model_is_found_without_decoding_the_body(value, model, style, window, encoding):
+    body = json.dumps({"a": value, "model": model, "z": value}, **style).encode(encoding, "surrogatepass")
+    expected = read(body).model
+    with patch.object(scan, "_WINDOW_BYTES", window), patch.multiple(parse, SMALL_BODY=0, _MAX_DECODING_NS=0):
+        request = read(body)
+    assert (request.api, request.model) == ("chat", expected)
 
 
-@given(
-    values,
-    styles,
-    windows,
-    st.integers(0),
-    st.sampled_from([b"", *(bytes([c]) for c in b'[]{},:"\\ 1\n\xff')]),
-)
-@example([1, 2], {}, 16, 4, b" ")
-def test_a_damaged_document_is_refused_if_python_refuses_it(value, style, window, at, byte):
-    data = bytearray(dump(value, **style))
-    at %= len(data)
-    data[at : at + 1] = byte
-    assert_as_python(bytes(data), window)
+@given(values, styles, windows)
+def test_a_rewrite_replaces_a_model_of_any_type_and_length(value, style, window):
+    with patch.object(scan, "_WINDOW_BYTES", window):
+        assert set_model(dump({"model": value, "z": 1}, **style), "m") == dump(
+            {"model": "m", "z": 1}, **style
+        )
 
 
 @given(
@@ -84,7 +65,7 @@ def test_a_damaged_document_is_refused_if_python_refuses_it(value, style, window
 )
 def test_a_rewrite_does_not_depend_on_the_windows(head, tail, style, window):
     before, after = (dump(head | {"model": ""} | tail | {"model": name}, **style) for name in ("old", "new"))
-    with patch.object(rename, "_WINDOW", window):
+    with patch.object(scan, "_WINDOW_BYTES", window):
         assert set_model(before, "new") == after
 
 
@@ -95,7 +76,7 @@ def test_a_flood_of_model_fields_does_not_multiply_the_body():
     assert fields.count(("model", "a")) == 1000 - 16
 
 
-@pytest.mark.parametrize("path", [suffix for suffix, _ in parse._APIS])
+@pytest.mark.parametrize("path", [path for api in APIS.values() for path in api.paths])
 def test_a_body_means_the_same_at_any_size(path):
     parts = [
         {"type": "text", "text": "a, b " * 9000},
@@ -132,44 +113,48 @@ def test_a_large_image_stands_in_the_key_as_a_digest():
     assert len(key("B")) < 64
 
 
-@pytest.mark.parametrize("decoders_stop", [parse._DECODERS_STOP, False])
 @pytest.mark.parametrize("field", [b"messages", b"tools", b"ignored"])
-def test_nesting_is_limited_at_the_stated_depth(field, decoders_stop, monkeypatch):
-    def nested(depth):
-        return b'{"%b":%b1%b,"model":"m"}' % (field, b"[" * (depth - 1), b"]" * (depth - 1))
-
-    monkeypatch.setattr(parse, "_DECODERS_STOP", decoders_stop)
-    assert [read(nested(depth)).model for depth in (600, 1200, MAX_DEPTH)] == ["m"] * 3
-    with pytest.raises(Rejected, match="nested over 10000 deep") as caught:
-        read(nested(MAX_DEPTH + 1))
-    assert caught.value.code is Code.BAD_REQUEST
-
-
-def test_a_fault_in_a_large_body_is_placed_and_not_quoted():
-    body = b'{"prompt":"%b","stop":["secret" "x"]}' % (b"a" * SMALL_BODY)
-    with pytest.raises(Rejected, match=f"delimiter at byte {len(body) - 5}$") as caught:
-        read(body)
-    assert "secret" not in str(caught.value)
-
-
-def test_a_body_that_is_all_deep_nesting_is_routed_unread():
-    request = read(b'{"model":"m","x":[%b0]}' % ((b"[" * 500 + b"]" * 500 + b",") * 1100))
-    assert (request.api, request.model) == ("", "")
+@pytest.mark.parametrize("depth", [600, 1200, 100_000])
+def test_deep_nesting_does_not_hide_the_model(field, depth):
+    assert read(b'{"%b":%b1%b,"model":"m"}' % (field, b"[" * depth, b"]" * depth)).model == "m"
 
 
 @pytest.mark.parametrize(
-    "template", [b'{"messages":[%b0],"model":"m"}', b'{"messages":[{"content":{"x":[%b0]}}],"model":"m"}']
+    ("tail", "cause"),
+    [(b'["secret" "x"]}', "delimiter at line 1, column 524319$"), (b'["secret"', "pair up")],
 )
-def test_tiny_values_are_not_all_held_and_still_count_in_the_key(template, monkeypatch):
-    monkeypatch.setattr(large, "_KEPT_VALUES", 1000)
-    body = template % (b"{}," * (SMALL_BODY // 2))
+def test_a_fault_in_a_large_body_is_named_and_not_quoted(tail, cause):
+    with pytest.raises(Rejected, match=cause) as caught:
+        read(b'{"prompt":"%b","stop":%b' % (b"a" * SMALL_BODY, tail))
+    assert caught.value.code is Code.BAD_REQUEST
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "item", [b"{}", b"1", b"[[[[]]]]", b"9" * 4000, b"5e-324"], ids=lambda item: item[:8]
+)
+def test_a_body_too_costly_to_decode_gives_its_model_and_stored_response_in_little_memory(item):
+    items = (item + b",") * (2_000_000 // (len(item) + 1))
+    body = b'{"input":[%b0],"previous_response_id":"r","model":"m"}' % items
     tracemalloc.start()
-    request = read(body)
+    request = read(body, "/v1/responses")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 5 * len(body)
-    assert request.model == "m"
-    assert request.prompts != read(body.replace(b"0]", b"1]")).prompts
+    assert peak < len(body)
+    assert (request.api, request.model, request.response_id, request.prompts) == ("responses", "m", "r", [])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda: {"prompt": [*range(100_000, 362_144)]},
+        lambda: {"prompt": "Prose, “quoted”, [and] {code}: 1e5.\n" * 90_000},
+        lambda: {"messages": [{"content": ["é\n", {"type": "image", "url": "A" * 20_000_000}]}]},
+    ],
+    ids=["256k token ids", "a million tokens of text", "a 20 MB image"],
+)
+def test_the_largest_ordinary_prompts_are_read(fields):
+    assert read(dump(fields(), ensure_ascii=False), COMPLETIONS).prompt_bytes > 0
 
 
 @pytest.mark.parametrize(
@@ -178,7 +163,7 @@ def test_tiny_values_are_not_all_held_and_still_count_in_the_key(template, monke
 def test_only_a_large_body_takes_many_steps(filler):
     def steps(size):
         body = b'{"prompt":[%b],"model":"m"}' % b",".join([filler] * (size // (len(filler) + 1)))
-        return len([*reading(Request(path=COMPLETIONS), body)]), len([*setting_model(body, "n")])
+        return len([*reading(Request(path=COMPLETIONS), body)]), len([*setting_model(body, "model", "n")])
 
     assert steps(4000) == (0, 0)
     assert min(steps(2 * SMALL_BODY)) >= 15

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epp.apis.parse import api_of, read_body
+from epp.apis.parse import read_body
+from epp.apis.table import api_at
 from epp.core.errors import Code, Rejected
 from epp.core.types import Request
 
@@ -43,7 +44,7 @@ def key(path, **body):
     ],
 )
 def test_the_api_is_recognised_in_any_form_of_target(target, api):
-    assert api_of(target) == api
+    assert getattr(api_at(target), "name", "") == api
 
 
 def test_options_are_read():
@@ -148,7 +149,7 @@ def test_lone_surrogates_reach_neither_labels_nor_an_encoder():
         (b"invalid input", "line 1, column 1"),
         (b'{"prompt": "secret', "Unterminated string"),
         (b'{"prompt": "secret\xff"}', "not UTF-8"),
-        (b'{"secret":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested over 10000 deep"),
+        (b'{"secret":' + b"[" * 100_000 + b"}", "brackets do not pair up"),
     ],
     ids=["words", "cut", "latin-1", "deep"],
 )
@@ -189,5 +190,5 @@ fields = st.sampled_from(
 def test_no_shape_is_refused(body):
     for path in ("/v1/completions", CHAT, "/v1/responses", "/v1/embeddings", "/v1/messages", "/generate"):
         request = read(path, body)
-        assert request.api == api_of(path)
+        assert request.api == api_at(path).name
         assert all(isinstance(prompt, bytes) for prompt in request.prompts)

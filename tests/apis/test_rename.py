@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epp.apis.rename import NameRestorer, set_model
+from epp.apis.rename import NameRestorer
+from tests.fuzz.bodies import set_model
 from tests.support.cuts import cuts_of, every_cut
 
 

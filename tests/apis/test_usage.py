@@ -1,12 +1,13 @@
 import pytest
 
+from epp.apis.table import APIS
 from epp.apis.usage import UsageReader
 from epp.core.types import Usage
 from tests.support.cuts import every_cut
 
 
 def usage_of(chunks, api="chat"):
-    reader = UsageReader(api)
+    reader = UsageReader(APIS[api].usage_field)
     for chunk in chunks:
         reader.feed(chunk)
     return reader.usage()
@@ -55,7 +56,7 @@ def test_an_object_that_never_ends_is_let_go():
     reader = UsageReader("chat")
     for chunk in [b'{"usage":{"x":"', *[b"a" * 1000] * 100]:
         reader.feed(chunk)
-    assert len(reader._carry) < 16
+    assert len(reader.carry) < 16
 
 
 @pytest.mark.parametrize(("name", "expected"), [("vllm", Usage(37, 8, 0)), ("llamacpp", Usage(37, 24, 0))])

@@ -63,7 +63,7 @@ def refusal(client):
     [
         (b"content-length: 1000000000000", b"", 413, "--max-request-bytes"),
         (b"transfer-encoding: chunked", b"ffffffff\r\n" + bytes(8 * MIB + 1), 413, "--max-request-bytes"),
-        (b"content-length: %d" % (8 * MIB), b"[" * (8 * MIB), 400, "nested over 10000 deep"),
+        (b"content-length: %d" % (8 * MIB), b"[" * (8 * MIB), 400, "brackets do not pair up"),
         (b"content-length: %d" % (8 * MIB), b'"' + b"a" * (8 * MIB - 1), 400, "a string has no end"),
     ],
     ids=["declared", "endless", "nested", "unfinished"],

@@ -134,6 +134,7 @@ class World:
     def end(self):
         self.router.flow.close()
         self.wait(11)
+        self.processor.backlog.take_turn()
         for stream in self.streams:
             answers = len(stream.of_kind("request_headers")) + len(stream.of_kind("immediate_response"))
             assert answers == 1 or (stream.closed and not answers)
@@ -159,6 +160,8 @@ def test_any_order_of_events_answers_each_request_once_and_leaves_every_count_at
         world = World()
         for step, n in steps:
             getattr(world, step)(n)
+            if n % 3:
+                world.processor.backlog.take_turn()
             assert all(pod.inflight >= 0 for pod in world.pods)
         world.end()
 
@@ -198,6 +201,7 @@ def test_a_detector_that_raises_strands_no_request_and_stops_no_scrape(queue):
     world.router.adopt(replace(policy, detector=replace(policy.detector, plugin=Broken())))
     world.ask(0)
     world.scrape(0)
+    world.processor.backlog.take_turn()
     assert [len(stream.of_kind("request_headers")) for stream in world.streams] == [1] * 6
     world.end()
     assert not any(pod.inflight for pod in world.pods)

@@ -1,6 +1,7 @@
 """The state machine, fed lists of messages. Its replies are read with Envoy's own message classes."""
 
 import json
+import sys
 
 import pytest
 from envoy_data_plane.envoy.service.ext_proc.v3 import ProcessingResponse
@@ -11,6 +12,7 @@ from epp._proto import ext_proc_pb2 as pb
 from epp.core.types import Outcome, Usage
 from epp.extproc.backlog import Backlog
 from epp.extproc.exchange import Processor
+from epp.extproc.phases import Phase
 from epp.extproc.transport.interface import Status
 from tests.support.cuts import cuts_of
 from tests.support.routing import config_of, make_router
@@ -130,6 +132,70 @@ def test_a_stream_is_echoed_chunk_by_chunk_and_booked_until_its_end():
     assert pieces(proxy.feed(response_body(b"", end=True)), "response_body") == [(b"", True)]
     assert (lease.outcome, lease.usage, proxy.inflight) == (Outcome.COMPLETED, Usage(3, 1), 0)
     assert proxy.status is None
+
+
+@pytest.mark.parametrize("extra", [{}, REWRITE, {":path": "/unknown"}], ids=["plain", "rewritten", "unread"])
+@pytest.mark.parametrize("mode", ["FULL_DUPLEX_STREAMED", "STREAMED"])
+def test_each_chunk_is_counted_as_it_passes(extra, mode):
+    proxy = Proxy()
+    proxy.feed(
+        request_headers(extra, modes=("FULL_DUPLEX_STREAMED", mode)), request_body(), response_headers()
+    )
+    (booking,) = proxy.recorder.bookings
+    for count in (1, 2, 3):
+        proxy.feed(response_body(b"data: 1\n\n"), response_body(b""))
+        assert (booking.lease.chunks, booking.response_bytes) == (count, 9 * count)
+
+
+def test_a_token_after_the_first_costs_five_python_calls():
+    proxy, calls = Proxy(), []
+    token = response_body(b'data: {"text":"%b"}\n\n' % (b"x" * 200))
+    proxy.feed(request_headers(), request_body(), response_headers(), token)
+    proxy.send, message = proxy.sent.append, token.SerializeToString()
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    proxy.exchange.receive(message)
+    sys.setprofile(None)
+    assert len(calls) <= 5, calls
+
+
+def queued(turns):
+    """An exchange that waits for the pool to have an endpoint, and that endpoint."""
+    proxy = Proxy(
+        text=config_of("cost-scorer") + "featureGates: [flowControl]\n", backlog=Backlog(turns.append)
+    )
+    endpoints = list(proxy.router.store.endpoints)
+    proxy.router.store.set_endpoints([])
+    assert (proxy.feed(request_headers(), request_body()), proxy.exchange.phase) == ([], Phase.QUEUED)
+    return proxy, endpoints
+
+
+def test_a_request_that_leaves_the_queue_is_forwarded_on_the_next_turn_ahead_of_large_bodies():
+    proxy, endpoints = queued(turns := [])
+    for _ in range(5):
+        Proxy(processor=proxy.processor).feed(request_headers(), request_body(LARGE))
+    proxy.router.store.set_endpoints(endpoints)
+    proxy.exchange.half_close()
+    assert (proxy.sent, proxy.inflight, proxy.exchange.phase) == ([], 1, Phase.PLACED)
+    turns.pop()()
+    assert (destination(proxy.sent), pieces(proxy.sent, "request_body")) == (A, [(BODY, True)])
+    assert proxy.status is Status.OK
+
+
+def test_a_request_that_the_queue_refuses_is_answered_on_the_next_turn():
+    proxy, _ = queued(turns := [])
+    proxy.router.flow.close()
+    assert (proxy.sent, proxy.status) == ([], None)
+    turns.pop()()
+    assert (proxy.sent[0].immediate_response.status.code, proxy.processor.buffered_bytes) == (503, 0)
+
+
+def test_a_client_that_leaves_between_the_queue_and_the_next_turn_is_released():
+    proxy, endpoints = queued(turns := [])
+    proxy.router.store.set_endpoints(endpoints)
+    proxy.exchange.close()
+    turns.pop()()
+    assert (proxy.sent, proxy.inflight, proxy.processor.buffered_bytes) == ([], 0, 0)
+    assert proxy.recorder.ended[0].lease.outcome is Outcome.ABORTED
 
 
 def test_an_opening_event_is_not_the_first_token():

@@ -3,9 +3,9 @@
 import json
 from unittest.mock import patch
 
-from epp.apis import large
+from epp.apis import parse, scan
 from epp.apis.parse import read_body
-from epp.apis.rename import NameRestorer, set_model
+from epp.apis.rename import NameRestorer, setting_model
 from epp.apis.steps import finish
 from epp.apis.usage import UsageReader
 from epp.core.errors import Rejected
@@ -71,22 +71,28 @@ def request(data):
         (one.model + one.cache_salt + one.response_id).encode()
 
 
-class Everything:
-    def __contains__(self, name):
-        return True
-
-
-@target([*REQUESTS.values(), b'["%b",{"k":[%b1]}]' % (b"ab\\u00e9\xc3\xa9\\\\" * 20, b"[2]," * 30)], WORDS)
+@target([*REQUESTS.values(), b'{"k":["%b"],"model":"m"}' % (b"ab\\u00e9\xc3\xa9\\\\" * 20)], WORDS)
 def large_request(data):
-    """The reader of large bodies, with windows so small that these inputs span many."""
-    if deep(data):
-        return
-    try:
-        with patch.multiple(large, _WINDOW=24 + len(data) % 16, _LEAST_WINDOW=16, _KEPT_DEPTH=1000):
-            found = finish(large.load_large(data, Everything()))
-    except ValueError:
-        found = NOT_JSON
-    assert repr(found) == repr(load(data))
+    """A body too costly to decode still gives its model, and can be rewritten. The windows are made tiny."""
+    document, found, expected = load(data), Request(path="/v1/responses"), Request(path="/v1/responses")
+    with (
+        patch.object(scan, "_WINDOW_BYTES", 8 + len(data) % 16),
+        patch.multiple(parse, SMALL_BODY=0, _MAX_DECODING_NS=-1),
+    ):
+        try:
+            read_body(found, data)
+        except Rejected:
+            assert document is NOT_JSON
+        if found.api:
+            set_model(data, "new")
+    if document is not NOT_JSON and not deep(data) and b"\xed" not in data:
+        read_body(expected, data)
+        assert (found.api, found.model) == (expected.api, expected.model)
+        assert found.response_id == expected.response_id
+
+
+def set_model(body, name):
+    return finish(setting_model(body, "model", name))
 
 
 class Pairs(list):
@@ -135,7 +141,7 @@ def restore(data):
 
 
 def counted(pieces):
-    reader = UsageReader("chat")
+    reader = UsageReader("usage")
     for piece in pieces:
         reader.feed(piece)
     return reader.usage()

@@ -1,1 +1,1 @@
-"""The HTTP APIs of model servers: reading requests, renaming the model, and reading usage."""
+"""The HTTP APIs of model servers. `table` lists them, `parse` reads requests and `response` reads responses."""

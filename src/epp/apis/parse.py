@@ -1,81 +1,80 @@
-"""Recognises a request's API and reads its body. The body itself is never changed here."""
+"""Reads a request's body into its `Request`. The body itself is never changed here.
+
+A body is decoded in one call, during which no other stream's tokens move. So a large body is first
+scanned, and if decoding would take too long, only the fields that routing cannot do without are read.
+"""
 
 import json
 import re
-import sys
 from collections.abc import Container
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
 import msgspec
 
-from epp.apis.large import MAX_DEPTH, Malformed, TooIntricate, load_large
-from epp.apis.prompts import PROMPT_FIELDS, READERS, Body
+from epp.apis import scan
+from epp.apis.prompts import Body
 from epp.apis.steps import SMALL_BODY, Steps, finish
+from epp.apis.table import APIS, Api, api_at
 from epp.core.errors import Code, Rejected
 from epp.core.types import Request
 
-# The first suffix that matches wins.
-_APIS = (
-    ("/chat/completions", "chat"),
-    ("/completions", "completions"),
-    ("/responses", "responses"),
-    ("/embeddings", "embeddings"),
-    ("/messages", "messages"),
-    ("/messages/count_tokens", "count_tokens"),
-    ("/chat/completions/render", "chat"),
-    ("/completions/render", "completions"),
-    ("/conversations", "conversations"),
-    ("/images/generations", "images"),
-    ("/inference/v1/generate", "vllm_generate"),
-    ("/generate", "sglang_generate"),
-)
-_PLAIN_PATHS = {f"/v1{suffix}": api for suffix, api in _APIS}
-_STORED_RESPONSE = re.compile(r"[^?#]*?/responses/([^/?#]+)")
+_MAX_DECODING_NS = 32e6
+"""Leaves room under the 50 ms of docs/limits.md for the work that the estimate leaves out."""
+_STDLIB_SLOWDOWN = 3
+"""How many times longer Python's own parser can take than msgspec."""
+_RAW_SURROGATE_NS = 1_000
+_MAX_SCANNED_STRING_BYTES = 64 << 10
+_MAX_OPTION_CHARS = 512 << 10
+"""A longer model name, salt or id is ignored."""
 _OUTPUT_CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
-_OPTIONS = ("model", "cache_salt", "extra_key", "previous_response_id", "stream", "sampling_params")
-_FIELDS = frozenset({*PROMPT_FIELDS, *_OPTIONS, *_OUTPUT_CAPS})
-# Until Python 3.14, the decoders reach the recursion limit before ours, so brackets need not be counted.
-_DECODERS_STOP = sys.version_info < (3, 14)
+_PREVIOUS_RESPONSE = "previous_response_id"
+_STORING_PATHS = "|".join(re.escape(p) for api in APIS.values() if api.stores_responses for p in api.paths)
+_STORED_RESPONSE_PATH = re.compile(rf"[^?#]*?(?:{_STORING_PATHS})/([^/?#]+)")
+_TOO_COSTLY = object()
 _decode = msgspec.json.Decoder().decode
 
 
-def api_of(target: str) -> str:
-    """The API that a request target names, in any legal form; empty if it is none that we know."""
-    if api := _PLAIN_PATHS.get(target):
-        return api
-    path = unquote(target.partition("?")[0].partition("#")[0]).rstrip("/")
-    return next((api for suffix, api in _APIS if path.endswith(suffix)), "")
-
-
 def read_body(request: Request, data: bytes, enabled: Container[str] | None = None) -> None:
-    """Fills in what the body says. One that we cannot read is left to be routed on load."""
+    """Fills in what the body says, or raises `Rejected` if it is malformed JSON.
+
+    `enabled` has the names of the APIs to read; None means all. Any other request is routed on load.
+    """
     finish(reading(request, data, enabled))
 
 
 def reading(request: Request, data: bytes, enabled: Container[str] | None = None) -> Steps[None]:
     """`read_body` in steps. A small body takes only one."""
     request.body_bytes = len(data)
-    api = api_of(request.path)
-    if not api and (stored := _STORED_RESPONSE.match(request.path)):
-        request.response_id = unquote(stored[1])
-    if not data or not api or (enabled is not None and api not in enabled):
+    api = api_at(request.path)
+    if api is None:
+        if stored := _STORED_RESPONSE_PATH.match(request.path):
+            request.response_id = unquote(stored[1])
+        return
+    if not data or (enabled is not None and api.name not in enabled):
         return
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         return
     try:
-        if len(data) <= SMALL_BODY and (_DECODERS_STOP or data.count(b"[") + data.count(b"{") <= MAX_DEPTH):
+        if len(data) <= SMALL_BODY:
             try:
-                return (yield from _read(request, api, _load(data)))
+                return _fill(request, api, _load(data))
             except RecursionError:
                 pass
-        yield from _read(request, api, (yield from load_large(data, _FIELDS)))
-    except TooIntricate:
-        pass
+        yield from _read_cautiously(request, api, data)
     except ValueError as error:
         # Under another content type the body is not malformed JSON: it is something else.
         if "json" in request.headers.get("content-type", "json").partition(";")[0].lower():
             raise Rejected(Code.BAD_REQUEST, f"the request body is not valid JSON: {_fault(error)}") from None
+
+
+def set_api(request: Request, name: str) -> None:
+    """Sets the request's API, and what that implies about the engine's work."""
+    request.api = name
+    # A newer replica may name an API that this one lacks.
+    if api := APIS.get(name):
+        request.has_output, request.fills_cache = api.has_output, api.fills_cache
 
 
 def _load(data: bytes) -> Any:
@@ -86,36 +85,57 @@ def _load(data: bytes) -> Any:
         return json.loads(data)
 
 
-def _read(request: Request, api: str, body: Any) -> Steps[None]:
-    if isinstance(body, dict):
-        yield from READERS[api](request, body)
-        _read_options(request, body)
-        set_api(request, api)
+def _read_cautiously(request: Request, api: Api, data: bytes) -> Steps[None]:
+    """Reads a body that is large, or nested too deeply for the decoder."""
+    data, _ = yield from scan.as_utf8(data)
+    with suppress(RecursionError):
+        if (document := (yield from _load_if_cheap(data))) is not _TOO_COSTLY:
+            yield
+            _fill(request, api, document)
+            # Freeing the document takes time too, so it gets a step of its own.
+            yield
+            return
+    if (yield from scan.object_start(data)) is not None:
+        fields = [api.model_field, _PREVIOUS_RESPONSE] if api.stores_responses else [api.model_field]
+        _fill(request, api, (yield from _string_fields(data, fields)))
 
 
-def set_api(request: Request, api: str) -> None:
-    """Sets the request's API, and what that implies about the engine's work."""
-    request.api = api
-    request.has_output = api not in ("embeddings", "count_tokens")
-    request.fills_cache = api != "count_tokens"
+def _load_if_cheap(data: bytes) -> Steps[Any]:
+    """`_load`, or `_TOO_COSTLY` if that would hold other streams up for too long."""
+    cost_ns = yield from scan.decoding_cost_ns(data)
+    if cost_ns > _MAX_DECODING_NS:
+        return _TOO_COSTLY
+    with suppress(ValueError):
+        return _decode(data)
+    yield
+    # A surrogate written in UTF-8 begins with this byte, and Python decodes each through an error handler.
+    cost_ns = cost_ns * _STDLIB_SLOWDOWN + data.count(b"\xed") * _RAW_SURROGATE_NS
+    yield
+    return json.loads(data) if cost_ns <= _MAX_DECODING_NS else _TOO_COSTLY
 
 
-def _fault(error: Exception) -> str:
-    """Names the fault without quoting the body."""
-    if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-    if isinstance(error, Malformed):
-        return str(error)
-    return "it is not UTF-8" if isinstance(error, UnicodeError) else "a number is too long"
+def _string_fields(data: bytes, fields: list[str]) -> Steps[Body]:
+    """Those of the top-level fields that are strings, found without decoding anything else."""
+    document = {}
+    for field in fields:
+        for start, end in (yield from scan.find_values(data, field))[-1:]:
+            if data.startswith(b'"', start) and end - start <= _MAX_SCANNED_STRING_BYTES:
+                document[field] = json.loads(data[start:end])
+    return document
 
 
-def _read_options(request: Request, body: Body) -> None:
-    request.model = _text(body.get("model"))
-    request.cache_salt = _text(body.get("cache_salt") or body.get("extra_key"))
-    request.response_id = _text(body.get("previous_response_id"))
-    request.stream = body.get("stream") is True
-    sampling = body.get("sampling_params")
-    options = sampling if isinstance(sampling, dict) else body
+def _fill(request: Request, api: Api, document: Any) -> None:
+    """Copies what routing needs from a decoded body. One that is not an object is left unread."""
+    if not isinstance(document, dict):
+        return
+    api.read_prompts(request, document)
+    set_api(request, api.name)
+    request.model = _text(document.get(api.model_field))
+    request.cache_salt = _text(document.get("cache_salt") or document.get("extra_key"))
+    request.response_id = _text(document.get(_PREVIOUS_RESPONSE))
+    request.stream = document.get("stream") is True
+    sampling = document.get("sampling_params")
+    options = sampling if isinstance(sampling, dict) else document
     for name in _OUTPUT_CAPS:
         if type(cap := options.get(name)) is int and 0 < cap < 1 << 31:
             request.max_tokens = cap
@@ -123,7 +143,16 @@ def _read_options(request: Request, body: Body) -> None:
 
 
 def _text(value: object) -> str:
-    """A string that can be encoded wherever it goes next."""
-    if not isinstance(value, str):
+    """The value if it is a string of a usable length, with lone surrogates replaced so that it can be encoded."""
+    if not isinstance(value, str) or len(value) > _MAX_OPTION_CHARS:
         return ""
     return value if value.isascii() else value.encode("utf-8", "replace").decode()
+
+
+def _fault(error: ValueError) -> str:
+    """Names the fault without quoting the body."""
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+    if isinstance(error, scan.Unclosed):
+        return "its quotes or brackets do not pair up"
+    return "it is not UTF-8" if isinstance(error, UnicodeError) else "a number is too long"

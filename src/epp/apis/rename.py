@@ -3,111 +3,44 @@
 import json
 import re
 
-from epp.apis.large import STRING, nested
-from epp.apis.steps import Steps, finish, joined
-
-_WINDOW = 64 << 10
-_MODEL = re.compile(b'"%b"' % b"".join(rb"(?:%c|\\u00(?i:%x))" % (letter, letter) for letter in b"model"))
-_LONGEST_MODEL = len(r'"\u006d\u006f\u0064\u0065\u006c"')
-_COLON = re.compile(rb"\s*:\s*")
-_SIMPLE_VALUE = re.compile(STRING + rb"|[-+.\w]+", re.DOTALL)
-_NESTING = re.compile(STRING + rb"|[][{}]", re.DOTALL)
-_EMPTY = re.compile(rb"\s*\}")
-_MAX_FIELDS = 16
-"""A million `model` fields, each given a long name, would multiply the body's size."""
+from epp.apis import scan
+from epp.apis.scan import STRING
+from epp.apis.steps import Steps, joined
 
 
 def _quoted(name: str) -> bytes:
     return json.dumps(name, ensure_ascii=False).encode()
 
 
-def set_model(body: bytes, name: str) -> bytes:
-    """Sets the top-level `model` of a valid JSON object, adding the field if it is absent."""
-    return finish(setting_model(body, name))
-
-
-def setting_model(body: bytes, name: str) -> Steps[bytes]:
-    """`set_model` in steps."""
-    encoding = json.detect_encoding(body)
-    if not encoding.startswith("utf-8"):
-        utf8 = body.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
-        utf8 = yield from setting_model(utf8, name)
-        return utf8.decode("utf-8", "surrogatepass").encode(encoding, "surrogatepass")
-
-    view, values = memoryview(body), (yield from _model_values(body))
-    if not values:
-        start = body.index(b"{") + 1
-        comma = b"" if _EMPTY.match(body, start) else b","
-        return (yield from joined((view[:start], b'"model":', _quoted(name), comma, view[start:])))
-    # Parsers differ on whether the first of several `model` fields counts or the last.
+def setting_model(body: bytes, field: str, name: str) -> Steps[bytes]:
+    """Sets a top-level field of a JSON object to the model's name, adding the field if it is absent."""
+    body, encoding = yield from scan.as_utf8(body)
+    view = memoryview(body)
     parts: list[bytes | memoryview] = []
     copied = 0
-    for start, end in values:
+    # Every copy of the field is set, because parsers differ on whether the first counts or the last.
+    for start, end in (yield from scan.find_values(body, field)):
         parts += view[copied:start], _quoted(name)
         copied = end
-    return (yield from joined([*parts, view[copied:]]))
+    if not parts:
+        copied = body.index(b"{") + 1
+        empty = body.startswith(b"}", (yield from scan.skip_space(body, copied)))
+        parts += view[:copied], _quoted(field), b":", _quoted(name), b"" if empty else b","
+    body = yield from joined([*parts, view[copied:]])
+    return (yield from scan.transcoded(body, "utf-8", encoding))
 
 
-def _model_values(body: bytes) -> Steps[list[tuple[int, int]]]:
-    """Looks for the word, and only then works out where in the document it stands."""
-    values: list[tuple[int, int]] = []
-    place, at, words = _Place(body), 0, 0
-    while at < len(body):
-        word = _MODEL.search(body, at, at + _WINDOW + _LONGEST_MODEL)
-        at = word.end() - 1 if word else at + _WINDOW
-        words += 1
-        if at < len(body) and (not word or words % 64 == 0):
-            yield
-        if word and (colon := _COLON.match(body, word.end())):
-            while not place.approach(word.start()):
-                yield
-            if place.depth == 1 and not place.in_string:
-                at = yield from _end_of_value(body, colon.end())
-                values[_MAX_FIELDS - 1 :] = [(colon.end(), at)]
-    return values
-
-
-def _end_of_value(body: bytes, start: int) -> Steps[int]:
-    if simple := _SIMPLE_VALUE.match(body, start):
-        return simple.end()
-    depth = 0
-    for token in _NESTING.finditer(body, start):
-        first = body[token.start()]
-        if not (depth := depth + (first in b"[{") - (first in b"]}")):
-            return token.end()
-        yield
-    return len(body)
-
-
-class _Place:
-    """Follows the nesting of valid JSON with no Python loop over its tokens."""
-
-    def __init__(self, body: bytes) -> None:
-        self.depth = 0
-        self.in_string = False
-        self._body = body
-        self._at = 0
-
-    def approach(self, target: int) -> bool:
-        """Moves up to a window nearer, and says whether it has arrived."""
-        stop = min(target, self._at + _WINDOW)
-        text = self._body[self._at : stop]
-        if b"\\" in text:
-            text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-        pieces = text.split(b'"')
-        bare = b"".join(pieces[self.in_string :: 2])
-        self.depth += bare.count(b"[") + bare.count(b"{") - bare.count(b"]") - bare.count(b"}")
-        self.in_string ^= len(pieces) % 2 == 0
-        # The first half of an escape waits for the second.
-        self._at = stop - text.endswith(b"\\")
-        return stop == target
+def _nested(flat: bytes, depth: int) -> bytes:
+    """A pattern for a list or object of up to that depth, in which `flat` matches all but the brackets."""
+    inner = b"|" + _nested(flat, depth - 1) if depth > 1 else b""
+    return rb"[\[{](?:%b%b)*+[]}]" % (flat, inner)
 
 
 _GAP = rb"[ \t]{0,16}"
 _STRUCTURE = re.compile(rb'[]["{}\n]')
 _STRING_REST = re.compile(rb'(?:[^"\\\n]++|\\[^\n])*+')
 _FLAT = rb'[^]["{}\n]++|"%b"' % _STRING_REST.pattern
-_WHOLE_VALUES = re.compile(rb"(?:%b|%b)*+" % (_FLAT, nested(_FLAT, 4)))
+_WHOLE_VALUES = re.compile(rb"(?:%b|%b)*+" % (_FLAT, _nested(_FLAT, 4)))
 # Anthropic's and the Responses API's events keep the model one level down.
 _ENVELOPES = (b'"message":{', b'"response":{')
 _FIELD = re.compile(rb'("model"%b:%b)(%b)|"(?:message|response)"%b:%b\{' % (_GAP, _GAP, STRING, _GAP, _GAP))
@@ -135,6 +68,7 @@ class NameRestorer:
         """This document's name is restored. In SSE the next line begins a new document."""
 
     def feed(self, chunk: bytes) -> bytes:
+        """Returns the bytes to send to the client in place of this chunk."""
         data, self._held = self._held + chunk, b""
         out: list[bytes] = []
         copied = position = 0
@@ -174,6 +108,7 @@ class NameRestorer:
         return b"".join(out)
 
     def flush(self) -> bytes:
+        """Returns what was held back, when the response ends."""
         held, self._held = self._held, b""
         return held
 

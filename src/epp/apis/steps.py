@@ -7,6 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 Steps = Generator[None, None, T]
+"""Work that yields wherever it may be paused, and returns a `T`."""
 
 SMALL_BODY = 512 << 10
 """Up to this many bytes, a body is handled in one step."""
@@ -23,7 +24,7 @@ def finish(steps: Steps[T]) -> T:
 
 
 def joined(parts: Sequence[bytes | memoryview]) -> Steps[bytes]:
-    """Even a copy is slow at this size, since each new page of memory is a fault."""
+    """Joins the parts. Even copying a large body is slow, since each new page of memory is a page fault."""
     if len(parts) < 2 or sum(map(len, parts)) <= SMALL_BODY:
         return b"".join(parts)
     out, written = io.BytesIO(), 0

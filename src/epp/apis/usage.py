@@ -8,9 +8,11 @@ import msgspec
 from epp.core.types import Usage
 
 _MAX_BYTES = 8192
+"""A usage object that is longer than this is not read."""
 
 
 def _object(depth: int) -> bytes:
+    """A pattern for a JSON object with up to `depth` levels of objects inside it."""
     inner = b"|" + _object(depth - 1) if depth else b""
     return rb'\{(?:[^"{}]++|"(?:[^"\\]++|\\.)*+"%b)*+\}' % inner
 
@@ -20,28 +22,29 @@ _UNFINISHED = re.compile(rb"\s*(?::\s*(?:\{|\Z)|\Z)")
 
 
 class UsageReader:
-    """Works on JSON and SSE alike. Figures that come in several events are merged, field by field."""
+    """Works on JSON and SSE alike. Counts that come in several events are merged, field by field."""
 
-    __slots__ = ("_carry", "_counts", "_key")
+    __slots__ = ("_counts", "carry", "key")
 
-    def __init__(self, api: str) -> None:
-        self._key = b'"meta_info"' if api == "sglang_generate" else b'"usage"'
-        self._carry = b""
+    def __init__(self, field: str) -> None:
+        self.key = f'"{field}"'.encode()
+        self.carry = b""
+        """The end of the last chunk, if it may have cut the key or its object in two."""
         self._counts: dict[str, int] = {}
 
     def feed(self, data: bytes) -> None:
-        if self._carry:
-            data, self._carry = self._carry + data, b""
-        key = self._key
+        if self.carry:
+            data, self.carry = self.carry + data, b""
+        key = self.key
         at = data.find(key)
         while at >= 0:
             if value := _VALUE.match(data, at + len(key), at + _MAX_BYTES):
                 self._merge(value[1])
-            elif not self._carry and len(data) - at < _MAX_BYTES and _UNFINISHED.match(data, at + len(key)):
-                self._carry = data[at:]
+            elif not self.carry and len(data) - at < _MAX_BYTES and _UNFINISHED.match(data, at + len(key)):
+                self.carry = data[at:]
             at = data.find(key, at + 1)
-        if data[-1:] != b"\n" and not self._carry:
-            self._carry = data[1 - len(key) :]
+        if data[-1:] != b"\n" and not self.carry:
+            self.carry = data[1 - len(key) :]
 
     def usage(self) -> Usage:
         count = self._counts.get

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
+from epp.apis.table import enabled_by
 from epp.config.document import Document
 from epp.config.plugins import Plugins
 from epp.config.resolved import EngineSpec, FileDiscovery, ScrapeSettings, parse_metric_spec
@@ -31,28 +32,28 @@ class Parser(Part):
 class OpenAiParser(Parser):
     """Parses OpenAI's APIs."""
 
-    apis = ("completions", "chat", "responses", "conversations", "embeddings", "images")
+    apis = enabled_by("openai-parser")
 
 
 @register("anthropic-parser")
 class AnthropicParser(Parser):
     """Parses Anthropic's Messages API."""
 
-    apis = ("messages", "count_tokens")
+    apis = enabled_by("anthropic-parser")
 
 
 @register("vllmhttp-parser")
 class VllmParser(Parser):
     """Parses vLLM's token-in API."""
 
-    apis = ("vllm_generate",)
+    apis = enabled_by("vllmhttp-parser")
 
 
 @register("sglanghttp-parser")
 class SglangParser(Parser):
     """Parses SGLang's token-in API."""
 
-    apis = ("sglang_generate",)
+    apis = enabled_by("sglanghttp-parser")
 
 
 @register("passthrough-parser")

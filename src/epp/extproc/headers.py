@@ -1,4 +1,4 @@
-"""The headers and metadata that the picker reads from the proxy."""
+"""The headers, metadata and settings that the picker reads from the proxy."""
 
 from uuid import uuid4
 
@@ -27,15 +27,22 @@ _REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")
 _PATH = (":path", "x-original-path", "x-forwarded-path")
 
 CONTROL = (*_OBJECTIVE, *_FAIRNESS_ID, *_REWRITE)
-"""Honoured, then removed."""
+"""Instructions to the picker, which are removed before the request goes on."""
 _OURS = frozenset(OWNED + CONTROL)
+
+_BODY_MODES = {
+    "request_body_mode": (pb.FULL_DUPLEX_STREAMED, pb.BUFFERED),
+    "response_body_mode": (pb.FULL_DUPLEX_STREAMED, pb.STREAMED, pb.BUFFERED, pb.NONE),
+}
 
 
 def as_dict(message: pb.HttpHeaders) -> dict[str, str]:
+    """The headers by lower-case name. Proxies put a value in either of two fields."""
     return {h.key.lower(): h.raw_value.decode("utf-8", "replace") or h.value for h in message.headers.headers}
 
 
 def new_request(headers: dict[str, str], now: float) -> Request:
+    """A request with what its headers say. The `OWNED` ones are removed from `headers`."""
     request_id = headers.get("x-request-id", "")[:128] or str(uuid4())
     request = Request(request_id, _first(headers, _PATH) or "/v1/completions", headers, now)
     if not _OURS.isdisjoint(headers):
@@ -45,6 +52,21 @@ def new_request(headers: dict[str, str], now: float) -> Request:
         request.objective = _first(headers, _OBJECTIVE)
         request.fairness_id = _first(headers, _FAIRNESS_ID) or request.fairness_id
     return request
+
+
+def is_upgrade(request: Request) -> bool:
+    """Whether it opens a WebSocket or the like. Envoy shows HTTP/2's form as HTTP/1.1's."""
+    get = request.headers.get
+    return bool(get("upgrade")) and get(":method") == "GET" and "upgrade" in get("connection", "").lower()
+
+
+def unusable_mode(config: pb.ProtocolConfiguration) -> str | None:
+    """Says what to change, if the proxy is set to a body mode in which the picker cannot work."""
+    for setting, usable in _BODY_MODES.items():
+        if (mode := getattr(config, setting)) not in usable:
+            name = pb.BodySendMode.Name(mode) if mode in pb.BodySendMode.values() else mode
+            return f"{setting} is {name}; set it to {' or '.join(map(pb.BodySendMode.Name, usable))}"
+    return None
 
 
 def subset_hint(metadata: pb.Metadata) -> frozenset[str] | None:
@@ -57,7 +79,7 @@ def subset_hint(metadata: pb.Metadata) -> frozenset[str] | None:
 
 
 def served_endpoint(metadata: pb.Metadata) -> str | None:
-    """Empty if the `envoy.lb` namespace lacks the key, and None if there is no such namespace."""
+    """The address that answered. Empty if `envoy.lb` does not name it, and None if there is no `envoy.lb`."""
     if "envoy.lb" not in metadata.filter_metadata:
         return None
     value = _lookup(metadata, "envoy.lb", f"{DESTINATION}-served")

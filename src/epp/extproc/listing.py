@@ -24,7 +24,7 @@ def asks_for_models(request: Request) -> bool:
 
 
 class ModelListing:
-    """Holds one server's list until it ends, and gives the pool's in its place. Anything else passes as it is."""
+    """Replaces one server's model list with the pool's. A response that is no such list passes unchanged."""
 
     def __init__(self, store: Datastore, booking: Booking) -> None:
         self._store = store
@@ -38,7 +38,7 @@ class ModelListing:
         if self._held[:64].lstrip()[:1] not in b"{":
             return self.flush()
         try:
-            # Ending on the document, not on the stream, loses nothing if trailers follow unseen.
+            # Reply as soon as the JSON is whole: if the proxy hides trailers, the body's end is never shown.
             document = json.loads(self._held) if chunk.rstrip().endswith(b"}") else None
         except (ValueError, RecursionError):
             document = None
@@ -51,7 +51,7 @@ class ModelListing:
         held, self._held = self._held or b"", None
         return bytes(held)
 
-    def instead(self) -> bytes | None:
+    def immediate_reply(self) -> bytes | None:
         """A whole reply, for a proxy that shows no response bodies. None if the server's own list is unknown."""
         if self._endpoint.models is None:
             return None

@@ -1,14 +1,18 @@
 """Builds the picker's replies to the proxy."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, Literal
 
 from epp._proto import ext_proc_pb2 as pb
 from epp.core.errors import Rejected
+from epp.extproc import wire
 
-Phase = Literal["request_headers", "request_body", "response_headers", "response_body"]
+MessageKind = Literal["request_headers", "request_body", "response_headers", "response_body"]
+
+PIECE_BYTES = 62000
+"""The most bytes of a body in one reply. Google Cloud's load balancers end a stream at a message over 128 kB."""
 
 REQUEST_TRAILERS = pb.ProcessingResponse(request_trailers={}).SerializeToString()
 RESPONSE_TRAILERS = pb.ProcessingResponse(response_trailers={}).SerializeToString()
@@ -17,7 +21,7 @@ _OVERWRITE = pb.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
 
 
 def proceed(
-    phase: Phase,
+    kind: MessageKind,
     headers: Mapping[str, str] | None = None,
     remove: Iterable[str] = (),
     body: bytes | None = None,
@@ -25,7 +29,7 @@ def proceed(
 ) -> bytes:
     """Lets the message go on, with these changes. `metadata` names a destination, so it also reroutes."""
     reply = pb.ProcessingResponse()
-    common: pb.CommonResponse = getattr(reply, phase).response
+    common: pb.CommonResponse = getattr(reply, kind).response
     common.SetInParent()
     if headers:
         _set(common.header_mutation, headers)
@@ -38,8 +42,16 @@ def proceed(
     return reply.SerializeToString() + metadata
 
 
+def pieces(field: int, body: bytes, end: bool) -> Iterator[bytes]:
+    """The replies that carry a full-duplex body. An empty body needs one only to mark the end."""
+    view = memoryview(body)
+    for start in range(0, len(body) or int(end), PIECE_BYTES):
+        stop = start + PIECE_BYTES
+        yield wire.streamed_body(field, view[start:stop], end and stop >= len(body))
+
+
 def metadata(namespace: str, values: Mapping[str, Any]) -> bytes:
-    """The last field of a reply, encoded."""
+    """Encodes dynamic metadata, to be appended to an encoded reply."""
     reply = pb.ProcessingResponse()
     reply.dynamic_metadata.update({namespace: values} if namespace else values)
     return reply.SerializeToString()

@@ -76,9 +76,7 @@ class TraceRecorder(RouterObserver):
         if self._stopped or self._bytes_in - self._bytes_out > _MAX_BACKLOG_BYTES:
             self.dropped += 1
             return
-        guess = (
-            1 if request.api == "embeddings" else min(self._last_output_tokens, request.max_tokens or 1 << 31)
-        )
+        guess = min(self._last_output_tokens, request.max_tokens or 1 << 31) if request.has_output else 1
         self._bytes_in += size + _ENTRY_BYTES
         tokens = usage.prompt_tokens or max(1, size // BYTES_PER_TOKEN)
         self._queue.put((request, size, prompts, tokens, usage.output_tokens or guess))

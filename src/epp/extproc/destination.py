@@ -1,0 +1,47 @@
+"""Builds the reply that tells the proxy where a request goes."""
+
+from typing import Protocol
+
+from epp.core.booking import Booking
+from epp.extproc import headers, replies
+from epp.extproc.listing import asks_for_models
+
+
+class Options(Protocol):
+    destination_key: str
+    metadata_namespace: str
+    emit_scores: bool
+
+
+def destination_reply(
+    kind: replies.MessageKind, booking: Booking, options: Options, end: bool, body: bytes | None = None
+) -> bytes:
+    """`end` is false if trailers follow the body. `body` replaces a buffered one."""
+    request, key = booking.request, options.destination_key
+    destination = ",".join(booking.route.addresses())
+    fields = {**booking.route.headers, key: destination}
+    remove = [name for name in headers.OWNED if name not in fields]
+    remove += filter(request.headers.__contains__, headers.CONTROL)
+    if not request.headers.get("x-request-id"):
+        fields["x-request-id"] = request.id
+    # Over HTTP/1.1, a length would rule out the trailers that follow.
+    if request.body_bytes and (end or "content-length" in request.headers):
+        fields["content-length"] = str(request.body_bytes)
+    if request.target_model != request.model or (not request.body_bytes and asks_for_models(request)):
+        # A compressed response cannot be edited.
+        remove.append("accept-encoding")
+
+    if options.emit_scores:
+        scores = {key: destination, f"{headers.DESTINATION}-scores": _scores(booking)}
+        metadata = replies.metadata(options.metadata_namespace, scores)
+    else:
+        metadata = replies.destination(options.metadata_namespace, key, destination)
+    return replies.proceed(kind, fields, remove, body, metadata)
+
+
+def _scores(booking: Booking) -> dict[str, float]:
+    """The totals of the profile that chose the destination."""
+    for run in booking.decision.runs:
+        if booking.route.targets[0] in run.picked:
+            return {endpoint.address: total for endpoint, total in zip(run.scored, run.totals, strict=True)}
+    return {}
