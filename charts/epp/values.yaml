@@ -1,5 +1,5 @@
-# The names are those of the Gateway API Inference Extension's inferencepool and standalone charts.
-# docs/install.md lists the older spellings that are also read.
+# The names are those of the Gateway API Inference Extension's inferencepool and standalone charts. llm-d's
+# `router` and `httpRoute` are read too, and so are older spellings: docs/install.md lists them.
 
 inferencePool:
   modelServers:
@@ -14,12 +14,14 @@ inferencePool:
 inferenceExtension:
   # One replica takes the traffic and the others stand by, unless sharedState is on.
   replicas: 1
-  # No image is published: build the Dockerfile and push it to your registry.
+  # A released chart names the registry of its image. In a checkout, build the Dockerfile and push it to yours.
   image:
     registry: ""
     repository: epp
     # Empty means the chart's appVersion.
     tag: ""
+    # sha256:...
+    digest: ""
     pullPolicy: IfNotPresent
   imagePullSecrets: []
   extProcPort: 9002
@@ -30,6 +32,9 @@ inferenceExtension:
   pluginsConfigFile: default-plugins.yaml
   # File name to text, mounted under /config. Running pickers take up a change without a restart.
   pluginsCustomConfig: {}
+  # A Job that checks the config before an upgrade changes anything. auto runs it when the config changes under
+  # running pickers. Argo CD renders without the cluster, and so needs always. Or never.
+  upgradeCheck: auto
   # Each becomes --key=value.
   flags: {}
   metricsDataSource:
@@ -104,6 +109,19 @@ inferenceExtension:
   affinity: {}
   tolerations: []
   priorityClassName: ""
+  # Empty spreads over nodes. maxSkew, whenUnsatisfiable and labelSelector default to 1, ScheduleAnyway and the pickers.
+  topologySpreadConstraints: []
+  initContainers: []
+  extraContainers: []
+  minReadySeconds: 0
+  # Each is laid over the chart's own probe.
+  startupProbe: {}
+  livenessProbe: {}
+  readinessProbe: {}
+  # type, annotations, labels, loadBalancerClass, loadBalancerSourceRanges, externalTrafficPolicy.
+  service: {}
+  # annotations, labels.
+  serviceAccount: {}
 
   # OpenTelemetry spans, sent to a collector over OTLP/gRPC.
   tracing:
@@ -115,10 +133,18 @@ inferenceExtension:
 
   monitoring:
     interval: 10s
+    provider:
+      # prometheusoperator or gmp. Empty means gmp when provider.name is gke.
+      name: ""
     prometheus:
-      # A ServiceMonitor, or a PodMonitoring on GKE.
+      # A ServiceMonitor, or a PodMonitoring for gmp.
       enabled: false
       extraLabels: {}
+      relabelings: []
+      metricRelabelings: []
+      # The alerts in files/alerts.yaml. They cover every picker, so one release is enough.
+      rules:
+        enabled: false
       auth:
         # Off, anyone who can reach /metrics can read it.
         enabled: true
@@ -165,6 +191,8 @@ inferenceExtension:
 inferenceObjectives: []
 # [{name: chat, modelName: chat, criticality: Critical, targetModels: [{name: chat-v2, weight: 100}]}]
 inferenceModels: []
+# [{name: canary, rules: [{matches: [{model: {value: chat}}], targets: [{modelRewrite: chat-v2, weight: 100}]}]}]
+inferenceModelRewrites: []
 
 provider:
   # none, istio or gke.
@@ -182,12 +210,16 @@ experimentalHttpRoute:
   inferenceGatewayName: inference-gateway
   # Empty means the release's namespace.
   inferenceGatewayNamespace: ""
+  # On GKE it goes into the backend policy, with or without the route.
   requestTimeout: 300s
   # Match only requests whose X-Gateway-Base-Model-Name header has this value.
   baseModel: ""
+  # Further headers that must match: {x-tier: gold}
+  headerMatches: {}
 
 podDisruptionBudget:
   enabled: true
+  # minAvailable, if given, takes its place.
   maxUnavailable: 1
 
 networkPolicy:
@@ -197,3 +229,14 @@ networkPolicy:
     - podSelector: {}
   metricsFrom:
     - namespaceSelector: {}
+
+# The name of the picker's objects. Empty means <release>-epp. Changing it on a running release leaves a gap.
+fullnameOverride: ""
+# Labels for every object and pod.
+commonLabels: {}
+clusterDomain: cluster.local
+# More objects for the release. A string is rendered as a template, and a map is taken as it is.
+extraObjects: []
+global:
+  # For every image that names no registry.
+  imageRegistry: ""

@@ -46,8 +46,11 @@ def test_defaults():
     assert {"name": scratch, "emptyDir": {"medium": "Memory", "sizeLimit": "16Mi"}} in manifest.pod["volumes"]
 
 
-def test_the_grace_period_follows_the_drain_timeout():
-    manifest = render(SELECTED | {"ext.drainTimeoutSeconds": "600"})
+@pytest.mark.parametrize(
+    "given", [{"ext.drainTimeoutSeconds": "600"}, {"ext.flags.drain-timeout": "9.5m30s"}]
+)
+def test_the_grace_period_follows_the_drain_timeout(given):
+    manifest = render(SELECTED | given)
     assert parsed(manifest).drain_timeout == 600 < manifest.pod["terminationGracePeriodSeconds"]
 
 
@@ -181,7 +184,8 @@ gke: {monitoringSecret: {name: reader, namespace: default}}
     assert manifest.picker["env"][-1] == {"name": "SD_QUEUE_DEPTH_THRESHOLD", "value": "9"}
     pool = manifest.one("InferencePool")["spec"]
     assert (pool["selector"], pool["targetPortNumber"]) == ({"app": "vllm"}, 8080)
-    assert manifest.one("HealthCheckPolicy")["spec"]["default"]["config"]["httpHealthCheck"]["port"] == 8080
+    check = manifest.one("HealthCheckPolicy", "pool")["spec"]["default"]["config"]["httpHealthCheck"]
+    assert check == {"portSpecification": "USE_FIXED_PORT", "port": 8080, "requestPath": "/health"}
     assert "PodMonitoring" in manifest.kinds
 
 
@@ -238,11 +242,20 @@ def test_envoy_accepts_the_config_for_grpc_servers_ipv6_and_plain_text():
 def test_keys_left_blank_mean_empty():
     blank = ["pluginsCustomConfig", "flags", "env", "volumes", "podLabels", "podAnnotations", "tracing"]
     blank += ["endpointsServer", "sidecar.args", "sidecar.configMap", "monitoring.prometheus.extraLabels"]
-    blank += ["sharedState", "autoscaling"]
+    blank += ["sharedState", "autoscaling", "service", "serviceAccount", "initContainers", "livenessProbe"]
+    blank += ["topologySpreadConstraints", "monitoring.provider", "monitoring.prometheus.rules"]
     values = SELECTED | {"ext.sidecar.enabled": True, "ext.monitoring.prometheus.enabled": True}
     values |= {"provider.name": "istio"}
     nulls = dict.fromkeys(
-        ["istio", "provider.istio", "inferencePool.targetPorts", *(f"ext.{k}" for k in blank)]
+        [
+            "istio",
+            "router",
+            "global",
+            "commonLabels",
+            "provider.istio",
+            "inferencePool.targetPorts",
+            *(f"ext.{k}" for k in blank),
+        ]
     )
     assert render(values | nulls).objects == render(values).objects
 
@@ -264,14 +277,18 @@ def test_text_stays_text():
         ({"ext.pluginsConfigFile": "plugins-v2.yaml"}, "plugins-v2.yaml is not a key"),
         ({"inferencePool.modelServerProtocol": "grpc"}, "vllmgrpc-parser.*passthrough-parser"),
         ({"inferencePool.parser": "passthrough-parser"}, "pluginsCustomConfig"),
-        ({"router.epp.replicas": 2}, "llm-d's charts"),
         ({"ext.endpointsServer.createInferencePool": False}, "endpointSelector is required"),
         (STANDALONE | {"inferenceObjectives": [{"name": "a"}]}, "refer to an InferencePool"),
         ({"ext.image.hub": "old", "ext.image.registry": "new"}, "both hub and registry"),
         ({"ext.flags.secureServing": False}, "write secure-serving"),
         ({"ext.flags.pool-namespace": "other"}, "only its own namespace"),
         ({"ext.flags.metrics-cert-dir": "/c", "ext.monitoring.prometheus.enabled": True}, "scrape over HTTP"),
-        ({"ext.flags.drain-timeout": "5m"}, "drainTimeoutSeconds"),
+        ({"ext.flags.drain-timeout": "soon"}, "drain-timeout must be a duration"),
+        ({"ext.resources.requests.memory": "8Gi"}, "8Gi, is above the limit of 2Gi"),
+        ({"ext.resources.limits.cpu": "500m"}, "cpu, 1, is above the limit of 500m"),
+        ({"ext.service.externalTrafficPolicy": "Local"}, "externalTrafficPolicy needs type LoadBalancer"),
+        ({"ext.livenessProbe.periodSecond": 5}, "'periodSecond' not allowed"),
+        ({"ext.image.digest": "abc"}, "image/digest"),
         ({"ext.sidecar.envoy.responseBodies": False}, "sidecar.enabled"),
         ({"ext.monitoring": None}, "missing property 'monitoring'"),
         ({"ext.replica": 2}, "'replica' not allowed"),

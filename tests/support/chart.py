@@ -24,7 +24,7 @@ SELECTED = {"inferencePool.modelServers.matchLabels": SERVERS}
 _FOREIGN = {
     "networking.istio.io": {"DestinationRule": "v1", "EnvoyFilter": "v1alpha3"},
     "networking.gke.io": {"HealthCheckPolicy": "v1", "GCPBackendPolicy": "v1"},
-    "monitoring.coreos.com": {"ServiceMonitor": "v1"},
+    "monitoring.coreos.com": {"ServiceMonitor": "v1", "PrometheusRule": "v1"},
     "monitoring.googleapis.com": {"PodMonitoring": "v1"},
     "gateway.networking.k8s.io": {"Gateway": "v1", "HTTPRoute": "v1"},
 }
@@ -87,12 +87,14 @@ class Manifest:
         self.objects = [item for item in yaml.safe_load_all(text) if item]
         self.kinds = {item["kind"] for item in self.objects}
         (self.deployment,) = (
-            o for o in self.objects if o["kind"] == "Deployment" and o["metadata"]["name"].endswith("-epp")
+            o
+            for o in self.objects
+            if o["kind"] == "Deployment" and not o["metadata"]["name"].endswith("-valkey")
         )
         self.template = self.deployment["spec"]["template"]
         self.pod = self.template["spec"]
-        (self.picker,) = self.pod["containers"]
-        self.sidecar = self.pod.get("initContainers", [None])[0]
+        self.picker = self.pod["containers"][0]
+        self.sidecar = self.pod.get("initContainers", [None])[-1]
         self.flags = dict(arg.removeprefix("--").split("=", 1) for arg in self.picker["args"])
 
     def one(self, kind, name=None):
@@ -100,8 +102,15 @@ class Manifest:
         return found
 
 
-def render(values, release="pool", namespace="models"):
-    return Manifest(helm("template", release, CHART, f"--namespace={namespace}", values=values).stdout)
+def render(values, release="pool", namespace="models", options=()):
+    command = ["template", release, CHART, f"--namespace={namespace}", *options]
+    return Manifest(helm(*command, values=values).stdout)
+
+
+def notes(values, options=()):
+    """What Helm prints after an install."""
+    command = ["install", "pool", CHART, "--dry-run=client", "--output=json", *options]
+    return json.loads(helm(*command, values=values).stdout)["info"]["notes"]
 
 
 class Release(Manifest):

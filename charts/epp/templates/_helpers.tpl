@@ -1,23 +1,30 @@
 {{/* Upstream's name, so that a release of its chart can be upgraded to this one. */}}
 {{- define "epp.name" -}}
-{{ .Release.Name | lower | trunc 40 }}-epp
+{{ .Values.fullnameOverride | default (printf "%s-epp" (.Release.Name | lower | trunc 40)) }}
 {{- end }}
 
 {{- define "epp.labels" -}}
-app.kubernetes.io/name: {{ include "epp.name" . | quote }}
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- $labels := dict
+  "app.kubernetes.io/name" (include "epp.name" .)
+  "app.kubernetes.io/instance" .Release.Name
+  "app.kubernetes.io/version" .Chart.AppVersion
+  "app.kubernetes.io/managed-by" .Release.Service }}
+{{- merge $labels (.Values.commonLabels | default dict) | toYaml }}
 {{- end }}
 
-{{/* The metadata of a namespaced object. Takes (list $ name). */}}
+{{/* The metadata of a namespaced object. Takes (list $ name), and optionally a map of further labels and annotations. */}}
 {{- define "epp.metadata" -}}
-{{- $root := first . -}}
+{{- $root := first . }}
+{{- $extra := index (append . dict) 2 -}}
 metadata:
-  name: {{ last . | quote }}
+  name: {{ index . 1 | quote }}
   namespace: {{ $root.Release.Namespace | quote }}
   labels:
-    {{- include "epp.labels" $root | nindent 4 }}
+    {{- merge dict ($extra.labels | default dict) (include "epp.labels" $root | fromYaml) | toYaml | nindent 4 }}
+  {{- with $extra.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 {{- end }}
 
 {{/* A value as a flag spells it. Helm reads numbers as floats, and would print 1e+06. */}}
@@ -36,7 +43,7 @@ metadata:
 {{/* The picker's flags by name, as JSON: what the values imply, then inferenceExtension.flags. */}}
 {{- define "epp.flags" -}}
 {{- $ext := .Values.inferenceExtension }}
-{{- $flags := dict "zap-encoder" "json" "grpc-port" $ext.extProcPort "grpc-health-port" 9003 "admin-port" 9004 "metrics-port" $ext.metricsPort }}
+{{- $flags := dict "zap-encoder" "json" "grpc-port" $ext.extProcPort "grpc-health-port" ($ext.grpcHealthPort | default 9003) "admin-port" 9004 "metrics-port" $ext.metricsPort }}
 {{- $_ := set $flags "drain-timeout" (printf "%ds" (int $ext.drainTimeoutSeconds)) }}
 {{- $_ = set $flags "metrics-endpoint-auth" $ext.monitoring.prometheus.auth.enabled }}
 {{- $_ = set $flags "ha-enable-leader-election" (and $ext.leaderElection.enabled (not $ext.sharedState.enabled)) }}
@@ -55,7 +62,7 @@ metadata:
   {{- $_ = set $flags "endpoint-selector" $ext.endpointsServer.endpointSelector }}
   {{- $_ = set $flags "endpoint-target-ports" ($ext.endpointsServer.targetPorts | default 8000) }}
 {{- end }}
-{{- if hasKey $ext.pluginsCustomConfig $ext.pluginsConfigFile }}
+{{- if hasKey (include "epp.configFiles" . | fromJson) $ext.pluginsConfigFile }}
   {{- $_ = set $flags "config-file" (print "/config/" $ext.pluginsConfigFile) }}
 {{- end }}
 
@@ -69,71 +76,80 @@ metadata:
 {{- if dig "enabled" false ($ext.tracing | default dict) }}{{ $_ = set $flags "tracing" true }}{{ end }}
 {{- if hasKey $ext "logVerbosity" }}{{ $_ = set $flags "v" $ext.logVerbosity }}{{ end }}
 {{- if hasKey $ext "enablePprof" }}{{ $_ = set $flags "enable-pprof" $ext.enablePprof }}{{ end }}
+{{- if .Values.router }}{{ $_ = set $flags "metric-names" "gie,llm-d" }}{{ end }}
 
-{{- $given := include "epp.givenFlags" . | fromJson }}
-{{- if hasKey $given "config-text" }}{{ $_ = unset $flags "config-file" }}{{ end }}
-{{- range $name, $value := $given }}{{ $_ = set $flags $name $value }}{{ end }}
+{{- if hasKey $ext.flags "config-text" }}{{ $_ = unset $flags "config-file" }}{{ end }}
+{{- range $name, $value := $ext.flags }}{{ $_ = set $flags $name $value }}{{ end }}
 {{- if include "epp.on" (get $flags "ha-enable-leader-election") }}
   {{- $_ = set $flags "ha-leader-label" (get $flags "ha-leader-label" | default (print (include "epp.name" .) "-leader")) }}
 {{- end }}
 {{- toJson $flags }}
 {{- end }}
 
-{{/* inferenceExtension.flags as a map. Some of upstream's releases took a list of name and value. */}}
-{{- define "epp.givenFlags" -}}
-{{- $given := dict }}
-{{- range $key, $item := .Values.inferenceExtension.flags }}
-  {{- if kindIs "map" $item }}{{ $_ := set $given $item.name $item.value }}
-  {{- else if not (kindIs "invalid" $item) }}{{ $_ := set $given $key $item }}
-  {{- end }}
+{{/* The files under /config by name, as JSON. llm-d's chart has a policy for bodies of any format, under this name. */}}
+{{- define "epp.configFiles" -}}
+{{- $ext := .Values.inferenceExtension }}
+{{- $files := deepCopy $ext.pluginsCustomConfig }}
+{{- if eq $ext.pluginsConfigFile "payload-agnostic.yaml" }}
+  {{- $_ := merge $files (dict $ext.pluginsConfigFile (.Files.Get "files/payload-agnostic.yaml")) }}
 {{- end }}
-{{- toJson $given }}
+{{- toJson $files }}
 {{- end }}
 
-{{/* A key with nothing after it is null, and takes its default away. This mends .Values so that it means empty. */}}
-{{- define "epp.fillBlanks" -}}
-{{- $ext := .Values.inferenceExtension }}
-{{- range $section := list $ext $ext.sidecar }}
-  {{- range $key, $value := $section }}{{ if kindIs "invalid" $value }}{{ $_ := unset $section $key }}{{ end }}{{ end }}
+{{/* inferenceExtension.env as a list, in JSON. Some of upstream's releases took a map. */}}
+{{- define "epp.givenEnv" -}}
+{{- $env := list }}
+{{- range $key, $item := .Values.inferenceExtension.env }}
+  {{- $env = append $env (ternary $item (dict "name" $key "value" (include "epp.text" $item)) (kindIs "map" $item)) }}
 {{- end }}
-{{- $_ := merge $ext (dict "pluginsCustomConfig" dict "endpointsServer" dict "podLabels" dict "podAnnotations" dict "volumes" list) }}
-{{- $_ = merge $ext (dict "sharedState" (dict "passwordSecret" dict "caSecret" dict) "autoscaling" dict) }}
-{{- $_ = merge $ext.monitoring.prometheus (dict "extraLabels" dict) }}
-{{- $_ = merge .Values.inferencePool (dict "modelServers" dict "targetPorts" list) }}
+{{- toJson $env }}
+{{- end }}
+
+{{/* The pool's ports, as a JSON list. */}}
+{{- define "epp.targetPorts" -}}
+{{- $pool := .Values.inferencePool }}
+{{- $ports := list }}
+{{- range $pool.targetPorts }}{{ $ports = append $ports (int .number) }}{{ end }}
+{{- if or (not $ports) (and (hasSuffix "v1alpha2" $pool.apiVersion) $pool.targetPortNumber) }}
+  {{- $ports = list ($pool.targetPortNumber | default 8000 | int) }}
+{{- end }}
+{{- toJson $ports }}
 {{- end }}
 
 {{/* What the templates need to know, as JSON. It is read from the flags, so that the objects follow an overridden one. */}}
 {{- define "epp.facts" -}}
-{{- include "epp.fillBlanks" . }}
+{{- include "epp.prepare" . }}
 {{- $ext := .Values.inferenceExtension }}
 {{- $name := include "epp.name" . }}
 {{- $flags := include "epp.flags" . | fromJson }}
-{{- $pool := dig "createInferencePool" true $ext.endpointsServer }}
 {{- $sidecar := dig "enabled" (not (empty $ext.endpointsServer)) $ext.sidecar }}
-{{- $ports := list }}
-{{- range .Values.inferencePool.targetPorts }}{{ $ports = append $ports (int .number) }}{{ end }}
-{{- $alpha := hasSuffix "v1alpha2" .Values.inferencePool.apiVersion }}
-{{- if or (not $ports) (and $alpha .Values.inferencePool.targetPortNumber) }}
-  {{- $ports = list (.Values.inferencePool.targetPortNumber | default 8000 | int) }}
-{{- end }}
+{{- $envoy := and $sidecar (contains "envoy" $ext.sidecar.image) }}
+{{- $pool := dig "createInferencePool" true $ext.endpointsServer }}
+{{- $provider := lower .Values.provider.name }}
+{{- $gmp := eq (($ext.monitoring.provider).name | default (ternary "gmp" "" (eq $provider "gke")) | lower) "gmp" }}
+{{- $election := printf "epp-%s-%s" .Release.Namespace (get $flags "pool-name" | default $name) }}
 {{- dict
   "name" $name
   "pool" $pool
   "poolGroup" (dir .Values.inferencePool.apiVersion)
-  "alpha" $alpha
-  "targetPorts" $ports
+  "alpha" (hasSuffix "v1alpha2" .Values.inferencePool.apiVersion)
+  "targetPorts" (include "epp.targetPorts" . | fromJsonArray)
   "h2c" (eq .Values.inferencePool.modelServerProtocol "grpc")
-  "selector" (dict (ternary "inferencepool" "epp" $pool) $name)
+  "selector" (include "epp.selector" . | fromJson)
   "leaderLabel" (get $flags "ha-leader-label")
-  "lease" (printf "epp-%s-%s.gateway-api-inference-extension.sigs.k8s.io" .Release.Namespace (get $flags "pool-name" | default $name))
+  "lease" (print $election ".gateway-api-inference-extension.sigs.k8s.io")
+  "llmdLease" (print $election ".llm-d.ai")
   "tls" (include "epp.on" (dig "secure-serving" true $flags))
   "metricsAuth" (include "epp.on" (get $flags "metrics-endpoint-auth"))
+  "monitored" (not (empty (or $ext.monitoring.prometheus.enabled (and $gmp (or ($ext.monitoring.gke).enabled .Values.gke)))))
+  "gmp" $gmp
   "grpcPort" (get $flags "grpc-port" | int)
   "healthPort" (get $flags "grpc-health-port" | int)
   "metricsPort" (get $flags "metrics-port" | int)
   "sidecar" $sidecar
-  "envoy" (and $sidecar (contains "envoy" $ext.sidecar.image))
-  "provider" (lower .Values.provider.name)
+  "envoy" $envoy
+  "provider" $provider
+  "gkeGateway" (and (eq $provider "gke") $pool (not $envoy))
   | toJson }}
 {{- end }}
 
@@ -162,13 +178,25 @@ projected:
     {{- end }}
 {{- end }}
 
+{{/* "true" if an image's name begins with a registry's host. */}}
+{{- define "epp.hasRegistry" -}}
+{{- if regexMatch `^(localhost|[^/]*[.:][^/]*)/` . }}true{{ end }}
+{{- end }}
+
+{{/* An image, under global.imageRegistry unless it names a registry itself. Takes (list $ image). */}}
+{{- define "epp.fromRegistry" -}}
+{{- if not (include "epp.hasRegistry" (last .)) }}{{ with ((first .).Values.global).imageRegistry }}{{ trimSuffix "/" . }}/{{ end }}{{ end }}
+{{- last . }}
+{{- end }}
+
 {{- define "epp.image" -}}
 {{- with .Values.inferenceExtension.image }}
-{{- list (.hub | default .registry) (.name | default .repository) | compact | join "/" }}:{{ include "epp.text" (.tag | default $.Chart.AppVersion) }}
+{{- $name := list (.hub | default .registry) (.name | default .repository) | compact | join "/" }}
+{{- include "epp.fromRegistry" (list $ $name) }}:{{ include "epp.text" (.tag | default $.Chart.AppVersion) }}{{ with .digest }}@{{ . }}{{ end }}
 {{- end }}
 {{- end }}
 
-{{/* A binding, then its ClusterRole up to the rules. Takes (list $ name serviceAccount). */}}
+{{/* A binding, then its ClusterRole up to the rules. Takes (list $ name serviceAccount...). */}}
 {{- define "epp.clusterRole" -}}
 {{- $root := first . }}
 {{- $metadata := dict "name" (index . 1) "labels" (include "epp.labels" $root | fromYaml) -}}
@@ -178,7 +206,9 @@ metadata:
   {{- toYaml $metadata | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $metadata.name }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ last . }}, namespace: {{ quote $root.Release.Namespace }}}
+  {{- range slice . 2 | uniq }}
+  - {kind: ServiceAccount, name: {{ . }}, namespace: {{ quote $root.Release.Namespace }}}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -3,6 +3,7 @@
 {{- $f := include "epp.facts" . | fromJson }}
 {{- $files := dict }}
 {{- if $f.sidecar }}{{ $files = dig "configMap" "data" dict .Values.inferenceExtension.sidecar | deepCopy }}{{ end }}
+{{- if and .Values.router (hasKey $files "envoy.yaml") }}{{ $_ := set $files "envoy.yaml" (tpl (get $files "envoy.yaml") .) }}{{ end }}
 {{- if and $f.envoy (not (hasKey $files "envoy.yaml")) }}
   {{- $_ := set $files "envoy.yaml" (print (include "epp.envoy" .) "\n") }}
 {{- end }}
@@ -37,8 +38,9 @@ picker has exited, so it outlives every draining stream.
 */}}
 {{- define "epp.sidecar.container" -}}
 {{- $f := include "epp.facts" . | fromJson }}
-{{- $container := omit .Values.inferenceExtension.sidecar "enabled" "envoy" "configMap" "volumes" | deepCopy }}
-{{- $_ := set $container "restartPolicy" "Always" }}
+{{- $container := omit .Values.inferenceExtension.sidecar "enabled" "envoy" "configMap" "volumes" "proxyType" "mode" "replicas" "failOpen" "presets" | deepCopy }}
+{{- $_ := set $container "image" (include "epp.fromRegistry" (list . $container.image)) }}
+{{- $_ = set $container "restartPolicy" "Always" }}
 {{- if and $container.command (kindIs "string" $container.command) }}
   {{- $_ = set $container "command" (list $container.command) }}
 {{- end }}
@@ -47,7 +49,7 @@ picker has exited, so it outlives every draining stream.
   {{- $defaults := include "epp.sidecar.envoyDefaults" .Values.inferenceExtension.sidecar.envoy | fromYaml }}
   {{- /* A configuration of the operator's own need not answer on the readiness port. */}}
   {{- if hasKey (dig "configMap" "data" dict .Values.inferenceExtension.sidecar) "envoy.yaml" }}
-    {{- $_ = unset $defaults "startupProbe" }}
+    {{- $defaults = omit $defaults "startupProbe" "livenessProbe" }}
   {{- end }}
   {{- range $key, $value := $defaults }}
     {{- if not (get $container $key) }}{{ $_ = set $container $key $value }}{{ end }}
@@ -67,9 +69,15 @@ startupProbe:
   httpGet: {path: /ready, port: {{ .readinessPort }}}
   periodSeconds: 1
   failureThreshold: 60
+livenessProbe:
+  httpGet: {path: /ready, port: {{ .readinessPort }}}
+  periodSeconds: 10
+  timeoutSeconds: 5
+# A leader whose Envoy is not ready hands over to a standby.
 readinessProbe:
   httpGet: {path: /ready, port: {{ .readinessPort }}}
-  periodSeconds: 5
+  periodSeconds: 2
+  timeoutSeconds: 2
 volumeMounts:
   - {name: config, mountPath: /etc/envoy, readOnly: true}
 {{- end }}

@@ -24,7 +24,7 @@ spec:
       expression: "['{{ $f.leaderLabel }}', 'controller.kubernetes.io/pod-deletion-cost']"
   validations:
     - message: the picker may patch only its own replicas
-      expression: oldObject.metadata.?labels[?'{{ $key }}'].orValue('') == '{{ $f.name }}'
+      expression: oldObject.metadata.?labels[?'{{ $key }}'].orValue('') == '{{ get $f.selector $key }}'
     - message: the picker may change only its leader label
       expression: >-
         object.spec == oldObject.spec

@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 {{ include "epp.metadata" (list . $f.name) }}
-{{- with .Values.inferenceExtension.pluginsCustomConfig }}
+{{- with include "epp.configFiles" . | fromJson }}
 data:
   {{- toYaml . | nindent 2 }}
 {{- end }}

@@ -10,6 +10,9 @@ spec:
   {{- if not $ext.autoscaling.enabled }}
   replicas: {{ $ext.replicas }}
   {{- end }}
+  {{- with $ext.minReadySeconds }}
+  minReadySeconds: {{ int . }}
+  {{- end }}
   # Standbys are ready too, so a pod stops only when its replacement can take over.
   strategy:
     type: RollingUpdate
@@ -35,9 +38,14 @@ spec:
       enableServiceLinks: false
       securityContext:
         {{- toYaml $ext.podSecurityContext | nindent 8 }}
-      {{- if $f.sidecar }}
+      {{- if or $f.sidecar $ext.initContainers }}
       initContainers:
+        {{- with $ext.initContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        {{- if $f.sidecar }}
         - {{ include "epp.sidecar.container" . | nindent 10 | trim }}
+        {{- end }}
       {{- end }}
       containers:
         - name: epp
@@ -69,12 +77,8 @@ spec:
             - name: OTEL_RESOURCE_ATTRIBUTES
               value: k8s.namespace.name=$(NAMESPACE),k8s.pod.name=$(POD_NAME)
             {{- end }}
-            {{- range $key, $item := $ext.env }}
-            {{- if kindIs "map" $item }}
-            - {{ toJson $item }}
-            {{- else }}
-            - {{ dict "name" $key "value" (include "epp.text" $item) | toJson }}
-            {{- end }}
+            {{- range include "epp.givenEnv" . | fromJsonArray }}
+            - {{ toJson . }}
             {{- end }}
           ports:
             - name: grpc
@@ -86,25 +90,12 @@ spec:
             {{- with $ext.extraContainerPorts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
-          startupProbe:
-            grpc:
-              port: {{ $f.healthPort }}
-              service: liveness
-            periodSeconds: 1
-            timeoutSeconds: 5
-            failureThreshold: 120
-          livenessProbe:
-            grpc:
-              port: {{ $f.healthPort }}
-              service: liveness
-            periodSeconds: 10
-            timeoutSeconds: 5
-          readinessProbe:
-            grpc:
-              port: {{ $f.healthPort }}
-              service: readiness
-            periodSeconds: 2
-            timeoutSeconds: 2
+          {{- range $name, $probe := include "epp.probes" $f.healthPort | fromYaml }}
+          {{- $given := get $ext $name | default dict }}
+          {{- if pick $given "exec" "httpGet" "tcpSocket" }}{{ $_ := unset $probe "grpc" }}{{ end }}
+          {{- include "epp.overlay" (list $probe $given) }}
+          {{- dict $name $probe | toYaml | nindent 10 }}
+          {{- end }}
           resources:
             {{- toYaml $ext.resources | nindent 12 }}
           securityContext:
@@ -125,6 +116,9 @@ spec:
             {{- with $ext.volumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+        {{- with $ext.extraContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       volumes:
         - name: plugins-config-volume
           configMap:
@@ -143,14 +137,20 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       topologySpreadConstraints:
-        - topologyKey: kubernetes.io/hostname
-          maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              {{- toYaml $f.selector | nindent 14 }}
+        {{- range $ext.topologySpreadConstraints | default (list (dict "topologyKey" "kubernetes.io/hostname")) }}
+        {{- $constraint := merge (deepCopy .) (dict "maxSkew" 1 "whenUnsatisfiable" "ScheduleAnyway") }}
+        {{- $_ := set $constraint "labelSelector" (.labelSelector | default (dict "matchLabels" $f.selector)) }}
+        - {{ toYaml $constraint | nindent 10 | trim }}
+        {{- end }}
       {{- range $key := list "imagePullSecrets" "nodeSelector" "affinity" "tolerations" "priorityClassName" }}
       {{- with get $ext $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
+
+{{- /* The picker's probes by name. Takes its health port. */}}
+{{- define "epp.probes" -}}
+startupProbe: {grpc: {port: {{ . }}, service: liveness}, periodSeconds: 1, timeoutSeconds: 5, failureThreshold: 120}
+livenessProbe: {grpc: {port: {{ . }}, service: liveness}, periodSeconds: 10, timeoutSeconds: 5}
+readinessProbe: {grpc: {port: {{ . }}, service: readiness}, periodSeconds: 2, timeoutSeconds: 2}
+{{- end }}

@@ -9,12 +9,12 @@ apiVersion: networking.istio.io/v1
 kind: DestinationRule
 {{ include "epp.metadata" (list . $f.name) }}
 spec:
-  host: {{ $rule.host | default (printf "%s.%s.svc.cluster.local" $f.name .Release.Namespace) | quote }}
+  host: {{ $rule.host | default (printf "%s.%s.svc.%s" $f.name .Release.Namespace (.Values.clusterDomain | default "cluster.local")) | quote }}
   trafficPolicy:
     {{- merge (dict "tls" ($policy.tls | default $tls)) $policy | toYaml | nindent 4 }}
 {{- end }}
 
-{{- if and (eq $f.provider "gke") $f.pool (not $f.envoy) }}
+{{- if $f.gkeGateway }}
 ---
 apiVersion: networking.gke.io/v1
 kind: HealthCheckPolicy
@@ -28,11 +28,31 @@ spec:
     config:
       {{- if $f.h2c }}
       type: GRPC
-      grpcHealthCheck: {port: {{ first $f.targetPorts }}}
+      grpcHealthCheck: {portSpecification: USE_FIXED_PORT, port: {{ first $f.targetPorts }}}
       {{- else }}
       type: HTTP
-      httpHealthCheck: {port: {{ first $f.targetPorts }}, requestPath: /health}
+      httpHealthCheck: {portSpecification: USE_FIXED_PORT, port: {{ first $f.targetPorts }}, requestPath: /health}
       {{- end }}
+---
+apiVersion: networking.gke.io/v1
+kind: HealthCheckPolicy
+{{ include "epp.metadata" (list . (print .Release.Name "-epp")) }}
+spec:
+  targetRef: {group: "", kind: Service, name: {{ $f.name }}}
+  default:
+    checkIntervalSec: 1
+    timeoutSec: 1
+    healthyThreshold: 1
+    unhealthyThreshold: 3
+    config:
+      type: GRPC
+      grpcHealthCheck:
+        portSpecification: USE_FIXED_PORT
+        port: {{ $f.healthPort }}
+        {{- if include "epp.selectsLeader" . }}
+        # A leaving leader is unready, and is still the Service's only endpoint until the label has moved.
+        grpcServiceName: liveness
+        {{- end }}
 ---
 apiVersion: networking.gke.io/v1
 kind: GCPBackendPolicy
@@ -41,7 +61,8 @@ spec:
   targetRef:
     {{- toYaml $pool | nindent 4 }}
   default:
-    timeoutSec: 300
+    {{- /* A route's timeout of zero means none. The most that GKE takes stands for that. */}}
+    timeoutSec: {{ .Values.experimentalHttpRoute.requestTimeout | default "300s" | include "epp.seconds" | int | default 2147483647 }}
     logging: {enabled: true}
 {{- end }}
 
@@ -53,16 +74,20 @@ kind: HTTPRoute
 {{ include "epp.metadata" (list $ $.Release.Name) }}
 spec:
   parentRefs:
-    - name: {{ quote .inferenceGatewayName }}
+    - name: {{ .inferenceGatewayName | default (print $.Release.Name "-inference-gateway") | quote }}
       {{- with .inferenceGatewayNamespace }}
       namespace: {{ quote . }}
       {{- end }}
   rules:
     - matches:
         - path: {type: PathPrefix, value: /}
-          {{- with .baseModel }}
+          {{- $headers := deepCopy (.headerMatches | default dict) }}
+          {{- with .baseModel }}{{ $_ := set $headers "X-Gateway-Base-Model-Name" . }}{{ end }}
+          {{- with $headers }}
           headers:
-            - {type: Exact, name: X-Gateway-Base-Model-Name, value: {{ quote . }}}
+            {{- range $name, $value := . }}
+            - {type: Exact, name: {{ quote $name }}, value: {{ include "epp.text" $value | toJson }}}
+            {{- end }}
           {{- end }}
       backendRefs:
         - {{ toJson $pool }}

@@ -1,37 +1,36 @@
 {{- $f := include "epp.facts" . | fromJson }}
 {{- $monitoring := .Values.inferenceExtension.monitoring }}
-{{- $gke := eq $f.provider "gke" }}
-{{- $enabled := or $monitoring.prometheus.enabled (and $gke (or ($monitoring.gke).enabled .Values.gke)) }}
+{{- $prometheus := $monitoring.prometheus }}
 {{- $reader := print $f.name "-metrics-reader" }}
-{{- $secret := $monitoring.prometheus.auth.secretName | default $reader }}
+{{- $secret := $prometheus.auth.secretName | default $reader }}
+{{- $account := $reader }}
+{{- if and $f.monitored $f.metricsAuth }}{{ $account = include "epp.tokenAccount" . }}{{ end }}
+{{- $extra := dict "labels" $prometheus.extraLabels }}
 {{- if $f.metricsAuth }}
 # An account that can only read metrics, so that no scraper holds the picker's own token.
 apiVersion: v1
 kind: ServiceAccount
 {{ include "epp.metadata" (list . $reader) }}
 ---
-{{ include "epp.clusterRole" (list . (printf "%s:%s:metrics" .Release.Namespace $f.name) $reader) }}
+{{ include "epp.clusterRole" (list . (printf "%s:%s:metrics" .Release.Namespace $f.name) $reader $account) }}
 rules:
   - nonResourceURLs: [/metrics]
     verbs: [get]
 {{- end }}
-{{- if and $enabled $f.metricsAuth }}
+{{- if and $f.monitored $f.metricsAuth }}
 ---
 apiVersion: v1
 kind: Secret
-{{ include "epp.metadata" (list . $secret) }}
-  annotations:
-    kubernetes.io/service-account.name: {{ $reader }}
+{{ include "epp.metadata" (list . $secret (dict "annotations" (dict "kubernetes.io/service-account.name" $account))) }}
 type: kubernetes.io/service-account-token
 {{- end }}
 
-{{- if and $enabled (not $gke) }}
+{{- if and $f.monitored (not $f.gmp) }}
 ---
 # The main Service leads to the leader alone. This one lists the standbys too.
 apiVersion: v1
 kind: Service
-{{ include "epp.metadata" (list . (print $f.name "-metrics")) }}
-    app.kubernetes.io/component: metrics
+{{ include "epp.metadata" (list . (print $f.name "-metrics") (dict "labels" (dict "app.kubernetes.io/component" "metrics"))) }}
 spec:
   clusterIP: None
   selector:
@@ -42,11 +41,7 @@ spec:
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata:
-  name: {{ $f.name }}-monitor
-  namespace: {{ quote .Release.Namespace }}
-  labels:
-    {{- merge dict $monitoring.prometheus.extraLabels (include "epp.labels" . | fromYaml) | toYaml | nindent 4 }}
+{{ include "epp.metadata" (list . (print $f.name "-monitor") $extra) }}
 spec:
   jobLabel: app.kubernetes.io/name
   selector:
@@ -61,13 +56,27 @@ spec:
       authorization:
         credentials: {name: {{ quote $secret }}, key: token}
       {{- end }}
+      {{- range $key := list "relabelings" "metricRelabelings" }}
+      {{- with get $prometheus $key }}
+      {{- dict $key . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
 {{- end }}
 
-{{- if and $enabled $gke }}
+{{- if ($prometheus.rules).enabled }}
+---
+apiVersion: {{ ternary "monitoring.googleapis.com/v1" "monitoring.coreos.com/v1" $f.gmp }}
+kind: {{ ternary "Rules" "PrometheusRule" $f.gmp }}
+{{ include "epp.metadata" (list . $f.name $extra) }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | fromYaml | toYaml | nindent 2 }}
+{{- end }}
+
+{{- if and $f.monitored $f.gmp }}
 ---
 apiVersion: monitoring.googleapis.com/v1
 kind: PodMonitoring
-{{ include "epp.metadata" (list . .Release.Name) }}
+{{ include "epp.metadata" (list . .Release.Name $extra) }}
 spec:
   selector:
     matchLabels:
@@ -76,6 +85,9 @@ spec:
     - port: metrics
       path: /metrics
       interval: {{ $monitoring.interval }}
+      {{- with $prometheus.metricRelabelings }}
+      metricRelabeling: {{ toJson . }}
+      {{- end }}
 {{- if $f.metricsAuth }}
       authorization:
         type: Bearer
@@ -98,6 +110,6 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $reader }}}
 subjects:
   - kind: ServiceAccount
     name: collector
-    namespace: {{ ternary "gke-gmp-system" "gmp-system" (not (empty (.Values.provider.gke).autopilot)) }}
+    namespace: {{ ternary "gke-gmp-system" "gmp-system" (not (empty (or (.Values.provider.gke).autopilot (($monitoring.provider).gmp).autopilot))) }}
 {{- end }}
 {{- end }}

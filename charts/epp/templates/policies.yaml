@@ -5,7 +5,11 @@ apiVersion: policy/v1
 kind: PodDisruptionBudget
 {{ include "epp.metadata" (list . $f.name) }}
 spec:
+  {{- if hasKey .Values.podDisruptionBudget "minAvailable" }}
+  minAvailable: {{ .Values.podDisruptionBudget.minAvailable }}
+  {{- else }}
   maxUnavailable: {{ .Values.podDisruptionBudget.maxUnavailable }}
+  {{- end }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
@@ -36,4 +40,13 @@ spec:
         {{- if $f.envoy }}
         - port: {{ $envoy.readinessPort }}
         {{- end }}
+    {{- if $f.gkeGateway }}
+    # Google's health checks come from outside the cluster.
+    - from:
+        - ipBlock: {cidr: 35.191.0.0/16}
+        - ipBlock: {cidr: 130.211.0.0/22}
+        - ipBlock: {cidr: "2600:2d00:1:b029::/64"}
+      ports:
+        - port: {{ $f.healthPort }}
+    {{- end }}
 {{- end }}

@@ -38,13 +38,22 @@ spec:
 {{- end }}
 {{- range .Values.inferenceObjectives }}
 ---
-apiVersion: inference.networking.x-k8s.io/v1alpha2
+apiVersion: {{ include "epp.ruleApiVersion" (list $ "InferenceObjective") }}
 kind: InferenceObjective
 {{ include "epp.metadata" (list $ .name) }}
 spec:
   priority: {{ int .priority }}
   poolRef:
     {{- toYaml $poolRef | nindent 4 }}
+{{- end }}
+{{- range .Values.inferenceModelRewrites }}
+{{- range .rules }}{{ range .targets }}{{ if hasKey . "weight" }}{{ $_ := set . "weight" (int .weight) }}{{ end }}{{ end }}{{ end }}
+---
+apiVersion: {{ include "epp.ruleApiVersion" (list $ "InferenceModelRewrite") }}
+kind: InferenceModelRewrite
+{{ include "epp.metadata" (list $ .name) }}
+spec:
+  {{- dict "poolRef" $poolRef "rules" .rules | toYaml | nindent 2 }}
 {{- end }}
 {{- range .Values.inferenceModels }}
 {{- range .targetModels }}{{ if .weight }}{{ $_ := set . "weight" (int .weight) }}{{ end }}{{ end }}

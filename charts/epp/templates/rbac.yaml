@@ -2,7 +2,7 @@
 {{- $reviews := printf "%s:%s:reviews" .Release.Namespace $f.name }}
 apiVersion: v1
 kind: ServiceAccount
-{{ include "epp.metadata" (list . $f.name) }}
+{{ include "epp.metadata" (list . $f.name .Values.inferenceExtension.serviceAccount) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -29,7 +29,15 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [{{ $f.lease }}]
+    # Where owner references are guarded, as on OpenShift, giving the Lease an owner takes `delete`.
+    verbs: [get, update, delete]
+  {{- if hasPrefix "llm-d-router" (keys $f.selector | first) }}
+  # During an upgrade from llm-d's chart, its leader exits if it cannot renew its own Lease.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $f.llmdLease }}]
     verbs: [get, update]
+  {{- end }}
   - apiGroups: [""]
     resources: [pods]
     verbs: [patch]

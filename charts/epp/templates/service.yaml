@@ -6,12 +6,15 @@
 {{- end }}
 apiVersion: v1
 kind: Service
-{{ include "epp.metadata" (list . $f.name) }}
+{{ include "epp.metadata" (list . $f.name (pick $ext.service "annotations" "labels")) }}
 spec:
+  {{- with omit $ext.service "annotations" "labels" }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
   selector:
     {{- toYaml $f.selector | nindent 4 }}
-  {{- with $f.leaderLabel }}
-    {{ quote . }}: "true"
+  {{- if include "epp.selectsLeader" . }}
+    {{ quote $f.leaderLabel }}: "true"
   # The label alone decides. Otherwise a leader would leave the Service the moment its pod is deleted,
   # before it knows, and before a standby could take its place.
   publishNotReadyAddresses: true
@@ -20,6 +23,9 @@ spec:
     - name: grpc-ext-proc
       port: {{ $ext.extProcPort }}
       targetPort: {{ $f.grpcPort }}
+      {{- if .Values.router }}
+      appProtocol: kubernetes.io/h2c
+      {{- end }}
     - name: http-metrics
       port: {{ $ext.metricsPort }}
       targetPort: {{ $f.metricsPort }}

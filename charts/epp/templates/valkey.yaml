@@ -29,7 +29,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- toYaml $selector | nindent 8 }}
+        {{- merge dict $selector (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
       {{- with $checksum }}
       annotations:
         checksum/password: {{ quote . }}
@@ -41,7 +41,7 @@ spec:
         {{- toYaml $state.valkey.podSecurityContext | nindent 8 }}
       containers:
         - name: valkey
-          image: {{ quote $state.valkey.image }}
+          image: {{ include "epp.fromRegistry" (list . $state.valkey.image) | quote }}
           # The password goes in as a hash and by standard input, so it needs no quoting and shows in no process list.
           command:
             - /bin/sh
