@@ -38,7 +38,7 @@ picker has exited, so it outlives every draining stream.
 */}}
 {{- define "epp.sidecar.container" -}}
 {{- $f := include "epp.facts" . | fromJson }}
-{{- $container := omit .Values.inferenceExtension.sidecar "enabled" "envoy" "configMap" "volumes" "proxyType" "mode" "replicas" "failOpen" "presets" | deepCopy }}
+{{- $container := omit .Values.inferenceExtension.sidecar "enabled" "envoy" "configMap" "volumes" "proxyType" "mode" "replicas" "failOpen" "agentgateway" | deepCopy }}
 {{- $_ := set $container "image" (include "epp.fromRegistry" (list . $container.image)) }}
 {{- $_ = set $container "restartPolicy" "Always" }}
 {{- if and $container.command (kindIs "string" $container.command) }}
