@@ -6,7 +6,7 @@ import time
 
 from epp.core.datastore import Datastore
 from epp.discovery.inference_pool import SelectorDiscovery
-from epp.discovery.informer import Limits
+from epp.discovery.informer import WatchSettings
 from epp.tools.testbed.wait import eventually
 from tests.support.discovery import becomes, running
 
@@ -57,7 +57,7 @@ async def test_a_burst_shares_its_passes_and_lets_other_work_run():
 async def test_watches_that_end_at_once_are_not_retried_at_once():
     cluster, began = Scripted([], False), time.monotonic()
     async with running(
-        SelectorDiscovery(cluster, Datastore("p", "ns"), "app", [1], Limits(first_retry=0.02))
+        SelectorDiscovery(cluster, Datastore("p", "ns"), "app", [1], WatchSettings(first_retry_s=0.02))
     ):
         await eventually(lambda: cluster.watches >= 4)
     assert cluster.watches <= 1 + (time.monotonic() - began) / 0.015
@@ -65,6 +65,6 @@ async def test_watches_that_end_at_once_are_not_retried_at_once():
 
 async def test_an_event_of_an_unknown_form_is_reported_and_survived():
     cluster = Scripted([{"type": "ADDED", "object": {}}], True)
-    source = SelectorDiscovery(cluster, Datastore("p", "ns"), "app", [1], Limits(first_retry=0.02))
+    source = SelectorDiscovery(cluster, Datastore("p", "ns"), "app", [1], WatchSettings(first_retry_s=0.02))
     async with running(source):
         await eventually(lambda: cluster.watches >= 2 and "unexpected form" in source.status()[0].detail)

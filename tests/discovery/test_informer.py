@@ -6,7 +6,7 @@ import logging
 import time
 from dataclasses import replace
 
-from epp.discovery.informer import Informer, Limits
+from epp.discovery.informer import Informer, WatchSettings
 from epp.discovery.resources import POD, parse_pod
 from epp.tools.testbed.relay import Relay
 from epp.tools.testbed.wait import eventually
@@ -14,13 +14,13 @@ from tests.support.discovery import QUICK, becomes, connected, running
 
 
 @contextlib.asynccontextmanager
-async def watching(namespace, limits=QUICK):
+async def watching(namespace, settings=QUICK):
     server = namespace.server
     async with Relay(server.port) as relay:
         kubeconfig = server.write_kubeconfig(server.token, server=f"https://127.0.0.1:{relay.port}")
         async with connected(kubeconfig) as client:
             pods = Informer(
-                client, POD, namespace.name, parse_pod, lambda: pods.sets.append(names(pods)), limits
+                client, POD, namespace.name, parse_pod, lambda: pods.sets.append(names(pods)), settings
             )
             pods.sets, pods.calls, pods.relay = [], client.calls, relay
             async with running(pods):
@@ -60,7 +60,7 @@ async def test_changes_to_fields_that_are_not_used_are_not_announced(namespace):
 
 async def test_bookmarks_keep_a_quiet_watch_current(cluster, namespace):
     # The server sends a bookmark two seconds before it ends a watch.
-    async with watching(namespace, replace(QUICK, watch=4, watch_grace=60)) as pods:
+    async with watching(namespace, replace(QUICK, watch_s=4, watch_grace_s=60)) as pods:
         began = time.monotonic()
         elsewhere = cluster.namespace().pod("other", "127.0.0.2", {})
         version = int(elsewhere["metadata"]["resourceVersion"])
@@ -71,7 +71,7 @@ async def test_bookmarks_keep_a_quiet_watch_current(cluster, namespace):
 
 
 async def test_a_version_from_before_a_restore_of_etcd_is_given_up(namespace):
-    async with watching(namespace, replace(QUICK, watch=1, watch_grace=60, quiet_watches=2)) as pods:
+    async with watching(namespace, replace(QUICK, watch_s=1, watch_grace_s=60, max_quiet_watches=2)) as pods:
         pods.relay.cut()
         await becomes(lambda: pods.status().state, "failing")
         pods._version = str(10**9)
@@ -92,7 +92,7 @@ async def test_a_dropped_watch_resumes_without_a_list(namespace):
 
 
 async def test_a_silent_watch_is_given_up(namespace, caplog):
-    async with watching(namespace, replace(QUICK, watch=1, watch_grace=0.5)) as pods:
+    async with watching(namespace, replace(QUICK, watch_s=1, watch_grace_s=0.5)) as pods:
         pods.relay.freeze()
         namespace.pod("a", "127.0.0.2", {})
         await becomes(lambda: names(pods), ["a"])
@@ -108,7 +108,7 @@ async def test_an_outage_is_retried_ever_more_slowly_and_logged_once(namespace, 
         return sleep(min(seconds, 0.01))
 
     namespace.pod("a", "127.0.0.2", {})
-    async with watching(namespace, Limits()) as pods:
+    async with watching(namespace, WatchSettings()) as pods:
         monkeypatch.setattr(asyncio, "sleep", note)
         contact = pods.status().last_contact
         pods.relay.cut()

@@ -81,14 +81,14 @@ async def test_a_rotated_token_is_picked_up(cluster, namespace, mount, monkeypat
     mount("expired")
     token = tmp_path / "token"
     async with connected(None if where == "pod" else cluster.write_kubeconfig(token_file=token)) as client:
-        monkeypatch.setattr(kube, "_REFUSED_TOKEN_LIFE", 0)
+        monkeypatch.setattr(kube, "_REFUSED_TOKEN_MAX_AGE_S", 0)
         with pytest.raises(ApiError, match="HTTP 401"):
             await whoami(client)
         token.write_text(f"{first}\n")
         assert await whoami(client) == "first", "a refusal reloads it, and the call is repeated"
         token.write_text(second)
         assert await whoami(client) == "first"
-        monkeypatch.setattr(kube, "_TOKEN_LIFE", 0)
+        monkeypatch.setattr(kube, "_TOKEN_MAX_AGE_S", 0)
         assert await whoami(client) == "second", "so does age"
         token.write_text("")
         assert await whoami(client) == "second", "a file caught in mid-write is ignored"

@@ -9,7 +9,7 @@ import pytest
 from epp.config.resolved import FileDiscovery
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
-from epp.discovery.file import FileSource
+from epp.discovery.file import EndpointsFile
 from epp.discovery.static import parse_endpoints
 from epp.tools.testbed.wait import eventually
 from tests.support.discovery import Changes, addresses, becomes, running
@@ -95,7 +95,7 @@ def test_a_bad_flag_is_explained(text, complaint):
 async def load(tmp_path, content):
     path, store = tmp_path / "endpoints.yaml", Datastore()
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    async with running(FileSource(store, FileDiscovery(path))):
+    async with running(EndpointsFile(store, FileDiscovery(path))):
         await eventually(lambda: store.synced)
     return store
 
@@ -179,13 +179,13 @@ async def test_a_name_in_jsons_escapes_is_text_that_can_be_encoded(tmp_path):
         r'{"endpoints": [{"name": "\ud83d\ude00\ud800", "address": "127.0.0.1", "port": 1}]}'
     )
     store = Datastore()
-    async with running(FileSource(store, FileDiscovery(tmp_path / "e.json", watch=False))):
+    async with running(EndpointsFile(store, FileDiscovery(tmp_path / "e.json", watch=False))):
         await becomes(lambda: [endpoint.name for endpoint in store.endpoints], ["\U0001f600\ufffd"])
 
 
 def test_a_missing_file_stops_start_up(tmp_path):
     with pytest.raises(SetupError, match="absent: No such file"):
-        FileSource(Datastore(), FileDiscovery(tmp_path / "absent", watch=True))
+        EndpointsFile(Datastore(), FileDiscovery(tmp_path / "absent", watch=True))
 
 
 async def test_a_config_map_is_followed_and_a_bad_version_is_sat_out(tmp_path, caplog):
@@ -201,8 +201,8 @@ async def test_a_config_map_is_followed_and_a_bad_version_is_sat_out(tmp_path, c
     path.symlink_to("..data/endpoints.yaml")
     publish("1", FILE)
     async with (
-        running(FileSource(store, FileDiscovery(path, watch=True), interval=0.01)),
-        running(FileSource(unwatched, FileDiscovery(path), interval=0.01)),
+        running(EndpointsFile(store, FileDiscovery(path, watch=True), interval=0.01)),
+        running(EndpointsFile(unwatched, FileDiscovery(path), interval=0.01)),
     ):
         await becomes(lambda: addresses(store), IN_FILE)
         changes = Changes(store)

@@ -226,7 +226,7 @@ async def test_the_first_sync_waits_for_the_rules_but_not_for_ever(cluster, name
             return await request(method, path, **options)
 
         client.request = failing
-        limits = QUICK if recovers else replace(QUICK, optional_wait=0.1)
+        limits = QUICK if recovers else replace(QUICK, optional_wait_s=0.1)
         async with running(PoolDiscovery(client, store, V1, limits)) as source:
             await eventually(lambda: source.status()[-1].kind == "Pod")
             await becomes(lambda: trouble(source), {("InferenceModel", ALPHA): "failing"})

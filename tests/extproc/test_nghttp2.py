@@ -14,7 +14,7 @@ from h2.settings import SettingCodes
 from epp.core.errors import SetupError
 from epp.extproc.transport import nghttp2
 from epp.extproc.transport.interface import Status
-from epp.extproc.transport.nghttp2 import Limits
+from epp.extproc.transport.nghttp2 import ServerLimits
 from epp.extproc.transport.nghttp2.connection import Connection
 from epp.extproc.transport.nghttp2.library import PATH_VARIABLE
 from epp.extproc.transport.nghttp2.stream import Stream
@@ -114,7 +114,7 @@ def test_a_client_that_still_sends_is_told_to_stop_after_the_trailers(client, se
 
 
 def test_oversized_headers_cost_only_their_call():
-    with Served(nghttp2.start, Limits(header_bytes=4 * KIB)) as served, Client(served.port) as client:
+    with Served(nghttp2.start, ServerLimits(header_bytes=4 * KIB)) as served, Client(served.port) as client:
         many = {f"x-{i}": "v" * 500 for i in range(60)}
         assert client.call(b"no", headers=many).status == Status.RESOURCE_EXHAUSTED
         assert client.call(b"yes", headers={"x-1": "v" * 500}).messages == [b"yes"]
@@ -149,7 +149,7 @@ def test_a_deadline_does_not_keep_a_finished_call_in_memory(client, served):
 
 def test_the_limit_on_streams_spans_connections_and_frees_up():
     with (
-        Served(nghttp2.start, Limits(streams=2)) as served,
+        Served(nghttp2.start, ServerLimits(streams=2)) as served,
         Client(served.port) as a,
         Client(served.port) as b,
     ):
@@ -162,19 +162,19 @@ def test_the_limit_on_streams_spans_connections_and_frees_up():
 
 
 def test_connections_are_limited_and_silent_ones_are_dropped():
-    with Served(nghttp2.start, Limits(connections=1)) as served, Client(served.port) as client:
+    with Served(nghttp2.start, ServerLimits(connections=1)) as served, Client(served.port) as client:
         with socket.create_connection(("127.0.0.1", served.port), timeout=60) as extra:
             assert extra.recv(100) == b""
         assert client.call(b"x").messages == [b"x"]
     with (
-        Served(nghttp2.start, Limits(greeting_seconds=0.05)) as served,
+        Served(nghttp2.start, ServerLimits(handshake_timeout_s=0.05)) as served,
         socket.create_connection(("127.0.0.1", served.port), timeout=60) as silent,
     ):
         until(lambda: silent.recv(1000) == b"")
 
 
 def test_a_client_that_does_not_read_is_held_back_alone_and_loses_nothing():
-    limits = Limits(stream_window=64 * KIB, reply_bytes=128 * KIB, connection_window=128 * KIB)
+    limits = ServerLimits(stream_window=64 * KIB, reply_bytes=128 * KIB, connection_window=128 * KIB)
     with Served(nghttp2.start, limits) as served, Client(served.port, window=16 * KIB) as client:
         client.gives_window = False
         rng = random.Random(1)
@@ -199,7 +199,7 @@ def test_replies_wait_for_a_full_socket_and_tokens_go_first(served):
         client.send(bulk, framed(b"!make %d" % (48 * MIB)), end=True)
         client.flush()
         (connection,) = served.server._shared.connections
-        until(lambda: not connection._writer.largest)
+        until(lambda: not connection._writer.max_direct_bytes)
         assert connection._transport.get_write_buffer_size() < 2 * MIB
         client.send(token, framed(b"token"))
         client.flush()
@@ -212,7 +212,7 @@ def test_replies_wait_for_a_full_socket_and_tokens_go_first(served):
 @pytest.mark.parametrize("hoard", [framed(bytes(900 * KIB))[:-1], framed(b"!make %d" % (900 * KIB))], ids=len)
 def test_when_buffers_are_full_the_largest_holder_goes(hoard):
     with (
-        Served(nghttp2.start, Limits(buffered_bytes=2 * MIB), max_message_bytes=MIB) as served,
+        Served(nghttp2.start, ServerLimits(buffered_bytes=2 * MIB), max_message_bytes=MIB) as served,
         Client(served.port, window=KIB) as client,
     ):
         client.gives_window = False
@@ -225,7 +225,7 @@ def test_when_buffers_are_full_the_largest_holder_goes(hoard):
             client.send(stream, b" ", end=True)
             assert client.result(stream).messages == [b"\0"]
         client.sync()
-        assert served.server._shared.free == 2 * MIB
+        assert served.server._shared.free_bytes == 2 * MIB
 
 
 def test_thousands_of_resets_leave_the_connection_alone(client, served):
@@ -246,7 +246,7 @@ def test_a_lost_connection_closes_its_calls(served):
         client.sync()
         client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     until(lambda: served.calls[0].closed)
-    assert served.server._shared.free == Limits().buffered_bytes
+    assert served.server._shared.free_bytes == ServerLimits().buffered_bytes
 
 
 def frame(kind, stream, payload=b"", flags=0):
@@ -288,7 +288,7 @@ def test_a_protocol_error_gets_goaway_and_spares_other_connections(served, clien
 
 
 def test_a_stream_that_breaks_flow_control_is_reset_alone():
-    limits = Limits(stream_window=64 * KIB, reply_bytes=KIB)
+    limits = ServerLimits(stream_window=64 * KIB, reply_bytes=KIB)
     with Served(nghttp2.start, limits) as served, Client(served.port, window=KIB) as client:
         client.gives_window = False
         greedy, overflowing = client.open(), client.open()

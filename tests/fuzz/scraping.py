@@ -6,7 +6,7 @@ import re
 from prometheus_client.parser import text_string_to_metric_families
 
 from epp.config.resolved import MetricSpec, ScrapeSettings
-from epp.scrape.engines import Engines
+from epp.scrape.engines import EngineMappings
 from epp.scrape.page import find
 from tests.fuzz.target import target
 
@@ -19,7 +19,7 @@ vllm:kv_cache_usage_perc 0.5
 vllm:lora_requests_info{max_lora="2",running_lora_adapters="a,b"} 1.7e9
 vllm:cache_config_info{block_size="16",num_gpu_blocks="9"} 1
 """
-ENGINES = Engines(ScrapeSettings())
+ENGINES = EngineMappings(ScrapeSettings())
 # The reference takes much that the format does not allow, so it is asked about well-formed lines only.
 _LABEL = r'[a-z][a-z0-9_]*="(?:[^"\\]|\\[\\"n])*"'
 WELL_FORMED = re.compile(rf"[a-z][a-z:_]*(?:\{{(?:{_LABEL},)*(?:{_LABEL})?\}})? [-+.0-9a-zA-Z]+(?: [0-9]+)?")

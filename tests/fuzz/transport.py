@@ -11,8 +11,8 @@ from hyperframe import frame as h2
 from epp.extproc.transport import nghttp2
 from epp.extproc.transport.interface import Listen
 from epp.extproc.transport.nghttp2.connection import Connection
-from epp.extproc.transport.nghttp2.limits import Limits
-from epp.extproc.transport.nghttp2.shared import Shared
+from epp.extproc.transport.nghttp2.limits import ServerLimits
+from epp.extproc.transport.nghttp2.shared import ServerState
 from epp.tools.testbed.fetch import tool
 from tests.fuzz.target import cut, no_errors_logged, target
 from tests.support.grpc_wire import framed
@@ -70,15 +70,15 @@ async def serve(reads):
         calls.append(Echo(sink))
         return calls[-1]
 
-    shared = Shared(Listen("", 0, {"/echo": begin}, None, MAX_MESSAGE), Limits())
-    room, connection = shared.free, Connection(shared)
+    shared = ServerState(Listen("", 0, {"/echo": begin}, None, MAX_MESSAGE), ServerLimits())
+    room, connection = shared.free_bytes, Connection(shared)
     connection.connection_made(socket)
     for data in reads:
         connection.get_buffer(-1)[: len(data)] = data
         connection.buffer_updated(len(data))
     await asyncio.sleep(0)
     connection.connection_lost(None)
-    assert (shared.free, shared.streams) == (room, 0)
+    assert (shared.free_bytes, shared.streams) == (room, 0)
     assert all(call.events.index("close") == len(call.events) - 1 for call in calls)
     return [call.events for call in calls], list(parse(bytes(socket.written)))
 

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from epp.config.resolved import EngineSpec, MetricSpec, ScrapeSettings
 from epp.core.types import Metrics
-from epp.scrape.engines import Engines
+from epp.scrape.engines import EngineMappings
 from epp.scrape.page import find
 
 GIE_LABEL = "inference.networking.k8s.io/engine-type"
@@ -15,7 +15,7 @@ GIE_LABEL = "inference.networking.k8s.io/engine-type"
 
 def read(page, labels=None, **settings):
     page = page.encode() if isinstance(page, str) else page
-    engine = Engines(ScrapeSettings(**settings)).detect(page, labels or {})
+    engine = EngineMappings(ScrapeSettings(**settings)).detect(page, labels or {})
     return engine and engine.read(page)
 
 
@@ -201,7 +201,7 @@ def test_a_config_adds_replaces_and_turns_off():
 
 
 def test_paths():
-    engines = Engines(ScrapeSettings())
+    engines = EngineMappings(ScrapeSettings())
     assert engines.paths({}) == ["/metrics", "/prometheus/metrics"]
     assert engines.paths({GIE_LABEL: "trtllm-serve"}) == ["/prometheus/metrics", "/metrics"]
-    assert Engines(ScrapeSettings(path="/stats")).paths({GIE_LABEL: "trtllm-serve"}) == ["/stats"]
+    assert EngineMappings(ScrapeSettings(path="/stats")).paths({GIE_LABEL: "trtllm-serve"}) == ["/stats"]

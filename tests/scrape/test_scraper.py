@@ -255,7 +255,7 @@ def test_a_load_that_never_moves_is_taken_for_none_until_the_next_request(simula
     simulate(3, story)
 
 
-def test_a_page_with_no_metrics_is_told_from_a_pod_that_does_not_answer(simulate):
+def test_a_page_with_no_known_series_is_told_from_a_pod_that_does_not_answer(simulate):
     async def story(it, store, pods, now):
         (pod,) = pods
         for page, blank in (b"", True), (None, False), (b"other 1", True), (PAGE, False):

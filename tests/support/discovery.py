@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 
-from epp.discovery.informer import Limits
+from epp.discovery.informer import WatchSettings
 from epp.discovery.kube import connect
 from epp.plugin import Observer
 from epp.tools.testbed.wait import eventually
 
-QUICK = Limits(first_retry=0.02, last_retry=0.2, optional_wait=120)
+QUICK = WatchSettings(first_retry_s=0.02, max_retry_s=0.2, optional_wait_s=120)
 
 
 @contextlib.asynccontextmanager

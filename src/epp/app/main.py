@@ -13,7 +13,7 @@ from epp import __version__
 from epp.admin.pool_view import PoolView
 from epp.admin.web import serve_admin
 from epp.app.ports import Port, choose_tls, choose_transport
-from epp.app.sources import Source, choose_source, open_cluster
+from epp.app.sources import Discovery, choose_discovery, open_cluster
 from epp.app.wiring import Components
 from epp.config.options import Settings
 from epp.core.events import RouterObserver
@@ -73,17 +73,17 @@ class _Server:
         cluster = await open_cluster(settings, resolved.file_discovery)
         if cluster:
             self.resources.push_async_callback(cluster.close)
-        source = choose_source(settings, resolved.file_discovery, cluster, self.store)
-        self.components.telemetry.supply({"informer_age": source.silence})
+        discovery = choose_discovery(settings, resolved.file_discovery, cluster, self.store)
+        self.components.telemetry.supply({"informer_age": discovery.seconds_since_contact})
         if cluster and settings.ha_enable_leader_election:
             self.election = self._election(cluster)
 
         ports: dict[str, object] = {"metrics_port": await self._open_metrics(cluster)}
-        ports |= await self._open_admin(source)
+        ports |= await self._open_admin(discovery)
         for work in self.components.background():
             self._spawn(work)
-        if source.run:
-            self._spawn(source.run())
+        if discovery.run:
+            self._spawn(discovery.run())
         ports |= await self._open_grpc()
         if self.election:
             self._spawn(self._campaign(self.election))
@@ -165,7 +165,7 @@ class _Server:
         self.resources.push_async_callback(server.close)
         return server.port
 
-    async def _open_admin(self, source: Source) -> dict[str, object]:
+    async def _open_admin(self, discovery: Discovery) -> dict[str, object]:
         components = self.components
         if components.history is None:
             return {}
@@ -176,7 +176,7 @@ class _Server:
             components.gateway,
             self.ready,
             components.polling.last_error,
-            source.watches,
+            discovery.watches,
             components.config,
             lambda: components.sharing.status() if components.sharing else None,
         )

@@ -18,10 +18,11 @@ log = logging.getLogger(__name__)
 
 Start = Callable[[Listen], Awaitable[Server]]
 
-_POLL = 0.02
+_POLL_S = 0.02
 
 
 def choose_transport(name: str) -> tuple[str, Start]:
+    """Resolves `--transport` to the name of a transport and the function that starts its server."""
     if name != "grpcio" and nghttp2.available():
         return "nghttp2", nghttp2.start
     if name == "nghttp2":
@@ -48,6 +49,8 @@ def choose_tls(settings: Settings) -> Tls | None:
 
 
 class Port:
+    """One gRPC port. While it drains it may have two servers: the one that is stopping, and its successor."""
+
     def __init__(self, start: Start, listen: Listen, flag: str) -> None:
         self._start = start
         self._listen = listen
@@ -58,15 +61,15 @@ class Port:
         try:
             self._servers.append(await self._start(self._listen))
         except OSError as error:
-            place = join_address(self._listen.host, self._listen.port)
+            address = join_address(self._listen.host, self._listen.port)
             fix = f"change {self._flag} or --bind-address"
-            raise SetupError(f"cannot listen on {place} ({error.strerror or error}); {fix}") from error
+            raise SetupError(f"cannot listen on {address} ({error.strerror or error}); {fix}") from error
         self._listen = replace(self._listen, port=self._servers[-1].port)
         return self._listen.port
 
     async def drain(self, open_streams: Callable[[], int], linger: Awaitable[None], timeout: float) -> None:
         """Serves as usual during `linger`, then returns when no stream is open, or at `timeout`."""
-        leaving = None
+        stopping = None
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
@@ -74,18 +77,18 @@ class Port:
                         await asyncio.wait_for(linger, timeout / 2)
                     # GOAWAY moves a proxy's long-lived connection to another replica. A sidecar has no
                     # other, so the port is opened again for as long as streams remain.
-                    leaving = asyncio.ensure_future(self._servers[0].stop(timeout))
+                    stopping = asyncio.ensure_future(self._servers[0].stop(timeout))
                     await self._reopen(open_streams)
-                    await asyncio.shield(leaving)
+                    await asyncio.shield(stopping)
                     while open_streams():  # noqa: ASYNC110
-                        await asyncio.sleep(_POLL)
+                        await asyncio.sleep(_POLL_S)
                     await self._servers[-1].stop(timeout)
             if cut := open_streams():
                 log.warning("--drain-timeout has passed, so open streams are cut", extra={"streams": cut})
         finally:
             await self.close()
-            if leaving:
-                leaving.cancel()
+            if stopping:
+                stopping.cancel()
 
     async def _reopen(self, open_streams: Callable[[], int]) -> None:
         while open_streams():

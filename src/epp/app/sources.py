@@ -9,7 +9,7 @@ from epp.config.options import Settings
 from epp.config.resolved import FileDiscovery
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
-from epp.discovery.file import FileSource
+from epp.discovery.file import EndpointsFile
 from epp.discovery.inference_pool import PoolDiscovery, SelectorDiscovery
 from epp.discovery.informer import KindStatus
 from epp.discovery.kube import Cluster, cluster_configured, connect
@@ -17,11 +17,13 @@ from epp.discovery.static import parse_endpoints
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class Discovery:
+    """What keeps the endpoints current: its background work, if any, and the state of its watches."""
+
     run: Callable[[], Coroutine[Any, Any, None]] | None = None
     watches: Callable[[], Sequence[KindStatus]] = tuple
 
-    def silence(self) -> dict[str, float]:
+    def seconds_since_contact(self) -> dict[str, float]:
         """Seconds since the API server was last heard from, for each kind that is watched."""
         now = time.monotonic()
         watched = [watch for watch in self.watches() if watch.state not in ("missing", "forbidden")]
@@ -29,6 +31,7 @@ class Source:
 
 
 async def open_cluster(settings: Settings, file: FileDiscovery | None) -> Cluster | None:
+    """Connects to Kubernetes if discovery, leader election or auth on /metrics needs it."""
     if file and (settings.endpoints or settings.endpoint_selector):
         raise SetupError("the config's file-discovery excludes --endpoints and --endpoint-selector; keep one")
     local = bool(file or settings.endpoints)
@@ -54,18 +57,18 @@ async def open_cluster(settings: Settings, file: FileDiscovery | None) -> Cluste
     return None
 
 
-def choose_source(
+def choose_discovery(
     settings: Settings, file: FileDiscovery | None, cluster: Cluster | None, store: Datastore
-) -> Source:
+) -> Discovery:
     if file:
-        return Source(FileSource(store, file).run)
+        return Discovery(EndpointsFile(store, file).run)
     if settings.endpoints:
         store.set_endpoints(parse_endpoints(settings.endpoints))
         store.synced = True
-        return Source()
+        return Discovery()
     assert cluster is not None
     if settings.endpoint_selector:
         pods = SelectorDiscovery(cluster, store, settings.endpoint_selector, settings.endpoint_target_ports)
-        return Source(pods.run, pods.status)
+        return Discovery(pods.run, pods.status)
     pool = PoolDiscovery(cluster, store, settings.pool_group)
-    return Source(pool.run, pool.status)
+    return Discovery(pool.run, pool.status)

@@ -6,12 +6,14 @@ from epp.core.types import Endpoint
 
 
 def is_busy(endpoint: Endpoint) -> bool:
-    """Whether it holds any request, ours or another client's."""
+    """Whether the endpoint holds any request, ours or another client's."""
     return bool(endpoint.inflight or endpoint.metrics.running or endpoint.metrics.waiting)
 
 
 @dataclass(frozen=True, slots=True)
 class Pacing:
+    """The shortest intervals between scrapes, in seconds. They stretch to keep the pool within `budget`."""
+
     busy_interval: float = 0.05
     idle_interval: float = 1.0
     budget: float = 150.0

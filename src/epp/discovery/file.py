@@ -20,7 +20,9 @@ _FIELDS = "name", "namespace", "address", "port", "labels"
 _EXAMPLE = "endpoints: [{name: a, address: 127.0.0.1, port: 8000}]"
 
 
-class FileSource:
+class EndpointsFile:
+    """Fills the datastore from the file, and follows its changes if `watchFile` is set."""
+
     def __init__(self, store: Datastore, settings: FileDiscovery, interval: float = 0.5) -> None:
         self._store = store
         self._path = settings.path
@@ -35,23 +37,23 @@ class FileSource:
         if not self._watch:
             await asyncio.Event().wait()
         # Comparing content sees renames, a ConfigMap's symlink swaps and network file systems alike.
-        previous, complaint = self._content, ""
+        previous, last_error = self._content, ""
         while True:
             await asyncio.sleep(self._interval)
             try:
                 content = await asyncio.to_thread(_read, self._path)
-                # Half of a file that is being written in place can be valid, so it must first hold still.
-                still, previous = content == previous, content
+                # Half of a file that is being written in place can be valid, so it must read the same twice.
+                stable, previous = content == previous, content
                 if content == self._content:
-                    complaint = ""
-                elif still:
+                    last_error = ""
+                elif stable:
                     self._store.set_endpoints(await asyncio.to_thread(_parse, content, self._path))
                     self._content = content
                     log.info("Read %d endpoints from %s", len(self._store.endpoints), self._path)
             except SetupError as error:
-                if complaint != str(error):
-                    complaint = str(error)
-                    log.warning("Keeping the last good endpoints: %s", complaint)
+                if last_error != str(error):
+                    last_error = str(error)
+                    log.warning("Keeping the last good endpoints: %s", last_error)
 
 
 def _read(path: Path) -> bytes:
@@ -65,7 +67,9 @@ def _read(path: Path) -> bytes:
     return content
 
 
-class _Mistake(Exception):
+class _NodeError(Exception):
+    """A mistake in the file. Its text starts with the line number."""
+
     def __init__(self, node: yaml.Node, message: str) -> None:
         super().__init__(f"{node.start_mark.line + 1}: {message}")
 
@@ -81,7 +85,7 @@ def _parse(content: bytes, path: Path) -> list[Endpoint]:
         if len(documents) != 1:
             raise SetupError(f"{path}: expected one YAML document, such as `{_EXAMPLE}`")
         return _endpoints(documents[0])
-    except _Mistake as error:
+    except _NodeError as error:
         raise SetupError(f"{path}:{error}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -100,15 +104,17 @@ def _endpoints(root: yaml.Node) -> list[Endpoint]:
     if entries is not None and _is_null(entries):
         return []
     if not isinstance(entries, yaml.SequenceNode):
-        raise _Mistake(entries or root, f"expected a list, as in `{_EXAMPLE}`")
+        raise _NodeError(entries or root, f"expected a list, as in `{_EXAMPLE}`")
     found: list[Endpoint] = []
     lines: dict[str, int] = {}
     for entry in entries.value:
         for endpoint in _entry(entry):
-            for claim in f"the address {endpoint.address}", f"the name {endpoint.uid}":
-                if claim in lines:
-                    raise _Mistake(entry, f"{claim} is also on line {lines[claim]}; remove or change one")
-                lines[claim] = entry.start_mark.line + 1
+            for identity in f"the address {endpoint.address}", f"the name {endpoint.uid}":
+                if identity in lines:
+                    raise _NodeError(
+                        entry, f"{identity} is also on line {lines[identity]}; remove or change one"
+                    )
+                lines[identity] = entry.start_mark.line + 1
             found.append(endpoint)
     return found
 
@@ -117,12 +123,12 @@ def _entry(node: yaml.Node) -> list[Endpoint]:
     fields = {key: value for key, value in _mapping(node, "an endpoint").items() if not _is_null(value)}
     for key, value in fields.items():
         if key not in _FIELDS:
-            raise _Mistake(value, f"unknown field {key!r}; an endpoint has {', '.join(_FIELDS)}")
+            raise _NodeError(value, f"unknown field {key!r}; an endpoint has {', '.join(_FIELDS)}")
     labels = _mapping(fields.pop("labels"), "`labels`") if "labels" in fields else {}
     text = {key: _text(value, key) for key, value in fields.items()}
     for key in "address", "port":
         if not text.get(key):
-            raise _Mistake(node, f"this endpoint has no `{key}`")
+            raise _NodeError(node, f"this endpoint has no `{key}`")
     try:
         return endpoints_at(
             text["address"].removeprefix("[").removesuffix("]"),
@@ -132,12 +138,12 @@ def _entry(node: yaml.Node) -> list[Endpoint]:
             {key: _text(value, key) for key, value in labels.items()},
         )
     except ValueError as error:
-        raise _Mistake(node, str(error)) from None
+        raise _NodeError(node, str(error)) from None
 
 
 def _mapping(node: yaml.Node, what: str) -> dict[str, yaml.Node]:
     if not isinstance(node, yaml.MappingNode):
-        raise _Mistake(node, f"{what} must be a mapping, as in `{_EXAMPLE}`")
+        raise _NodeError(node, f"{what} must be a mapping, as in `{_EXAMPLE}`")
     fields: dict[str, yaml.Node] = {}
     merged: dict[str, yaml.Node] = {}
     for key, value in node.value:
@@ -146,7 +152,7 @@ def _mapping(node: yaml.Node, what: str) -> dict[str, yaml.Node]:
             for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                 merged = _mapping(base, "what `<<` merges") | merged
         elif name in fields:
-            raise _Mistake(key, f"{name!r} is given twice; is a `-` missing?")
+            raise _NodeError(key, f"{name!r} is given twice; is a `-` missing?")
         else:
             fields[name] = value
     return merged | fields
@@ -154,7 +160,7 @@ def _mapping(node: yaml.Node, what: str) -> dict[str, yaml.Node]:
 
 def _text(node: yaml.Node, what: str) -> str:
     if not isinstance(node, yaml.ScalarNode):
-        raise _Mistake(node, f"{what} must be a single value")
+        raise _NodeError(node, f"{what} must be a single value")
     # JSON escapes some characters as two halves, which PyYAML leaves apart.
     text = str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return "" if _is_null(node) else text.strip()

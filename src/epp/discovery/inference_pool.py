@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
 from epp.discovery import resources
-from epp.discovery.informer import Informer, Kind, KindStatus, Limits
+from epp.discovery.informer import Informer, Kind, KindStatus, WatchSettings
 from epp.discovery.kube import Cluster, Json
 from epp.discovery.resources import Attached, Pod, Pool
 from epp.discovery.selector import check_selector
@@ -19,20 +19,20 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_LIMITS = Limits()
+_DEFAULTS = WatchSettings()
 # Filling the datastore takes time in proportion to the pool, so a burst of events shares one pass.
-_MIN_GAP = 0.05
+_MIN_PUBLISH_GAP_S = 0.05
 
 
-class _Source:
-    """Runs informers, and calls `_publish` after they change. A change after a lull is not delayed."""
+class _KubernetesDiscovery:
+    """Runs informers, and calls `_publish` after they change. Only bursts of changes are delayed."""
 
-    def __init__(self, cluster: Cluster, store: Datastore, limits: Limits) -> None:
+    def __init__(self, cluster: Cluster, store: Datastore, settings: WatchSettings) -> None:
         if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", store.namespace):
             raise SetupError(f"--pool-namespace: {store.namespace!r} is not the name of a namespace")
         self._cluster = cluster
         self._store = store
-        self._limits = limits
+        self._settings = settings
         self._dirty = asyncio.Event()
         self._informers: list[Informer[Any]] = []
 
@@ -40,7 +40,7 @@ class _Source:
         return [informer.status() for informer in self._informers]
 
     async def run(self) -> None:
-        """Until cancelled. Trouble with the API server leaves the last good state in place."""
+        """Runs until cancelled. Trouble with the API server leaves the last good state in place."""
         running: dict[Informer[Any], asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:
@@ -49,7 +49,7 @@ class _Source:
                 for informer in self._informers:
                     if informer not in running:
                         running[informer] = tasks.create_task(informer.run())
-                await asyncio.sleep(_MIN_GAP)
+                await asyncio.sleep(_MIN_PUBLISH_GAP_S)
                 await self._dirty.wait()
                 self._dirty.clear()
                 self._publish()
@@ -57,9 +57,9 @@ class _Source:
     def _publish(self) -> None:
         raise NotImplementedError
 
-    def _inform(self, kind: Kind, parse: Callable[[Json], T | None], **selectors: str) -> Informer[T]:
+    def _add_informer(self, kind: Kind, parse: Callable[[Json], T | None], **selectors: str) -> Informer[T]:
         namespace = self._store.namespace
-        informer = Informer(self._cluster, kind, namespace, parse, self._dirty.set, self._limits, selectors)
+        informer = Informer(self._cluster, kind, namespace, parse, self._dirty.set, self._settings, selectors)
         self._informers.append(informer)
         return informer
 
@@ -73,7 +73,7 @@ class _Source:
             log.info("The pool has %d endpoints", len(store.endpoints), extra=extra)
 
 
-class SelectorDiscovery(_Source):
+class SelectorDiscovery(_KubernetesDiscovery):
     """`--endpoint-selector`: pods only, so it needs no CRD."""
 
     def __init__(
@@ -82,40 +82,43 @@ class SelectorDiscovery(_Source):
         store: Datastore,
         selector: str,
         ports: Iterable[int],
-        limits: Limits = _LIMITS,
+        settings: WatchSettings = _DEFAULTS,
     ) -> None:
-        super().__init__(cluster, store, limits)
+        super().__init__(cluster, store, settings)
         try:
             check_selector(selector)
         except ValueError as error:
             raise SetupError(f"--endpoint-selector: {error}") from None
         self._ports = tuple(dict.fromkeys(ports))
-        self._pods = self._inform(resources.POD, resources.parse_pod, labelSelector=selector)
+        self._pods = self._add_informer(resources.POD, resources.parse_pod, labelSelector=selector)
 
     def _publish(self) -> None:
         if self._pods.listed:
             self._set_pods(self._pods, self._ports)
 
 
-class PoolDiscovery(_Source):
+class PoolDiscovery(_KubernetesDiscovery):
     """Follows the InferencePool that the store names. With no group, a v1 pool beats a v1alpha2 one."""
 
     def __init__(
-        self, cluster: Cluster, store: Datastore, pool_group: str | None, limits: Limits = _LIMITS
+        self, cluster: Cluster, store: Datastore, pool_group: str | None, settings: WatchSettings = _DEFAULTS
     ) -> None:
-        super().__init__(cluster, store, limits)
+        super().__init__(cluster, store, settings)
         kinds = [kind for kind in resources.POOLS if not pool_group or kind.group == pool_group]
         if not kinds:
             raise SetupError(f"--pool-group: {pool_group!r} is not {resources.V1} or {resources.ALPHA}")
         if not re.fullmatch(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?", store.name):
             raise SetupError(f"--pool-name: {store.name!r} cannot be the name of an InferencePool")
         named = f"metadata.name={store.name}"
-        self._pools = [self._inform(kind, resources.parse_pool, fieldSelector=named) for kind in kinds]
-        self._models = self._inform(resources.MODEL, self._ours(resources.parse_model))
+        self._pools = [self._add_informer(kind, resources.parse_pool, fieldSelector=named) for kind in kinds]
+        self._models = self._add_informer(resources.MODEL, self._for_this_pool(resources.parse_model))
         self._objectives = [
-            self._inform(k, self._ours(resources.parse_objective)) for k in resources.OBJECTIVES
+            self._add_informer(k, self._for_this_pool(resources.parse_objective))
+            for k in resources.OBJECTIVES
         ]
-        self._rewrites = [self._inform(k, self._ours(resources.parse_rewrite)) for k in resources.REWRITES]
+        self._rewrites = [
+            self._add_informer(k, self._for_this_pool(resources.parse_rewrite)) for k in resources.REWRITES
+        ]
         self._group = kinds[0].group
         self._selector = ""
         self._pods: Informer[Pod] | None = None
@@ -131,7 +134,7 @@ class PoolDiscovery(_Source):
             statuses.append(replace(status, detail="; ".join([status.detail, *notes[:5]])))
         return statuses
 
-    def _ours(self, parse: Callable[[Json], Attached[T]]) -> Callable[[Json], Attached[T] | None]:
+    def _for_this_pool(self, parse: Callable[[Json], Attached[T]]) -> Callable[[Json], Attached[T] | None]:
         return lambda raw: item if (item := parse(raw)).pool.name == self._store.name else None
 
     def _publish(self) -> None:
@@ -151,7 +154,7 @@ class PoolDiscovery(_Source):
         elif self._pods is None:
             # The old endpoints serve until the new pods and ports replace them, in one step.
             self._selector = pool.selector
-            self._pods = self._inform(resources.POD, resources.parse_pod, labelSelector=pool.selector)
+            self._pods = self._add_informer(resources.POD, resources.parse_pod, labelSelector=pool.selector)
         elif self._pods.listed and self._rules_known():
             self._set_pods(self._pods, pool.ports)
 
@@ -173,13 +176,13 @@ class PoolDiscovery(_Source):
         return None
 
     def _rules_known(self) -> bool:
-        """Routing before the rules are in would send model servers names that they do not serve."""
+        """Whether the model rules are listed. Without them, servers would get names that they do not serve."""
         optional: list[Informer[Any]] = [self._models, *self._objectives, *self._rewrites]
         if self._rules_overdue or all(informer.answered for informer in optional):
             return True
         if self._rules_timer is None:
             loop = asyncio.get_running_loop()
-            self._rules_timer = loop.call_later(self._limits.optional_wait, self._stop_waiting)
+            self._rules_timer = loop.call_later(self._settings.optional_wait_s, self._stop_waiting)
         return False
 
     def _stop_waiting(self) -> None:
@@ -187,7 +190,7 @@ class PoolDiscovery(_Source):
         self._dirty.set()
 
     def _publish_rules(self, notes: set[tuple[Kind, str]]) -> None:
-        """The rules outlive the pool, so that `inference_model_ready` falls to 0 and does not vanish."""
+        """Stores the model rules, even with no pool: `inference_model_ready` must fall to 0, not vanish."""
         models = self._store.models
         rules = [item.value for item in _oldest_first(self._models)]
         models.set_inference_models(rules)
@@ -216,5 +219,5 @@ class PoolDiscovery(_Source):
 
 
 def _oldest_first(informer: Informer[Attached[T]]) -> list[Attached[T]]:
-    """Timestamps are in whole seconds. Names break ties, so that all replicas agree."""
+    """Sorts by creation time, which is in whole seconds. Names break ties, so that all replicas agree."""
     return sorted(informer.items.values(), key=lambda item: (item.created, item.name))

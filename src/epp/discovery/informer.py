@@ -16,7 +16,7 @@ T = TypeVar("T")
 State = Literal["syncing", "watching", "missing", "forbidden", "failing"]
 
 # The server no longer has our resource version, or does not have it yet.
-_LOST_PLACE = (410, 504)
+_VERSION_UNAVAILABLE = (410, 504)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,26 +48,29 @@ class KindStatus:
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
-    """Times are in seconds."""
+class WatchSettings:
+    """How an informer pages, renews its watch and retries."""
 
     page_size: int = 100
     """A page is parsed in one go, so this bounds how long a list holds the event loop."""
-    page_timeout: float = 30.0
-    watch: int = 30
-    """The server is asked to end each watch after this. One that outlasts it by `watch_grace` is dead."""
-    watch_grace: float = 5.0
-    quiet_watches: int = 10
-    """After so many without even a bookmark, list again. A server whose etcd was restored just stays silent."""
-    first_retry: float = 0.2
-    last_retry: float = 6.0
+    page_timeout_s: float = 30.0
+    watch_s: int = 30
+    """The server is asked to end each watch after this. One that outlasts it by `watch_grace_s` is dead."""
+    watch_grace_s: float = 5.0
+    max_quiet_watches: int = 10
+    """List again after this many watches without even a bookmark: silence is all that an etcd restore shows."""
+    first_retry_s: float = 0.2
+    max_retry_s: float = 6.0
     """Also the wait before asking again for a kind that is missing or forbidden."""
-    optional_wait: float = 10.0
+    optional_wait_s: float = 10.0
     """How long the first sync waits for an optional kind that gives no clear answer."""
 
 
 class Informer(Generic[T]):
-    """`parse` keeps what is needed of an object, or returns None to leave it out."""
+    """Keeps `items` equal to the objects of one kind in a namespace, and calls `changed` when they change.
+
+    `parse` keeps what is needed of an object, or returns None to leave it out.
+    """
 
     def __init__(
         self,
@@ -76,7 +79,7 @@ class Informer(Generic[T]):
         namespace: str,
         parse: Callable[[Json], T | None],
         changed: Callable[[], None],
-        limits: Limits,
+        settings: WatchSettings,
         selectors: Mapping[str, str] | None = None,
     ) -> None:
         self.kind = kind
@@ -90,14 +93,14 @@ class Informer(Generic[T]):
         self._path = f"{kind.root}/namespaces/{namespace}/{kind.plural}"
         self._parse = parse
         self._changed = changed
-        self._limits = limits
+        self._settings = settings
         self._selectors = selectors or {}
         self._state: State = "syncing"
         self._problem = "not listed yet"
         self._last_contact: float | None = None
         self._version = ""
-        self._quiet = 0
-        self._retry = limits.first_retry
+        self._quiet_watches = 0
+        self._retry_s = settings.first_retry_s
 
     def status(self) -> KindStatus:
         detail = self._problem or f"{len(self.items)} in use"
@@ -106,7 +109,7 @@ class Informer(Generic[T]):
     async def run(self) -> None:
         while True:
             try:
-                if self._state != "missing" or await self._served():
+                if self._state != "missing" or await self._crd_installed():
                     if not self._version:
                         await self._list()
                     if await self._watch():
@@ -115,16 +118,16 @@ class Informer(Generic[T]):
                 await self._recover(error)
             except (AttributeError, LookupError, TypeError) as error:
                 self._version = ""
-                self._enter("failing", f"the API server's answer has an unexpected form: {error!r}")
-            await asyncio.sleep(self._retry * random.uniform(0.75, 1.25))
-            self._retry = min(self._retry * 2, self._limits.last_retry)
+                self._set_state("failing", f"the API server's answer has an unexpected form: {error!r}")
+            await asyncio.sleep(self._retry_s * random.uniform(0.75, 1.25))
+            self._retry_s = min(self._retry_s * 2, self._settings.max_retry_s)
 
     async def _list(self) -> None:
         items: dict[str, T] = {}
-        params = {**self._selectors, "limit": self._limits.page_size}
+        params = {**self._selectors, "limit": self._settings.page_size}
         while True:
             page = await self._cluster.request(
-                "GET", self._path, params=params, timeout=self._limits.page_timeout
+                "GET", self._path, params=params, timeout=self._settings.page_timeout_s
             )
             for raw in page["items"] or ():
                 if (item := self._read(raw)) is not None:
@@ -132,41 +135,44 @@ class Informer(Generic[T]):
             if not (token := page["metadata"].get("continue")):
                 break
             params["continue"] = token
-        self._version, self._quiet = page["metadata"]["resourceVersion"], 0
+        self._version, self._quiet_watches = page["metadata"]["resourceVersion"], 0
         self.items, self.listed, self.answered = items, True, True
         self._last_contact = time.monotonic()
         self._changed()
 
     async def _watch(self) -> bool:
-        """Whether it lasted. A proxy that ends every watch at once must not make us spin."""
+        """Applies events until the watch ends.
+
+        Returns False if it ended early. The caller then backs off, as a proxy may end every watch at once.
+        """
         params = {
             **self._selectors,
             "watch": "true",
             "resourceVersion": self._version,
             "allowWatchBookmarks": "true",
-            "timeoutSeconds": self._limits.watch,
+            "timeoutSeconds": self._settings.watch_s,
         }
         began = time.monotonic()
-        deadline = self._limits.watch + self._limits.watch_grace
+        deadline = self._settings.watch_s + self._settings.watch_grace_s
         async with self._cluster.stream(self._path, params, deadline) as events:
-            self._enter("watching", "")
+            self._set_state("watching", "")
             async for event in events:
                 self._apply(event["type"], event["object"])
                 # Reading buffered events does not yield, and a burst must not hold up tokens.
                 await asyncio.sleep(0)
-        if time.monotonic() - began < self._limits.watch / 2:
+        if time.monotonic() - began < self._settings.watch_s / 2:
             return False
-        self._quiet += 1
-        if self._quiet > self._limits.quiet_watches:
+        self._quiet_watches += 1
+        if self._quiet_watches > self._settings.max_quiet_watches:
             self._version = ""
-        self._in_contact()
+        self._record_contact()
         return True
 
     def _apply(self, change: str, raw: Json) -> None:
         if change == "ERROR":
             raise ApiError(raw.get("code", 0), raw.get("message", "the watch failed"))
-        self._version, self._quiet = raw["metadata"]["resourceVersion"], 0
-        self._in_contact()
+        self._version, self._quiet_watches = raw["metadata"]["resourceVersion"], 0
+        self._record_contact()
         if change == "BOOKMARK":
             return
         uid = raw["metadata"]["uid"]
@@ -188,31 +194,33 @@ class Informer(Generic[T]):
             log.warning("Ignoring %s %s: %s", self.kind.name, raw["metadata"]["name"], error)
             return None
 
-    def _in_contact(self) -> None:
-        self._last_contact, self._retry = time.monotonic(), self._limits.first_retry
+    def _record_contact(self) -> None:
+        self._last_contact, self._retry_s = time.monotonic(), self._settings.first_retry_s
 
     async def _recover(self, error: ApiError) -> None:
-        if error.status in _LOST_PLACE and self._version:
+        if error.status in _VERSION_UNAVAILABLE and self._version:
             self._version = ""
             log.debug("Listing %s again: %s", self.kind, error)
             return
         if error.status not in (403, 404) or (error.status == 404 and not self.kind.group):
-            self._enter("failing", str(error))
+            self._set_state("failing", str(error))
             return
         # A Role that omits a kind gives 403 whether or not its CRD exists.
-        if error.status == 404 or not await self._served():
+        if error.status == 404 or not await self._crd_installed():
             self.items = {}
-            self._enter("missing", f"its CRD is not installed in version {self.kind.version}")
+            self._set_state("missing", f"its CRD is not installed in version {self.kind.version}")
         else:
             # The objects are kept: a server that is starting refuses everyone until it has read the Roles.
-            self._enter("forbidden", f"grant list and watch on {self.kind} in namespace {self._namespace}")
+            self._set_state(
+                "forbidden", f"grant list and watch on {self.kind} in namespace {self._namespace}"
+            )
         if not self.listed:
             # Most likely this is how the cluster is set up, so there is no hurry.
-            self._retry = self._limits.last_retry
+            self._retry_s = self._settings.max_retry_s
         self._version, self.answered = "", True
         self._changed()
 
-    async def _served(self) -> bool:
+    async def _crd_installed(self) -> bool:
         """Asks API discovery, which needs no Role and leaves no denials in the audit log."""
         try:
             offered = await self._cluster.request("GET", self.kind.root)
@@ -220,7 +228,7 @@ class Informer(Generic[T]):
             return error.status != 404
         return any(resource.get("name") == self.kind.plural for resource in offered.get("resources") or ())
 
-    def _enter(self, state: State, problem: str) -> None:
+    def _set_state(self, state: State, problem: str) -> None:
         if state != self._state:
             level = logging.WARNING if state in ("forbidden", "failing") else logging.INFO
             extra = {"kind": self.kind.name, "group": self.kind.group, "state": state}

@@ -22,8 +22,8 @@ Json = dict[str, Any]
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _IN_CLUSTER = "the pod's service account"
-_TOKEN_LIFE = 60.0
-_REFUSED_TOKEN_LIFE = 1.0
+_TOKEN_MAX_AGE_S = 60.0
+_REFUSED_TOKEN_MAX_AGE_S = 1.0
 
 
 class ApiError(Exception):
@@ -35,13 +35,13 @@ class ApiError(Exception):
 
 
 class Cluster:
-    """Made by `connect`. Every failure of a call is an `ApiError`."""
+    """A client of the API server, made by `connect`. Every failure of a call is an `ApiError`."""
 
-    def __init__(self, source: str, configuration: Any) -> None:
+    def __init__(self, origin: str, configuration: Any) -> None:
         from kubernetes.aio.client.rest import RESTClientObject
 
         self.url: str = configuration.host
-        self._source = source
+        self._origin = origin
         self._client = RESTClientObject(configuration)
         self._authorization = _authorization(configuration)
         self._loaded_at = time.monotonic()
@@ -96,40 +96,45 @@ class Cluster:
 
         try:
             async with asyncio.timeout(timeout):
-                used = await self._credentials(_TOKEN_LIFE)
+                used = await self._credentials(_TOKEN_MAX_AGE_S)
                 response = await send(used)
-                if response.status == 401 and (newer := await self._credentials(_REFUSED_TOKEN_LIFE)) != used:
+                if (
+                    response.status == 401
+                    and (newer := await self._credentials(_REFUSED_TOKEN_MAX_AGE_S)) != used
+                ):
                     response.release()
                     response = await send(newer)
                 async with response:
                     if response.status >= 300:
-                        raise ApiError(response.status, _complaint(await response.read()) or response.reason)
+                        raise ApiError(
+                            response.status, _error_message(await response.read()) or response.reason
+                        )
                     yield response
         except TimeoutError:
             raise ApiError(0, f"no answer from the API server at {self.url} in {timeout:.0f} s") from None
         except (ClientError, HttpProcessingError, OSError, ValueError) as error:
             raise ApiError(0, f"cannot reach the API server at {self.url}: {error}") from error
 
-    async def _credentials(self, life: float) -> str:
-        """Tokens rotate on disk, or come from a command, so they are loaded again once `life` has passed."""
+    async def _credentials(self, max_age_s: float) -> str:
+        """The Authorization header, loaded again once it is `max_age_s` old, because tokens rotate."""
         async with self._loading:
-            if time.monotonic() - self._loaded_at >= life:
+            if time.monotonic() - self._loaded_at >= max_age_s:
                 self._loaded_at = time.monotonic()
                 try:
-                    self._authorization = _authorization(await _load(self._source)) or self._authorization
+                    self._authorization = _authorization(await _load(self._origin)) or self._authorization
                 except SetupError as error:
                     log.warning("Keeping the old Kubernetes credentials: %s", error)
         return self._authorization
 
 
 def cluster_configured(kubeconfig: str | None) -> bool:
-    return _source(kubeconfig) is not None
+    return _find_credentials(kubeconfig) is not None
 
 
 async def connect(kubeconfig: str | None) -> Cluster:
     """Loads the credentials. It makes no call, so a picker can start while the API server is away."""
-    source = _source(kubeconfig)
-    if source is None:
+    origin = _find_credentials(kubeconfig)
+    if origin is None:
         listed = os.environ.get("KUBECONFIG")
         why = (
             f"KUBECONFIG is {listed}, and there is no such file"
@@ -142,11 +147,11 @@ async def connect(kubeconfig: str | None) -> Cluster:
         )
     # The import is slow enough to fail a health probe.
     await asyncio.to_thread(importlib.import_module, "kubernetes.aio")
-    configuration = await _load(source)
+    configuration = await _load(origin)
     try:
-        return Cluster(source, configuration)
+        return Cluster(origin, configuration)
     except OSError as error:
-        raise SetupError(f"cannot use the certificates of {source}: {error}") from error
+        raise SetupError(f"cannot use the certificates of {origin}: {error}") from error
 
 
 async def review_access(cluster: Cluster, token: str) -> int:
@@ -164,11 +169,11 @@ async def review_access(cluster: Cluster, token: str) -> int:
         "nonResourceAttributes": {"verb": "get", "path": "/metrics"},
     }
     path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-    verdict = (await cluster.request("POST", path, {"spec": spec})).get("status", {})
-    return 200 if verdict.get("allowed") else 403
+    review = (await cluster.request("POST", path, {"spec": spec})).get("status", {})
+    return 200 if review.get("allowed") else 403
 
 
-def _source(kubeconfig: str | None) -> str | None:
+def _find_credentials(kubeconfig: str | None) -> str | None:
     """Kubeconfig paths or `_IN_CLUSTER`, in the order that the Go picker looks."""
     if kubeconfig:
         return kubeconfig
@@ -184,7 +189,7 @@ def _any_file(paths: str) -> bool:
     return any(os.path.isfile(os.path.expanduser(p)) for p in paths.split(os.pathsep))  # noqa: PTH111, PTH113
 
 
-async def _load(source: str) -> Any:
+async def _load(origin: str) -> Any:
     from kubernetes.aio import client, config
     from kubernetes.aio.config.incluster_config import InClusterConfigLoader
     from kubernetes.aio.config.kube_config import KubeConfigMerger
@@ -192,37 +197,37 @@ async def _load(source: str) -> Any:
     configuration = client.Configuration(host="")
     # From 3.13 Python refuses the authorities of older clusters, which kubectl accepts.
     configuration.disable_strict_ssl_verification = True
-    if source == _IN_CLUSTER:
+    if origin == _IN_CLUSTER:
         # Clusters exempt their API server from HTTPS_PROXY by a CIDR range, which aiohttp cannot read.
         configuration.client_session_kwargs = {"trust_env": False}
-    elif not _any_file(source):
-        raise SetupError(f"the kubeconfig {source} does not exist; check the path")
+    elif not _any_file(origin):
+        raise SetupError(f"the kubeconfig {origin} does not exist; check the path")
     try:
-        if source == _IN_CLUSTER:
+        if origin == _IN_CLUSTER:
             files = str(SERVICE_ACCOUNT / "token"), str(SERVICE_ACCOUNT / "ca.crt")
             InClusterConfigLoader(*files, try_refresh_token=False).load_and_set(configuration)
         else:
             # Of several files, the loader would take the last one's context. kubectl takes the first's.
             contexts = (
-                file.get("current-context") for file in KubeConfigMerger(source).config_files.values()
+                file.get("current-context") for file in KubeConfigMerger(origin).config_files.values()
             )
             context = next(filter(None, contexts), None)
-            await config.load_kube_config(source, context, configuration, persist_config=False)
+            await config.load_kube_config(origin, context, configuration, persist_config=False)
     except config.ConfigException as error:
-        raise SetupError(f"cannot load {source}: {_without_values(error)}") from error
+        raise SetupError(f"cannot load {origin}: {_without_values(error)}") from error
     except Exception as error:
         # The loader has no schema, so a bad file raises anything. A YAML error's text may quote a token.
         mark = getattr(error, "problem_mark", None)
         why = f"bad YAML at line {mark.line + 1}" if mark else "it is not a kubeconfig"
         why = str(error) if isinstance(error, OSError) else why
-        raise SetupError(f"cannot load {source}: {why}; check it with `kubectl config view`") from None
+        raise SetupError(f"cannot load {origin}: {why}; check it with `kubectl config view`") from None
     if not configuration.host.startswith(("https://", "http://")):
-        raise SetupError(f"cannot load {source}: its cluster needs a `server`, as in https://HOST:PORT")
+        raise SetupError(f"cannot load {origin}: its cluster needs a `server`, as in https://HOST:PORT")
     return configuration
 
 
 def _without_values(error: Exception) -> str:
-    """The loader names an entry by its whole content, keys and tokens included."""
+    """The error's text without the kubeconfig entry that it quotes, which may hold keys and tokens."""
     return str(error).partition("/{")[0]
 
 
@@ -237,7 +242,7 @@ def _decode(data: bytes) -> Json:
         raise ApiError(0, f"the API server's answer is not a JSON object: {error}") from error
 
 
-def _complaint(data: bytes) -> str:
+def _error_message(data: bytes) -> str:
     try:
         return str(_decode(data).get("message", ""))[:500]
     except ApiError:

@@ -17,18 +17,20 @@ from epp.discovery.kube import ApiError, Cluster, Json
 
 log = logging.getLogger(__name__)
 
-_CALL_TIMEOUT = 5.0
+_CALL_TIMEOUT_S = 5.0
 _REFUSED = (401, 403, 404, 422)
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 
 
 def lease_name(namespace: str, pool: str) -> str:
-    """The Go picker's, so that the two elect one leader during an image swap."""
+    """The same name as the Go picker uses, so that the two elect one leader during an image swap."""
     return f"epp-{namespace}-{pool}.gateway-api-inference-extension.sigs.k8s.io"
 
 
 @dataclass(frozen=True, slots=True)
 class Timing:
+    """The election's periods, in seconds."""
+
     duration: int = 15
     """How long standbys wait for a silent leader. It steps down after two thirds of that."""
     renew: float = 2.0
@@ -42,7 +44,7 @@ _LABEL_TIMING = Timing(duration=6, renew=1.5)
 
 
 class Election:
-    """With `label`, the leader's pod carries `<label>=true`, for a Service to select."""
+    """One replica's part in the election. With `label`, the leader's pod carries `<label>=true`."""
 
     def __init__(
         self,
@@ -71,20 +73,20 @@ class Election:
         self._timing = timing or (_LABEL_TIMING if label else Timing())
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._pods = f"/api/v1/namespaces/{namespace}/pods"
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._resigned = False
         self._was_labelled = False
         self._step_down: asyncio.TimerHandle | None = None
         self._seen: Json | None = None
         self._changed_at = 0.0
         self._read_at = 0.0
-        self._quiet_until = 0.0
+        self._next_log_at = 0.0
 
     async def run(self) -> None:
         """Campaigns until cancelled. After `resign` it does nothing."""
         try:
             while True:
-                async with self._turn:
+                async with self._lock:
                     pause = self._timing.duration if self._resigned else await self._step()
                 await asyncio.sleep(pause)
         finally:
@@ -97,7 +99,7 @@ class Election:
             return
         self._resigned = True
         try:
-            async with asyncio.timeout(_CALL_TIMEOUT), self._turn:
+            async with asyncio.timeout(_CALL_TIMEOUT_S), self._lock:
                 await self._release()
         except (ApiError, TimeoutError) as error:
             log.warning("Cannot release the Lease, so it will have to expire: %s", str(error) or "no answer")
@@ -110,10 +112,10 @@ class Election:
                 log.warning("No replica took over in %.0f s; leaving anyway", self._timing.handover)
 
     async def _step(self) -> float:
-        """Returns the time until the next one."""
+        """Makes one attempt to lead, and returns the seconds until the next."""
         started = time.monotonic()
         try:
-            if not await self._hold():
+            if not await self._acquire_or_renew():
                 self._set_leading(False)
                 return self._timing.poll
             if self._label and not await self._move_label(self._label):
@@ -123,10 +125,10 @@ class Election:
         except ApiError as error:
             # A conflict means only that another replica wrote first.
             if error.status != 409:
-                self._complain(f"Leader election on the Lease {self._name} is failing: {error}")
+                self._log_throttled(f"Leader election on the Lease {self._name} is failing: {error}")
             return self._timing.renew if error.status in _REFUSED else self._timing.poll
 
-    async def _hold(self) -> bool:
+    async def _acquire_or_renew(self) -> bool:
         """Takes or renews the Lease, if it may."""
         lease = await self._read()
         spec = lease.get("spec", {})
@@ -148,7 +150,10 @@ class Election:
         return True
 
     def _may_take(self, spec: Json) -> bool:
-        """The Lease's times are another clock's, so what counts is how long we have seen it unchanged."""
+        """Whether the Lease is free, ours or expired.
+
+        Its timestamps come from another machine's clock, so expiry goes by how long we have seen it unchanged.
+        """
         now = time.monotonic()
         duration = spec.get("leaseDurationSeconds") or self._timing.duration
         # Time in which we could not read it does not count: the leader may have been unable to write it.
@@ -171,7 +176,7 @@ class Election:
             await self._call("PUT", f"{self._leases}/{self._name}", lease | {"spec": spec | free})
 
     async def _read(self) -> Json:
-        """Empty if there is no Lease yet."""
+        """The Lease, or an empty dict if there is none yet."""
         try:
             return await self._call("GET", f"{self._leases}/{self._name}")
         except ApiError as error:
@@ -195,14 +200,14 @@ class Election:
             self._on_change(leading)
 
     async def _claim_label(self, label: str) -> bool:
-        """False if our pod may not be labelled, in which case another replica should lead."""
+        """Labels our pod. If that is refused, gives up the Lease so that another can lead, and returns False."""
         try:
             self._was_labelled = True
-            await self._mark(self._pod_name, label, leader=True)
+            await self._patch_pod(self._pod_name, label, leader=True)
         except ApiError as error:
             if error.status not in _REFUSED:
                 raise
-            self._complain(
+            self._log_throttled(
                 f"Giving up the Lease, because the pod {self._pod_name} cannot be labelled: {error}"
             )
             self._set_leading(False)
@@ -211,7 +216,7 @@ class Election:
         return True
 
     async def _move_label(self, label: str) -> bool:
-        """Puts it on our pod, and only then takes it off the others. False if ours may not have it."""
+        """Labels our pod, and only then unlabels the others. Returns False if ours cannot be labelled."""
         found = await self._call("GET", self._pods, params={"labelSelector": label, "resourceVersion": 0})
         pods = {pod["metadata"]["name"]: pod["metadata"].get("annotations", {}) for pod in found["items"]}
         # The list comes from a cache, so a new leader does not trust it about its own pod.
@@ -223,13 +228,13 @@ class Election:
             # Another pool may use the same label. A pod that was labelled by hand names no Lease.
             if annotations.get(label, self._name) == self._name:
                 try:
-                    await self._mark(name, label, leader=False)
+                    await self._patch_pod(name, label, leader=False)
                 except ApiError as error:
                     if error.status != 404:
-                        self._complain(f"Cannot take the label {label} off the pod {name}: {error}")
+                        self._log_throttled(f"Cannot take the label {label} off the pod {name}: {error}")
         return True
 
-    async def _mark(self, pod: str | None, label: str, *, leader: bool) -> None:
+    async def _patch_pod(self, pod: str | None, label: str, *, leader: bool) -> None:
         # The deletion cost has a rollout remove the standbys first, so that it needs only one hand-over.
         annotations = {label: self._name, _DELETION_COST: "1"}
         metadata = {
@@ -255,12 +260,12 @@ class Election:
     ) -> Json:
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         return await self._cluster.request(
-            method, path, body, params=params, content_type=kind, timeout=_CALL_TIMEOUT
+            method, path, body, params=params, content_type=kind, timeout=_CALL_TIMEOUT_S
         )
 
-    def _complain(self, message: str) -> None:
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + 30
+    def _log_throttled(self, message: str) -> None:
+        if time.monotonic() >= self._next_log_at:
+            self._next_log_at = time.monotonic() + 30
             log.error("%s", message)
 
 

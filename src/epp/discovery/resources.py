@@ -65,7 +65,10 @@ def _ports_in(text: str) -> frozenset[int]:
 
 
 def endpoints_of(pods: Iterable[Pod], ports: Sequence[int], namespace: str) -> list[Endpoint]:
-    """A lost node's pod can stay Ready after its address is reused, so the newest pod gets an address."""
+    """One endpoint for each active port of each pod.
+
+    Of two pods with one address the newer wins: a lost node's pod can stay Ready after its address is reused.
+    """
     found = {
         (pod.ip, port): Endpoint(
             f"{pod.name}-rank-{rank}", pod.ip, port, namespace, pod.name, pod.uid, pod.labels

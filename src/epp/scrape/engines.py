@@ -1,4 +1,4 @@
-"""Where each engine keeps its figures, which engine wrote a page, and what the page says."""
+"""Where each engine keeps its metrics, which engine wrote a page, and what the page says."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -15,8 +15,8 @@ _MAX_COUNT = 2**40
 
 
 @dataclass(frozen=True, slots=True)
-class Engine:
-    """One version of one engine. Several may share a name."""
+class EngineMapping:
+    """Which series hold the load and cache size in one version of an engine. Several may share a name."""
 
     name: str
     spec: EngineSpec
@@ -39,7 +39,9 @@ class Engine:
             metrics.block_size = _largest_label(samples, spec.block_size_label)
             metrics.num_blocks = _largest_label(samples, spec.num_blocks_label)
             # For hybrid models vLLM's blocks say little of what fits, so it also gives each rank's tokens.
-            tokens = sum(_whole(sample.labels.get("kv_cache_size_tokens", "")) or 0 for sample in samples)
+            tokens = sum(
+                _parse_count(sample.labels.get("kv_cache_size_tokens", "")) or 0 for sample in samples
+            )
             if metrics.block_size:
                 metrics.num_blocks = tokens // metrics.block_size or metrics.num_blocks
         if sizes := _by_replica(page, spec.block_size):
@@ -51,14 +53,14 @@ class Engine:
         return metrics
 
     def missing(self, metrics: Metrics) -> list[str]:
-        """The names of the load figures that this engine should give and did not."""
+        """The names of the load metrics that this engine should give and did not."""
         spec = self.spec
         wanted = zip((spec.waiting, spec.running, spec.kv_usage), _load(metrics), strict=True)
         return [metric.name for metric, value in wanted if metric and value is None]
 
 
-def _vllm(prefix: str, kv_usage: str) -> Engine:
-    return Engine(
+def _vllm(prefix: str, kv_usage: str) -> EngineMapping:
+    return EngineMapping(
         "vllm",
         EngineSpec(
             waiting=MetricSpec(f"{prefix}num_requests_waiting"),
@@ -70,8 +72,8 @@ def _vllm(prefix: str, kv_usage: str) -> Engine:
     )
 
 
-def _sglang(prefix: str) -> Engine:
-    return Engine(
+def _sglang(prefix: str) -> EngineMapping:
+    return EngineMapping(
         "sglang",
         EngineSpec(
             waiting=MetricSpec(f"{prefix}num_queue_reqs"),
@@ -102,7 +104,7 @@ _BUILT_IN = (
     # Some exporters and relays turn the colon into an underscore.
     _vllm("vllm_", "kv_cache_usage_perc"),
     _sglang("sglang_"),
-    Engine(
+    EngineMapping(
         "trtllm-serve",
         EngineSpec(
             waiting=MetricSpec("trtllm_num_requests_waiting"),
@@ -113,7 +115,7 @@ _BUILT_IN = (
         ),
         path="/prometheus/metrics",
     ),
-    Engine(
+    EngineMapping(
         "triton-tensorrt-llm",
         EngineSpec(
             waiting=_triton_requests("waiting"),
@@ -124,8 +126,8 @@ _BUILT_IN = (
         ),
     ),
     # Upstream reads `nv_inference_exec_count` as the running requests, but that counts all since start-up.
-    Engine("triton", EngineSpec(waiting=MetricSpec("nv_inference_pending_request_count"))),
-    Engine(
+    EngineMapping("triton", EngineSpec(waiting=MetricSpec("nv_inference_pending_request_count"))),
+    EngineMapping(
         "llama.cpp",
         EngineSpec(
             waiting=MetricSpec("llamacpp:requests_deferred"),
@@ -135,14 +137,14 @@ _BUILT_IN = (
 )
 
 
-class Engines:
+class EngineMappings:
     """The built-in engines, as a config and the flags have changed them."""
 
     def __init__(self, settings: ScrapeSettings) -> None:
         paths = {engine.name: engine.path for engine in _BUILT_IN}
         engines = [engine for engine in _BUILT_IN if engine.name not in settings.engines]
         engines += [
-            Engine(name, spec, paths.get(name, "/metrics")) for name, spec in settings.engines.items()
+            EngineMapping(name, spec, paths.get(name, "/metrics")) for name, spec in settings.engines.items()
         ]
         overrides: Mapping[str, Any] = settings.overrides
         self._all = [
@@ -156,27 +158,28 @@ class Engines:
         expected = [engine.path for engine in self._expected(labels)]
         return list(dict.fromkeys(expected + sorted({engine.path for engine in self._all})))
 
-    def detect(self, page: bytes, labels: Mapping[str, str]) -> Engine | None:
-        """The expected engine if the page bears it out, else the one that finds the most figures."""
+    def detect(self, page: bytes, labels: Mapping[str, str]) -> EngineMapping | None:
+        """The expected engine if the page has any of its series, else the one that finds the most metrics."""
         expected = self._expected(labels)
         if expected and not any(_specs(expected[0].spec)):
-            # A config turned off every figure: all that a scrape shows is that the pod answers.
+            # A config turned off every metric: all that a scrape shows is that the pod answers.
             return expected[0]
         for engines in (expected, self._all):
-            found = {engine: count_figures(engine.read(page)) for engine in engines}
+            found = {engine: count_known(engine.read(page)) for engine in engines}
             if any(found.values()):
                 return max(found, key=found.__getitem__)
         return None
 
-    def _expected(self, labels: Mapping[str, str]) -> list[Engine]:
+    def _expected(self, labels: Mapping[str, str]) -> list[EngineMapping]:
         for name in (*map(labels.get, self._labels), self._default):
             if engines := [engine for engine in self._all if engine.name == name]:
                 return engines
         return []
 
 
-def count_figures(metrics: Metrics) -> int:
-    return sum(figure is not None for figure in (*_load(metrics), metrics.num_blocks, metrics.max_lora))
+def count_known(metrics: Metrics) -> int:
+    """How many of the main metrics a page gave."""
+    return sum(value is not None for value in (*_load(metrics), metrics.num_blocks, metrics.max_lora))
 
 
 def _load(metrics: Metrics) -> tuple[float | None, ...]:
@@ -192,7 +195,7 @@ def _by_replica(page: bytes, spec: MetricSpec | None) -> list[float]:
     """One value for each data-parallel rank or model behind the endpoint."""
     if spec is None:
         return []
-    # Engines write -1 for a figure that they lack.
+    # Engines write -1 for a metric that they lack.
     samples = [sample for sample in find(page, spec) if 0 <= sample.value <= _MAX_COUNT]
     if len(samples) == 1:
         return [samples[0].value]
@@ -211,18 +214,20 @@ def _total(page: bytes, spec: MetricSpec | None) -> int | None:
 
 
 def _read_lora(newest: Sample, metrics: Metrics) -> None:
-    metrics.max_lora = _whole(newest.labels.get("max_lora", ""))
-    metrics.running_lora = _names(newest.labels.get("running_lora_adapters", ""))
-    metrics.waiting_lora = _names(newest.labels.get("waiting_lora_adapters", "")) - metrics.running_lora
+    metrics.max_lora = _parse_count(newest.labels.get("max_lora", ""))
+    metrics.running_lora = _adapter_names(newest.labels.get("running_lora_adapters", ""))
+    metrics.waiting_lora = (
+        _adapter_names(newest.labels.get("waiting_lora_adapters", "")) - metrics.running_lora
+    )
 
 
-def _names(text: str) -> frozenset[str]:
+def _adapter_names(text: str) -> frozenset[str]:
     return frozenset(filter(None, map(str.strip, text.split(","))))
 
 
 def _largest_label(samples: Sequence[Sample], label: str) -> int | None:
-    return max(_whole(sample.labels.get(label, "")) or 0 for sample in samples) or None
+    return max(_parse_count(sample.labels.get(label, "")) or 0 for sample in samples) or None
 
 
-def _whole(text: str) -> int | None:
+def _parse_count(text: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) <= 12 else None

@@ -19,12 +19,14 @@ API_KEY_VARIABLE = "MODEL_SERVER_API_KEY"
 
 _MAX_MODELS = 4096
 _MAX_POLLS_A_SECOND = 20
-_TIMEOUT = 5.0
+_TIMEOUT_S = 5.0
 # An adapter's `permission` and `root` are large or private, and no client needs them from a list.
-_KEPT = ("id", "object", "created", "owned_by", "parent", "max_model_len")
+_KEPT_FIELDS = ("id", "object", "created", "owned_by", "parent", "max_model_len")
 
 
 class ModelLister(Observer):
+    """Keeps each endpoint's `models` current."""
+
     def __init__(self, store: Datastore, settings: ScrapeSettings, rng: Random, api_key: str = "") -> None:
         if not (api_key.isascii() and api_key.isprintable()):
             raise SetupError(
@@ -50,14 +52,14 @@ class ModelLister(Observer):
                 self.endpoint_removed(endpoint)
 
     def endpoint_added(self, endpoint: Endpoint) -> None:
-        self._tasks[endpoint] = asyncio.create_task(self._follow(endpoint))
+        self._tasks[endpoint] = asyncio.create_task(self._poll_forever(endpoint))
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
         if task := self._tasks.pop(endpoint, None):
             task.cancel()
 
-    async def _follow(self, endpoint: Endpoint) -> None:
-        # A large pool that arrives at once is not dialled at once.
+    async def _poll_forever(self, endpoint: Endpoint) -> None:
+        # Spreads out the first polls of a large pool that arrives all at once.
         await asyncio.sleep(self._rng.random() * len(self._tasks) / 500)
         retry = 0.5
         while True:
@@ -72,7 +74,7 @@ class ModelLister(Observer):
 
     async def poll(self, endpoint: Endpoint) -> None:
         """Reads one endpoint's list into it, or raises `ScrapeError`."""
-        client = Client(endpoint.host, self._settings.port or endpoint.port, self._tls, _TIMEOUT)
+        client = Client(endpoint.host, self._settings.port or endpoint.port, self._tls, _TIMEOUT_S)
         path = self._settings.path or "/v1/models"
         try:
             # Asking without the key first shows whether the list is public.
@@ -98,4 +100,6 @@ class ModelLister(Observer):
         if entries is None or len(entries) > _MAX_MODELS:
             endpoint.models = None
         else:
-            endpoint.models = {e["id"]: {name: e[name] for name in _KEPT if name in e} for e in entries}
+            endpoint.models = {
+                e["id"]: {name: e[name] for name in _KEPT_FIELDS if name in e} for e in entries
+            }

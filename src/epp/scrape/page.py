@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from epp.config.resolved import MetricSpec
 
-_MAX_LINE = 16 * 1024
+_MAX_LINE_BYTES = 16 * 1024
 _MAX_SERIES = 4096
 """Bounds the time that one page can hold the event loop."""
 
@@ -50,7 +50,7 @@ def _patterns(name: str) -> tuple[bytes, re.Pattern[bytes]]:
 
 
 def _value(line: bytes) -> float:
-    """Minus infinity if the line has no finite value."""
+    """The line's value, or minus infinity if it has no finite one."""
     try:
         value = float(line[line.rfind(b"}") + 1 :].split(None, 1)[0])
     except (IndexError, ValueError):
@@ -59,7 +59,7 @@ def _value(line: bytes) -> float:
 
 
 def _sample(line: bytes, spec: MetricSpec) -> Sample | None:
-    if len(line) > _MAX_LINE or (value := _value(line)) == -math.inf:
+    if len(line) > _MAX_LINE_BYTES or (value := _value(line)) == -math.inf:
         return None
     braced, brace, _ = line.rpartition(b"}")
     labels = _labels(braced) if brace else {}

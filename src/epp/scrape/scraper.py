@@ -13,38 +13,41 @@ from epp.core.datastore import Datastore
 from epp.core.events import RouterObserver
 from epp.core.types import Clock, Endpoint, Metrics
 from epp.scrape.client import Client, ScrapeError, tls_context
-from epp.scrape.engines import Engine, Engines, count_figures
+from epp.scrape.engines import EngineMapping, EngineMappings, count_known
 
 log = logging.getLogger(__name__)
 
-_MAX_BACKOFF = 3.0
-_DETECT_EVERY = 60.0
-"""Some engines add series only after their first request."""
-_TICK = 0.05
-"""Slow scrapes share ticks: a few in a row run in warm caches, and wake the process once."""
-_FROZEN_AFTER = 60.0
+_MAX_BACKOFF_S = 3.0
+_DETECT_EVERY_S = 60.0
+"""Detection is repeated, because some engines add series only after their first request."""
+_TICK_S = 0.05
+"""Distant scrapes are rounded to a multiple of this, so that several share one wake-up of the process."""
+_FROZEN_AFTER_S = 60.0
 """Some engines refresh their gauges only while they work, so a pod that is avoided would look busy for good."""
-_NEWCOMER_GAP = 0.001
+_FIRST_SCRAPE_GAP_S = 0.001
 """A thousand pods that arrive together must not be dialled in one turn of the event loop."""
 
 
-class _Blank(ScrapeError):
-    pass
+class _NoKnownSeries(ScrapeError):
+    """The server answered, but its page has none of the series that we read."""
 
 
 @dataclass(slots=True, eq=False)
 class _Target:
+    """The scraper's state for one endpoint."""
+
     endpoint: Endpoint
     client: Client
     task: asyncio.Task[None] = field(init=False)
-    mapping: Engine | None = None
+    mapping: EngineMapping | None = None
     """How to read the page at `path`. None until the engine has been detected."""
     path: str = ""
-    detected: float = -math.inf
+    detected_at: float = -math.inf
     needs_key: bool = False
     load: object = None
+    """The last scraped load, to notice one that never changes."""
     load_since: float = 0.0
-    """When its figures last changed, or it last had a request of ours."""
+    """When its metrics last changed, or it last had a request of ours."""
     failures: int = 0
     error: str | None = None
     reported: set[str] = field(default_factory=set)
@@ -69,12 +72,12 @@ class Scraper(RouterObserver):
         timeout: float = 5.0,
     ) -> None:
         self.errors = 0
-        """Scrapes that gave no figures, since start-up."""
+        """Scrapes that gave no metrics, since start-up."""
         self.scrapes = 0
         self._store = store
         self._port = settings.port
         self._tls = tls_context(settings)
-        self._engines = Engines(settings)
+        self._mappings = EngineMappings(settings)
         self._pacing = Pacing(busy_interval=settings.interval) if settings.interval else Pacing()
         self._clock = clock
         self._rng = rng
@@ -83,7 +86,7 @@ class Scraper(RouterObserver):
         self._targets: dict[Endpoint, _Target] = {}
         self._busy: set[Endpoint] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._last_newcomer = -math.inf
+        self._last_first_scrape = -math.inf
 
     async def run(self) -> None:
         """Scrapes until cancelled."""
@@ -103,7 +106,7 @@ class Scraper(RouterObserver):
             self.wake(lease.endpoint)
 
     def wake(self, endpoint: Endpoint) -> None:
-        """Puts an endpoint that was just booked on the busy pace."""
+        """Switches an endpoint that was just booked to the shorter interval of busy ones."""
         if not (target := self._targets.get(endpoint)):
             return
         target.load = None
@@ -124,8 +127,8 @@ class Scraper(RouterObserver):
     def endpoint_added(self, endpoint: Endpoint) -> None:
         client = Client(endpoint.host, self._port or endpoint.port, self._tls, self._timeout)
         target = self._targets[endpoint] = _Target(endpoint, client)
-        self._last_newcomer = max(self._clock(), self._last_newcomer + _NEWCOMER_GAP)
-        target.task = asyncio.create_task(self._follow(target, self._last_newcomer))
+        self._last_first_scrape = max(self._clock(), self._last_first_scrape + _FIRST_SCRAPE_GAP_S)
+        target.task = asyncio.create_task(self._scrape_forever(target, self._last_first_scrape))
         self._tasks.add(target.task)
         target.task.add_done_callback(self._tasks.discard)
 
@@ -133,26 +136,26 @@ class Scraper(RouterObserver):
         self._busy.discard(endpoint)
         if target := self._targets.pop(endpoint, None):
             target.task.cancel()
-            # A cancelled task keeps its frames, and so the target: a cycle.
+            # A cancelled task's frames refer to the target, so this reference would make a cycle.
             del target.task
 
-    async def _follow(self, target: _Target, due: float) -> None:
+    async def _scrape_forever(self, target: _Target, due: float) -> None:
         # The first interval is cut at random, which spreads out endpoints that arrived together.
-        shortest = 0.1
+        min_factor = 0.1
         try:
             while True:
                 self._set_alarm(target, due)
                 await target.alarm.wait()
                 target.alarm.clear()
                 target.timer = None
-                sent = self._clock()
+                started = self._clock()
                 try:
-                    interval = await self._scrape(target, sent)
-                    due = sent + interval * self._rng.uniform(shortest, 1.1)
+                    interval = await self._scrape(target, started)
+                    due = started + interval * self._rng.uniform(min_factor, 1.1)
                 except Exception as error:
                     due = self._clock() + self._back_off(target, error) * self._rng.uniform(0.9, 1.1)
                 self.scrapes += 1
-                shortest = 0.9
+                min_factor = 0.9
         finally:
             if target.timer:
                 target.timer.cancel()
@@ -160,8 +163,8 @@ class Scraper(RouterObserver):
 
     def _set_alarm(self, target: _Target, due: float) -> None:
         now = self._clock()
-        if due - now > 4 * _TICK:
-            due = round(due / _TICK) * _TICK
+        if due - now > 4 * _TICK_S:
+            due = round(due / _TICK_S) * _TICK_S
         target.due = due
         target.timer = asyncio.get_running_loop().call_later(max(0, due - now), target.alarm.set)
 
@@ -169,18 +172,18 @@ class Scraper(RouterObserver):
         fast, slow = self._pacing.intervals(len(self._busy), len(self._targets) - len(self._busy))
         return fast if endpoint in self._busy else slow
 
-    async def _scrape(self, target: _Target, sent: float) -> float:
-        """Stores new figures, and returns how long after `sent` the next scrape is due."""
+    async def _scrape(self, target: _Target, started: float) -> float:
+        """Stores new metrics, and returns how long after `started` the next scrape is due."""
         endpoint = target.endpoint
-        metrics = await self._fetch(target, sent)
-        _discount_frozen(target, metrics, sent)
+        metrics = await self._fetch(target, started)
+        _zero_frozen_load(target, metrics, started)
         endpoint.metrics, endpoint.blank = metrics, False
         if is_busy(endpoint):
             self._busy.add(endpoint)
         else:
             self._busy.discard(endpoint)
-        # A slow server rests as long as it worked. Its figures stay fresh for longer, too: slow is not dead.
-        metrics.at, metrics.interval = sent, max(self._interval(endpoint), 2 * (self._clock() - sent))
+        # A slow server gets a pause as long as the scrape took, and its metrics stay fresh for longer to match.
+        metrics.at, metrics.interval = started, max(self._interval(endpoint), 2 * (self._clock() - started))
         self._store.set_metrics(endpoint, metrics)
         if target.failures > 1:
             log.info("scraping works again", extra={"endpoint": endpoint.name})
@@ -188,30 +191,31 @@ class Scraper(RouterObserver):
         return metrics.interval
 
     async def _fetch(self, target: _Target, now: float) -> Metrics:
+        """Reads the endpoint's page. While its engine is unknown, each possible path is tried."""
         labels = target.endpoint.labels
         problems, blank = [], False
-        for path in [target.path] if target.mapping else self._engines.paths(labels):
+        for path in [target.path] if target.mapping else self._mappings.paths(labels):
             status, page = await self._get(target, path)
             if status != 200:
                 hint = " (redirects are not followed)" if 300 <= status < 400 else ""
                 problems.append(f"{path} answered {status}{hint}")
                 continue
-            if target.mapping and now - target.detected < _DETECT_EVERY:
+            if target.mapping and now - target.detected_at < _DETECT_EVERY_S:
                 metrics = target.mapping.read(page)
-                if count_figures(metrics):
+                if count_known(metrics):
                     return metrics
-            if engine := self._engines.detect(page, labels):
-                target.mapping, target.path, target.detected = engine, path, now
-                metrics = engine.read(page)
-                self._report_missing(target, engine.missing(metrics))
+            if mapping := self._mappings.detect(page, labels):
+                target.mapping, target.path, target.detected_at = mapping, path, now
+                metrics = mapping.read(page)
+                self._report_missing(target, mapping.missing(metrics))
                 return metrics
             problems.append(f"{path} has no series of a known engine")
             blank = True
         target.mapping = None
-        raise (_Blank if blank else ScrapeError)("; ".join(problems))
+        raise (_NoKnownSeries if blank else ScrapeError)("; ".join(problems))
 
     async def _get(self, target: _Target, path: str) -> tuple[int, bytes]:
-        """llama.cpp keeps its metrics behind its API key. Only a server that asks is sent it."""
+        """Fetches a page. The API key is sent only to a server that asks for it, as llama.cpp does."""
         if not target.needs_key:
             status, page = await target.client.get(path)
             if status != 401 or not self._api_key:
@@ -223,13 +227,13 @@ class Scraper(RouterObserver):
         if not target.reported.issuperset(names):
             target.reported.update(names)
             fields = {"endpoint": target.endpoint.name, "series": names}
-            log.warning("the metrics page lacks series, so those figures are unknown", extra=fields)
+            log.warning("the metrics page lacks series, so those metrics are unknown", extra=fields)
 
     def _back_off(self, target: _Target, error: Exception) -> float:
-        """Notes a failure, and returns how long to wait. The old figures stay, and go stale."""
-        expected, target.endpoint.blank = isinstance(error, ScrapeError), isinstance(error, _Blank)
+        """Notes a failure, and returns how long to wait. The old metrics stay, and go stale."""
+        expected, target.endpoint.blank = isinstance(error, ScrapeError), isinstance(error, _NoKnownSeries)
         target.error = str(error) if expected else repr(error)
-        # One lost scrape is no news.
+        # A single failure is common, so only the second in a row is logged.
         if target.failures == 1:
             fields = {
                 "endpoint": target.endpoint.name,
@@ -240,16 +244,16 @@ class Scraper(RouterObserver):
         self.errors += 1
         target.failures += 1
         self._busy.discard(target.endpoint)
-        wait = min(_MAX_BACKOFF, 0.25 * 2.0 ** min(target.failures - 1, 8))
+        wait = min(_MAX_BACKOFF_S, 0.25 * 2.0 ** min(target.failures - 1, 8))
         # The first retry comes soon. After that, a failing endpoint costs no more than an idle one.
         return wait if target.failures == 1 else max(wait, self._interval(target.endpoint))
 
 
-def _discount_frozen(target: _Target, metrics: Metrics, now: float) -> None:
-    """Takes a load that never moves for none, until the endpoint's next request shows the truth."""
+def _zero_frozen_load(target: _Target, metrics: Metrics, now: float) -> None:
+    """Treats a load that has not changed for a minute as zero, until the endpoint gets another request."""
     load = metrics.waiting, metrics.running, metrics.kv_usage
     if target.endpoint.inflight or load != target.load:
         target.load, target.load_since = load, now
-    elif now - target.load_since > _FROZEN_AFTER and (metrics.waiting or metrics.running):
+    elif now - target.load_since > _FROZEN_AFTER_S and (metrics.waiting or metrics.running):
         metrics.waiting, metrics.running = metrics.waiting and 0, metrics.running and 0
         metrics.kv_usage = metrics.kv_usage and 0.0

@@ -11,12 +11,12 @@ import grpc
 
 from epp.core.errors import SetupError
 from epp.core.types import join_address
-from epp.extproc.transport.interface import Call, KeyPair, Listen, Server, Sink, Status, Tls
+from epp.extproc.transport.interface import CallHandler, KeyPair, Listen, Server, Sink, Status, Tls
 
 log = logging.getLogger(__name__)
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
-_BURST = 100_000
+_MAX_PENDING_CALLS = 100_000
 _PING_EVERY_MS = 30_000
 _PING_TIMEOUT_MS = 30_000
 
@@ -42,7 +42,7 @@ class _Stream:
             self._status = status, details
             self._wake.set()
 
-    async def run(self, begin: Callable[[Sink], Call]) -> None:
+    async def run(self, begin: Callable[[Sink], CallHandler]) -> None:
         call = begin(self)
         self._drained.set()
         # Reading is a task of its own, since replies can also come while no message does.
@@ -62,7 +62,7 @@ class _Stream:
             reader.cancel()
             call.close()
 
-    async def _read(self, call: Call) -> None:
+    async def _read(self, call: CallHandler) -> None:
         try:
             while self._status is None:
                 message = await self._context.read()
@@ -88,7 +88,7 @@ class _Handler(grpc.GenericRpcHandler):
         self._handlers = {path: self._handler(begin) for path, begin in listen.methods.items()}
 
     @staticmethod
-    def _handler(begin: Callable[[Sink], Call]) -> Any:
+    def _handler(begin: Callable[[Sink], CallHandler]) -> Any:
         async def handle(_: object, context: Any) -> None:
             await _Stream(context).run(begin)
 
@@ -127,7 +127,7 @@ def _credentials(tls: Tls) -> grpc.ServerCredentials:
 
 
 def _check_bindable(listen: Listen) -> None:
-    """grpcio hides the reason when it cannot bind, and settles for one address family of two."""
+    """Raises OSError if the port is taken. grpcio hides the reason, or binds only one of IPv4 and IPv6."""
     family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
     socket.create_server((listen.host, listen.port), family=family).close()
 
@@ -137,11 +137,11 @@ async def start(listen: Listen) -> Server:
     options = {
         "grpc.max_receive_message_length": listen.max_message_bytes,
         "grpc.max_send_message_length": -1,
-        # Two pickers on one port would split its traffic without a word.
+        # Two pickers on one port would split its traffic silently.
         "grpc.so_reuseport": 0,
         # The defaults cancel calls at random once a burst passes a thousand.
-        "grpc.server.max_pending_requests": _BURST,
-        "grpc.server.max_pending_requests_hard_limit": _BURST,
+        "grpc.server.max_pending_requests": _MAX_PENDING_CALLS,
+        "grpc.server.max_pending_requests_hard_limit": _MAX_PENDING_CALLS,
         # A proxy's keep-alive pings must not cost it the connection.
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.max_ping_strikes": 0,
@@ -152,9 +152,11 @@ async def start(listen: Listen) -> Server:
     }
     server = grpc.aio.server(handlers=[_Handler(listen)], options=list(options.items()))
     address = join_address(listen.host or "::", listen.port)
-    secret = _credentials(listen.tls) if listen.tls else None
+    credentials = _credentials(listen.tls) if listen.tls else None
     try:
-        port = server.add_secure_port(address, secret) if secret else server.add_insecure_port(address)
+        port = (
+            server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        )
     except RuntimeError as error:
         raise OSError(str(error)) from error
     await server.start()

@@ -29,7 +29,7 @@ class Sink(Protocol):
         """Ends the call once queued replies are sent. No more is delivered, except `close`."""
 
 
-class Call(Protocol):
+class CallHandler(Protocol):
     """The service's end of one call. An exception from a method ends this call with INTERNAL."""
 
     def receive(self, message: bytes) -> None: ...
@@ -41,7 +41,7 @@ class Call(Protocol):
         """The call is over, for whatever reason. Always called, exactly once, and last."""
 
 
-Methods = Mapping[str, Callable[[Sink], Call]]
+Methods = Mapping[str, Callable[[Sink], CallHandler]]
 """How to begin a call, by path, such as `/grpc.health.v1.Health/Check`."""
 
 
@@ -56,7 +56,7 @@ class KeyPair:
 @dataclass(frozen=True, slots=True)
 class Tls:
     current: Callable[[], KeyPair]
-    """Asked for each new connection. Cheap, always valid, and the same object until the files change."""
+    """Called for each new connection. Returns a valid pair: the same object until the files change."""
     min_version: str = ""
     """`1.2` or `1.3`; empty is 1.2."""
     ciphers: str = ""

@@ -13,7 +13,7 @@ from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
 from epp.core.model_rules import Rule
 from epp.core.types import Endpoint
-from epp.discovery.file import FileSource
+from epp.discovery.file import EndpointsFile
 from epp.discovery.kube import ApiError, Json, cluster_configured, connect
 from epp.discovery.selector import check_selector
 from epp.discovery.static import parse_endpoints
@@ -124,7 +124,7 @@ async def _listed_endpoints(settings: Settings, resolved: Resolved) -> list[Endp
             "or start it with --admin-port=9004, and run this in its pod or after `kubectl port-forward` to that port"
         )
     store = Datastore()
-    reading = asyncio.create_task(FileSource(store, resolved.file_discovery).run())
+    reading = asyncio.create_task(EndpointsFile(store, resolved.file_discovery).run())
     await asyncio.sleep(0)
     reading.cancel()
     return list(store.endpoints)

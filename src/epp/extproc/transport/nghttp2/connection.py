@@ -8,39 +8,40 @@ from typing import cast
 from epp.extproc.transport.interface import Status
 from epp.extproc.transport.nghttp2 import frames
 from epp.extproc.transport.nghttp2.session import Fields, SessionError
-from epp.extproc.transport.nghttp2.shared import Shared
+from epp.extproc.transport.nghttp2.shared import ServerState
 from epp.extproc.transport.nghttp2.stream import Stream
 from epp.extproc.transport.nghttp2.writer import Writer
 
 log = logging.getLogger(__name__)
 
-_UNREAD_BYTES = 16 << 20
+_MAX_UNREAD_BYTES = 16 << 20
 """How far frames that flow control does not limit may pile up for a client that does not read."""
-_ROUND_TRIP_SECONDS = 1.0
+_ROUND_TRIP_S = 1.0
 _unpack_header = frames.HEADER.unpack_from
 
 
-class _Gone(asyncio.Transport):
+class _ClosedTransport(asyncio.Transport):
     def abort(self) -> None:
         pass
 
 
 class Connection(asyncio.BufferedProtocol):
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: ServerState) -> None:
         self._shared = shared
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self.streams: dict[int, Stream] = {}
         self._open = False
         self._timer: asyncio.TimerHandle | None = None
-        self._rest = b""
-        """The start of a frame."""
-        self._prefaced = False
-        self._greeted = False
-        self._block: tuple[int, int] | None = None
+        self._partial_frame = b""
+        """The start of a frame whose end has not arrived."""
+        self._got_preface = False
+        self._got_settings = False
+        self._open_headers: tuple[int, int] | None = None
         """The stream and flags of a HEADERS frame whose block has yet to end."""
         self._initial_window = frames.DEFAULT_WINDOW
-        self._allowance = shared.limits.connection_window // 2
+        self._bytes_until_update = shared.limits.connection_window // 2
+        """Bytes that may still arrive before the client is sent a WINDOW_UPDATE."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -52,32 +53,32 @@ class Connection(asyncio.BufferedProtocol):
         self._session = self._writer.session
         self._open = True
         shared.connections.add(self)
-        self._after(limits.greeting_seconds, self.abort)
+        self._after(limits.handshake_timeout_s, self.abort)
         self._writer.out.append(frames.window_update(0, limits.connection_window - frames.DEFAULT_WINDOW))
         self._flush()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        if not self._rest:
+        if not self._partial_frame:
             return self._shared.view
-        self._shared.view[: len(self._rest)] = self._rest
-        return self._shared.view[len(self._rest) :]
+        self._shared.view[: len(self._partial_frame)] = self._partial_frame
+        return self._shared.view[len(self._partial_frame) :]
 
     def buffer_updated(self, nbytes: int) -> None:
         if not self._open:
             return
         writer, buffer, streams = self._writer, self._shared.buffer, self.streams
-        writer.due = True
+        writer.flush_scheduled = True
         at, end = 0, nbytes
-        if self._rest:
-            end += len(self._rest)
-            self._rest = b""
-        if not self._prefaced:
+        if self._partial_frame:
+            end += len(self._partial_frame)
+            self._partial_frame = b""
+        if not self._got_preface:
             if end < frames.PREFACE_BYTES:
-                self._rest, writer.due = buffer[:end], False
+                self._partial_frame, writer.flush_scheduled = buffer[:end], False
                 return
-            at, self._prefaced = frames.PREFACE_BYTES, True
+            at, self._got_preface = frames.PREFACE_BYTES, True
             self._session.receive(buffer[:at])
-            self._settle()
+            self._reap_closed()
         while at + 9 <= end and self._open:
             word, flags, stream_id = _unpack_header(buffer, at)
             size = word >> 8
@@ -88,26 +89,27 @@ class Connection(asyncio.BufferedProtocol):
             if stop > end:
                 break
             stream = streams.get(stream_id)
-            if word & 255 or flags or stream is None or not stream.receiving or self._block:
+            # The low byte of `word` is the frame's type, and DATA is 0. Tokens take the second branch.
+            if word & 255 or flags or stream is None or not stream.receiving or self._open_headers:
                 self._frame(word & 255, flags, stream_id & frames.STREAM_MASK, at, stop)
             else:
-                self._allowance -= size
+                self._bytes_until_update -= size
                 stream.feed(at + 9, stop, size)
             at = stop
         if at < end:
-            self._rest = buffer[at:end]
-        if self._allowance < 0:
-            # Always given back: a call that is held up must not hold up the others.
-            used = self._shared.limits.connection_window // 2 - self._allowance
+            self._partial_frame = buffer[at:end]
+        if self._bytes_until_update < 0:
+            # The connection's window is always refilled, so that one stalled call cannot stall the others.
+            used = self._shared.limits.connection_window // 2 - self._bytes_until_update
             writer.out.append(frames.window_update(0, used))
-            self._allowance += used
+            self._bytes_until_update += used
         self._flush()
 
     def pause_writing(self) -> None:
-        self._writer.largest = 0
+        self._writer.max_direct_bytes = 0
 
     def resume_writing(self) -> None:
-        self._writer.largest = frames.MAX_PAYLOAD
+        self._writer.max_direct_bytes = frames.MAX_PAYLOAD
         self._writer.flush_soon()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -117,14 +119,14 @@ class Connection(asyncio.BufferedProtocol):
             self._timer = None
         self._shared.connections.discard(self)
         self.closed.set_result(None)
-        # This object and its writer are a cycle, which must not keep megabytes of TLS buffers waiting.
-        self._transport = _Gone()
+        # This object and its writer form a reference cycle, which must not hold on to the TLS buffers.
+        self._transport = _ClosedTransport()
 
     def drain(self) -> None:
-        """Asks for no more calls. Those already on their way are served: the refusal follows a round trip."""
+        """Asks the client to start no more calls. The final GOAWAY waits a round trip, for calls in transit."""
         if self._open:
-            self._session.give_notice()
-            self._after(_ROUND_TRIP_SECONDS, self._go_away)
+            self._session.announce_shutdown()
+            self._after(_ROUND_TRIP_S, self._go_away)
             self._flush()
 
     def abort(self) -> None:
@@ -134,21 +136,23 @@ class Connection(asyncio.BufferedProtocol):
     # Receiving
 
     def _frame(self, kind: int, flags: int, stream_id: int, at: int, stop: int) -> None:
-        """Any frame but plain DATA."""
+        """Handles any frame other than DATA without flags on an open stream."""
         if self._session.closed:
-            self._settle()
+            self._reap_closed()
             if not self._open:
                 return
-        if kind in (frames.DATA, frames.WINDOW_UPDATE) and (self._block or not self._greeted):
+        if kind in (frames.DATA, frames.WINDOW_UPDATE) and (self._open_headers or not self._got_settings):
             self._terminate(frames.PROTOCOL_ERROR)
         elif kind == frames.DATA:
             self._data(flags, stream_id, at + 9, stop)
-        elif kind != frames.WINDOW_UPDATE or not self._widen(stream_id, self._shared.buffer[at + 9 : stop]):
+        elif kind != frames.WINDOW_UPDATE or not self._window_update(
+            stream_id, self._shared.buffer[at + 9 : stop]
+        ):
             self._control(kind, flags, stream_id, self._shared.buffer[at:stop])
 
     def _data(self, flags: int, stream_id: int, start: int, stop: int) -> None:
         size = stop - start
-        self._allowance -= size
+        self._bytes_until_update -= size
         if flags & frames.PADDED:
             if not size or (padding := self._shared.buffer[start]) >= size:
                 self._terminate(frames.PROTOCOL_ERROR)
@@ -158,7 +162,7 @@ class Connection(asyncio.BufferedProtocol):
         if stream is None or not stream.receiving:
             # The library knows whether the stream has just closed, or the client is at fault.
             self._session.receive(frames.HEADER.pack(frames.DATA, last, stream_id))
-            self._settle()
+            self._reap_closed()
             return
         if last:
             self._session.receive(frames.HEADER.pack(frames.DATA, last, stream_id))
@@ -168,8 +172,8 @@ class Connection(asyncio.BufferedProtocol):
         if last:
             stream.half_close()
 
-    def _widen(self, stream_id: int, payload: bytes) -> bool:
-        """False leaves the frame to the library, which rejects or ignores it."""
+    def _window_update(self, stream_id: int, payload: bytes) -> bool:
+        """Applies a WINDOW_UPDATE. Returns False to leave it to the library, which rejects or ignores it."""
         increment = int.from_bytes(payload) & frames.MAX_WINDOW
         if len(payload) != 4 or not increment:
             return False
@@ -178,7 +182,7 @@ class Connection(asyncio.BufferedProtocol):
             if self._writer.window > frames.MAX_WINDOW:
                 self._terminate(frames.FLOW_CONTROL_ERROR)
         elif stream := self.streams.get(stream_id):
-            stream.widen(increment)
+            stream.grow_window(increment)
         else:
             return False
         return True
@@ -186,20 +190,20 @@ class Connection(asyncio.BufferedProtocol):
     def _control(self, kind: int, flags: int, stream_id: int, frame: bytes) -> None:
         session = self._session
         if kind == frames.HEADERS:
-            self._block = stream_id, flags
+            self._open_headers = stream_id, flags
             accepted = session.receive_headers(frame)
         else:
             accepted = session.receive(frame)
         # A stream that the frame has closed must not be sent another byte.
-        self._settle()
+        self._reap_closed()
         if not self._open:
             return
-        if kind in (frames.HEADERS, frames.CONTINUATION) and self._block:
+        if kind in (frames.HEADERS, frames.CONTINUATION) and self._open_headers:
             if flags & frames.END_HEADERS:
-                block, self._block = self._block, None
+                block, self._open_headers = self._open_headers, None
                 if accepted:
                     self._headers(*block)
-            elif session.header_bytes > self._shared.limits.block_bytes:
+            elif session.header_bytes > self._shared.limits.header_block_bytes:
                 self._terminate(frames.ENHANCE_YOUR_CALM)
         elif kind == frames.SETTINGS and accepted and not flags & frames.ACK:
             self._settings()
@@ -207,13 +211,13 @@ class Connection(asyncio.BufferedProtocol):
             self._go_away()
 
     def _settings(self) -> None:
-        if not self._greeted and self._timer and not self._shared.draining:
+        if not self._got_settings and self._timer and not self._shared.draining:
             self._timer.cancel()
-        self._greeted = True
+        self._got_settings = True
         if change := self._session.initial_window() - self._initial_window:
             self._initial_window += change
             for stream in self.streams.values():
-                stream.widen(change)
+                stream.grow_window(change)
 
     def _headers(self, stream_id: int, flags: int) -> None:
         shared, session, last = self._shared, self._session, flags & frames.END_STREAM
@@ -235,9 +239,9 @@ class Connection(asyncio.BufferedProtocol):
                 Status.RESOURCE_EXHAUSTED, f"the metadata is over {shared.limits.header_bytes} bytes"
             )
         elif session.headers.get(b":method") != b"POST":
-            _turn_away(stream, b"405")
+            _reject_non_grpc(stream, b"405")
         elif not session.headers.get(b"content-type", b"").startswith(b"application/grpc"):
-            _turn_away(stream, b"415")
+            _reject_non_grpc(stream, b"415")
         elif method := shared.methods.get(path):
             if timeout := session.headers.get(b"grpc-timeout"):
                 stream.expire_after(timeout)
@@ -253,17 +257,17 @@ class Connection(asyncio.BufferedProtocol):
         if not self._open:
             return
         writer = self._writer
-        writer.due = True
-        more = writer.share_out() if writer.waiting else False
-        writer.due = False
+        writer.flush_scheduled = True
+        more = writer.serve_waiting() if writer.waiting else False
+        writer.flush_scheduled = False
         if writer.out:
             self._write()
-            if not writer.largest and self._transport.get_write_buffer_size() > _UNREAD_BYTES:
+            if not writer.max_direct_bytes and self._transport.get_write_buffer_size() > _MAX_UNREAD_BYTES:
                 self.abort()
         if more:
             writer.flush_soon()
         if self._session.closed:
-            self._settle()
+            self._reap_closed()
 
     def _write(self) -> None:
         data = b"".join(self._writer.out)
@@ -271,7 +275,7 @@ class Connection(asyncio.BufferedProtocol):
         if not self._transport.is_closing():
             self._transport.write(data)
 
-    def _settle(self) -> None:
+    def _reap_closed(self) -> None:
         """Closes the calls whose streams have closed, and the connection if the library is done with it."""
         if not self._open:
             return
@@ -283,7 +287,9 @@ class Connection(asyncio.BufferedProtocol):
             alive = self._session.alive()
         except SessionError as error:
             hint = (
-                "" if self._greeted else "; the client must speak HTTP/2, with TLS only if this port has it"
+                ""
+                if self._got_settings
+                else "; the client must speak HTTP/2, with TLS only if this port has it"
             )
             peer = str(self._transport.get_extra_info("peername"))
             log.warning("closing a gRPC connection", extra={"peer": peer, "reason": f"{error}{hint}"})
@@ -293,7 +299,7 @@ class Connection(asyncio.BufferedProtocol):
             self._write()
             self._release()
             # The client gets to close first: a socket closed while frames arrive loses what it last sent.
-            self._after(_ROUND_TRIP_SECONDS, self._transport.close)
+            self._after(_ROUND_TRIP_S, self._transport.close)
             if self._transport.can_write_eof() and not self._transport.is_closing():
                 self._transport.write_eof()
 
@@ -309,11 +315,11 @@ class Connection(asyncio.BufferedProtocol):
         if self._open:
             self._session.go_away()
             self._writer.flush_soon()
-            self._settle()
+            self._reap_closed()
 
     def _terminate(self, code: int) -> None:
         self._session.terminate(code)
-        self._settle()
+        self._reap_closed()
 
     def _release(self) -> None:
         if self._open:
@@ -331,7 +337,7 @@ class Connection(asyncio.BufferedProtocol):
         self._timer = self._loop.call_later(seconds, action)
 
 
-def _turn_away(stream: Stream, http_status: bytes) -> None:
-    """A client that does not speak gRPC would take a gRPC error, with its status of 200, for success."""
-    stream.answer(Fields({b":status": http_status}))
+def _reject_non_grpc(stream: Stream, http_status: bytes) -> None:
+    """Answers with an HTTP error, since such a client would take a gRPC error's status of 200 for success."""
+    stream.send_headers(Fields({b":status": http_status}))
     stream.finish(Status.INTERNAL, "this port serves gRPC only")

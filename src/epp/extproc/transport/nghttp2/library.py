@@ -75,11 +75,11 @@ def _load(chosen: str) -> tuple[Any, Any]:
     ffi = cffi.FFI()
     ffi.cdef(_DECLARATIONS)
     name = "libnghttp2.14.dylib" if sys.platform == "darwin" else "libnghttp2.so.14"
-    beside = [Path(prefix, "lib", name) for prefix in (sys.prefix, sys.base_prefix, "/opt/homebrew")]
+    nearby = [Path(prefix, "lib", name) for prefix in (sys.prefix, sys.base_prefix, "/opt/homebrew")]
     failures = []
-    for place in [chosen] if chosen else [name, *(str(path) for path in beside if path.exists())]:
+    for candidate in [chosen] if chosen else [name, *(str(path) for path in nearby if path.exists())]:
         try:
-            lib: Any = ffi.dlopen(place)
+            lib: Any = ffi.dlopen(candidate)
             lib.nghttp2_option_set_no_closed_streams  # noqa: B018 - the newest call that we cannot do without
             # Hardened kernels refuse the executable memory that a callback needs.
             ffi.callback("int(int)", abs)

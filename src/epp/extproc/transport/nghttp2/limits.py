@@ -1,10 +1,10 @@
-"""What clients may make the server hold."""
+"""Bounds on the connections, calls and memory that clients can make the server hold."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class ServerLimits:
     connections: int = 4096
     streams: int = 100_000
     """Open calls, over all connections."""
@@ -17,10 +17,10 @@ class Limits:
     buffered_bytes: int = 512 << 20
     """Partial messages and unsent replies, over all calls, or two of the largest messages if that is more.
     Past it, the call that holds the most is cancelled."""
-    greeting_seconds: float = 30.0
+    handshake_timeout_s: float = 30.0
     """The time that a client has for the TLS handshake, and again for its first HTTP/2 frame."""
 
     @property
-    def block_bytes(self) -> int:
-        """Metadata over `header_bytes` costs its call. Over this, it may cost the connection."""
+    def header_block_bytes(self) -> int:
+        """Metadata over `header_bytes` fails its call. Metadata over this may close the whole connection."""
         return 16 * self.header_bytes

@@ -5,12 +5,12 @@ import socket
 
 from epp.extproc.transport.interface import Listen, Server
 from epp.extproc.transport.nghttp2.connection import Connection
-from epp.extproc.transport.nghttp2.limits import Limits
-from epp.extproc.transport.nghttp2.shared import Shared
+from epp.extproc.transport.nghttp2.limits import ServerLimits
+from epp.extproc.transport.nghttp2.shared import ServerState
 from epp.extproc.transport.tls import server_context
 
 _BACKLOG = 1024
-# A gateway that vanishes would keep its calls, and so their bookings, for ever. These find out in a minute.
+# A gateway that vanishes would keep its calls, and so their bookings, for ever. These end it in a minute.
 _TCP_OPTIONS = {
     "TCP_NODELAY": 1,
     "TCP_KEEPIDLE": 30,
@@ -20,9 +20,9 @@ _TCP_OPTIONS = {
 }
 
 
-async def start(listen: Listen, limits: Limits | None = None) -> Server:
+async def start(listen: Listen, limits: ServerLimits | None = None) -> Server:
     """Raises OSError if the port cannot be bound, and SetupError if the library does not load."""
-    shared = Shared(listen, limits or Limits())
+    shared = ServerState(listen, limits or ServerLimits())
     context = server_context(listen.tls, alpn=["h2"]) if listen.tls else None
     sock = _bind(listen.host, listen.port)
     listener = await asyncio.get_running_loop().create_server(
@@ -30,13 +30,13 @@ async def start(listen: Listen, limits: Limits | None = None) -> Server:
         sock=sock,
         backlog=_BACKLOG,
         ssl=context,
-        ssl_handshake_timeout=shared.limits.greeting_seconds if context else None,
+        ssl_handshake_timeout=shared.limits.handshake_timeout_s if context else None,
     )
-    return _Running(listener, shared, sock.getsockname()[1])
+    return _Server(listener, shared, sock.getsockname()[1])
 
 
-class _Running:
-    def __init__(self, listener: asyncio.Server, shared: Shared, port: int) -> None:
+class _Server:
+    def __init__(self, listener: asyncio.Server, shared: ServerState, port: int) -> None:
         self._listener = listener
         self._shared = shared
         self.port = port

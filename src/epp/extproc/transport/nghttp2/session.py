@@ -10,13 +10,15 @@ from typing import Any
 
 from epp.extproc.transport.nghttp2 import frames
 from epp.extproc.transport.nghttp2.library import load
-from epp.extproc.transport.nghttp2.limits import Limits
+from epp.extproc.transport.nghttp2.limits import ServerLimits
 
 log = logging.getLogger(__name__)
 
 _ERR_CALLBACK_FAILURE = -902
 _UNANSWERED = (frames.DATA, frames.HEADERS, frames.RST_STREAM)
+"""Frames that need no reply if they are valid."""
 _WANTED_LENGTHS = frozenset(map(len, (":path", ":method", "content-type", "grpc-timeout")))
+"""A header whose name has another length is not one that we read, and is not copied."""
 
 
 class SessionError(Exception):
@@ -37,12 +39,12 @@ class Fields:
 
 
 class Session:
-    """Every method leaves the frames that it gives rise to in `out`, so all frames keep their order.
+    """Wraps one nghttp2 session. Each method appends the frames that it causes to `out`, in order.
 
-    The callbacks only take notes. No service runs inside the library, which is not re-entrant.
+    The callbacks only record what happened. No service runs inside the library, which is not re-entrant.
     """
 
-    def __init__(self, limits: Limits, out: list[bytes | memoryview]) -> None:
+    def __init__(self, limits: ServerLimits, out: list[bytes | memoryview]) -> None:
         self._ffi, self._lib = ffi, lib = load()
         self._out = out
         self._frame = ffi.new("char **")
@@ -51,7 +53,7 @@ class Session:
         self._failure = 0
         self.headers: dict[bytes, bytes] = {}
         self.header_bytes = 0
-        """Of the latest block, as HTTP/2 counts them."""
+        """The size of the latest block of headers, as HTTP/2 counts it."""
         self.closed: list[int] = []
         """Streams that have closed. The caller empties it."""
         self._callbacks = {
@@ -73,7 +75,7 @@ class Session:
         del self._session, self._callbacks
 
     def receive(self, frame: bytes) -> bool:
-        """Whether it took effect. A block of headers does so with its last frame."""
+        """Gives the library a frame. Returns whether it was accepted; headers are, with their last frame."""
         self._accepted = False
         result = self._lib.nghttp2_session_mem_recv(self._session, frame, len(frame))
         if result < 0 or not self._accepted or frame[3] not in _UNANSWERED:
@@ -93,7 +95,7 @@ class Session:
         return not self._ending or bool(self._lib.nghttp2_session_want_read(self._session))
 
     def initial_window(self) -> int:
-        """The client's."""
+        """The window that the client gives each new stream."""
         return int(self._lib.nghttp2_session_get_remote_settings(self._session, frames.INITIAL_WINDOW_SIZE))
 
     def send_headers(self, stream_id: int, fields: Fields, flags: int = 0) -> None:
@@ -103,8 +105,8 @@ class Session:
     def reset(self, stream_id: int, code: int) -> None:
         self._emit(self._lib.nghttp2_submit_rst_stream(self._session, 0, stream_id, code))
 
-    def give_notice(self) -> None:
-        """A GOAWAY that refuses nothing yet, and a ping whose answer shows that the client has seen it."""
+    def announce_shutdown(self) -> None:
+        """Sends a GOAWAY that refuses nothing yet, and a ping whose answer shows that the client saw it."""
         self._emit(self._lib.nghttp2_submit_shutdown_notice(self._session))
         self._emit(self._lib.nghttp2_submit_ping(self._session, 0, 0))
 
@@ -116,7 +118,10 @@ class Session:
         self._emit(self._lib.nghttp2_session_terminate_session(self._session, code))
 
     def _emit(self, result: int) -> None:
-        """A failure waits for `alive`, so that it is not raised into whichever service was sending."""
+        """Moves the library's pending frames to `out`.
+
+        A failure is kept for `alive` to raise, so that it does not reach whichever service was sending.
+        """
         if result >= 0 and not self._failure:
             while (result := self._lib.nghttp2_session_mem_send(self._session, self._frame)) > 0:
                 self._out.append(frame := self._ffi.buffer(self._frame[0], result)[:])
@@ -146,14 +151,14 @@ def _report(kind: Any, error: Any, traceback: Any) -> None:
     log.error("the transport failed", exc_info=(kind, error, traceback))
 
 
-def _create(ffi: Any, lib: Any, callbacks: dict[str, Any], limits: Limits) -> int:
+def _create(ffi: Any, lib: Any, callbacks: dict[str, Any], limits: ServerLimits) -> int:
     table, option, session = (ffi.new("address *") for _ in range(3))
     try:
         if lib.nghttp2_session_callbacks_new(table) or lib.nghttp2_option_new(option):
             raise MemoryError
         for name, callback in callbacks.items():
             getattr(lib, f"nghttp2_session_callbacks_set_{name}_callback")(table[0], callback)
-        # It would hold a content-length against data that it never sees.
+        # Otherwise the library would check content-length against DATA frames, which it never sees.
         lib.nghttp2_option_set_no_http_messaging(option[0], 1)
         lib.nghttp2_option_set_no_closed_streams(option[0], 1)
         # By default, newer versions drop a connection after some 1,000 resets, or frames for closed streams.
@@ -163,7 +168,7 @@ def _create(ffi: Any, lib: Any, callbacks: dict[str, Any], limits: Limits) -> in
                 set_rate(option[0], 1_000_000, 1_000_000)
         # They also drop it when a block of headers takes more than nine frames.
         if set_most := getattr(lib, "nghttp2_option_set_max_continuations", None):
-            set_most(option[0], max(8, limits.block_bytes // frames.MAX_PAYLOAD))
+            set_most(option[0], max(8, limits.header_block_bytes // frames.MAX_PAYLOAD))
         if lib.nghttp2_session_server_new2(session, table[0], 0, option[0]):
             raise MemoryError
     finally:

@@ -8,10 +8,10 @@ import struct
 from collections.abc import Callable
 from urllib.parse import quote
 
-from epp.extproc.transport.interface import Call, Sink, Status
+from epp.extproc.transport.interface import CallHandler, Sink, Status
 from epp.extproc.transport.nghttp2 import frames
 from epp.extproc.transport.nghttp2.session import Fields
-from epp.extproc.transport.nghttp2.shared import RESPONSE, Shared
+from epp.extproc.transport.nghttp2.shared import RESPONSE, ServerState
 from epp.extproc.transport.nghttp2.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -23,98 +23,103 @@ _UNESCAPED = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%"
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _UNIT_SECONDS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 
-# A service that asks a cancelled task for its result raises CancelledError, which is no Exception.
+# A service that asks a cancelled task for its result raises CancelledError, which is not an Exception.
 _FAILURES = (Exception, asyncio.CancelledError)
 
 
 class Stream:
     __slots__ = (
-        "_allowance",
-        "_answered",
-        "_between",
+        "_at_message_start",
+        "_awaiting_turn",
+        "_bytes_until_update",
         "_call",
-        "_clear",
+        "_can_send_now",
         "_deadline",
-        "_gone",
-        "_head",
+        "_headers_sent",
         "_id",
-        "_in_line",
-        "_missing",
-        "_outcome",
+        "_missing_bytes",
         "_partial",
+        "_partial_prefix",
         "_queue",
-        "_queued",
+        "_queued_bytes",
+        "_send_closed",
         "_shared",
+        "_status",
         "_window",
         "_writer",
         "receiving",
     )
 
-    def __init__(self, stream_id: int, window: int, writer: Writer, shared: Shared) -> None:
+    def __init__(self, stream_id: int, window: int, writer: Writer, shared: ServerState) -> None:
         self._id = stream_id
         self._writer = writer
         self._shared = shared
-        self._call: Call
-        self._outcome: tuple[Status, str] | None = None
-        self._gone = False
+        self._call: CallHandler
+        self._status: tuple[Status, str] | None = None
+        self._send_closed = False
         """Nothing more may be sent."""
         self._deadline: asyncio.TimerHandle | None = None
 
         self.receiving = True
-        self._allowance = shared.limits.stream_window // 2
-        """What may arrive before half of the client's window is used."""
-        self._between = True
-        """The next byte begins a message, which the service wants."""
-        self._head = b""
+        self._bytes_until_update = shared.limits.stream_window // 2
+        """Bytes that may still arrive before the client is sent a WINDOW_UPDATE."""
+        self._at_message_start = True
+        """The next byte begins a message, and the call is still open."""
+        self._partial_prefix = b""
         """The start of a length prefix."""
         self._partial: io.BytesIO | None = None
         """The start of a message. Unlike a bytearray, it becomes bytes without a copy."""
-        self._missing = 0
+        self._missing_bytes = 0
 
         self._window = window
-        self._answered = False
-        self._clear = False
+        self._headers_sent = False
+        self._can_send_now = False
         """The response has begun, and nothing is queued or finished."""
         self._queue: list[memoryview] = []
-        self._queued = 0
-        self._in_line = False
+        self._queued_bytes = 0
+        self._awaiting_turn = False
 
     @property
-    def held(self) -> int:
-        return self._queued + (self._partial.tell() if self._partial else 0)
+    def held_bytes(self) -> int:
+        return self._queued_bytes + (self._partial.tell() if self._partial else 0)
 
     # The service's end
 
     def send(self, message: bytes) -> None:
         size, writer = len(message) + 5, self._writer
-        if self._clear and size <= writer.largest and size <= self._window and size <= writer.window:
+        if (
+            self._can_send_now
+            and size <= writer.max_direct_bytes
+            and size <= self._window
+            and size <= writer.window
+        ):
             writer.out.append(_pack_header_and_prefix(size << 8, 0, self._id, 0, size - 5) + message)
             self._window -= size
             writer.window -= size
-            if not writer.due:
+            if not writer.flush_scheduled:
                 writer.flush_soon()
-        elif self._outcome:
+        elif self._status:
             return
-        elif not self._answered:
-            self.answer(self._shared.response)
+        elif not self._headers_sent:
+            self.send_headers(self._shared.response)
             self.send(message)
         else:
             self._queue += (memoryview(_PREFIX.pack(0, size - 5)), memoryview(message))
-            self._queued += size
-            self._clear = False
-            self._join_line()
+            self._queued_bytes += size
+            self._can_send_now = False
+            self._wait_for_turn()
             self._shared.hold(size)
 
     def finish(self, status: Status = Status.OK, details: str = "") -> None:
-        if not self._outcome:
+        if not self._status:
             self._stop(status, details)
-            if not self._queued:
+            if not self._queued_bytes:
                 self._send_status(status, details)
 
     # The connection's end
 
-    def answer(self, fields: Fields) -> None:
-        self._answered = self._clear = True
+    def send_headers(self, fields: Fields) -> None:
+        self._headers_sent = self._can_send_now = True
         self._writer.session.send_headers(self._id, fields)
 
     def expire_after(self, timeout: bytes) -> None:
@@ -123,19 +128,19 @@ class Stream:
             seconds = int(match[1]) * _UNIT_SECONDS[match[2]]
             self._deadline = asyncio.get_running_loop().call_later(seconds, self.cancel, frames.CANCEL)
 
-    def begin(self, method: Callable[[Sink], Call]) -> None:
+    def begin(self, method: Callable[[Sink], CallHandler]) -> None:
         try:
             self._call = method(self)
         except _FAILURES:
             self._fail()
 
     def feed(self, start: int, end: int, size: int) -> None:
-        """Takes in that part of the shared buffer, from a frame that cost the client `size` of its window."""
+        """Takes a DATA frame's payload from the shared buffer. With padding, it used `size` bytes of window."""
         shared = self._shared
-        self._allowance -= size
-        if self._allowance < 0:
-            self._acknowledge()
-        if self._between and start + 5 <= end:
+        self._bytes_until_update -= size
+        if self._bytes_until_update < 0:
+            self._send_window_update()
+        if self._at_message_start and start + 5 <= end:
             # Nearly always, a frame is one whole message.
             compressed, size = _unpack_prefix(shared.buffer, start)
             if start + 5 + size == end and not compressed and size <= shared.max_message:
@@ -144,14 +149,14 @@ class Stream:
                 except _FAILURES:
                     self._fail()
                 return
-        while start < end and not self._outcome:
+        while start < end and not self._status:
             start = self._feed_part(start, end)
 
     def half_close(self) -> None:
         self.receiving = False
-        if self._outcome:
+        if self._status:
             return
-        if not self._between:
+        if not self._at_message_start:
             self.finish(Status.INTERNAL, "the stream ended in the middle of a message")
             return
         try:
@@ -159,16 +164,17 @@ class Stream:
         except _FAILURES:
             self._fail()
 
-    def widen(self, increment: int) -> None:
+    def grow_window(self, increment: int) -> None:
         self._window += increment
         if self._window > frames.MAX_WINDOW:
             self.cancel(frames.FLOW_CONTROL_ERROR)
-        elif self._queued:
-            self._join_line()
+        elif self._queued_bytes:
+            self._wait_for_turn()
 
     def take_turn(self, most: int) -> int:
-        self._in_line = False
-        total = min(most, self._queued, self._window)
+        """Frames up to `most` queued bytes for the writer, and returns how many."""
+        self._awaiting_turn = False
+        total = min(most, self._queued_bytes, self._window)
         if total <= 0:
             return 0
         out, queue, used = self._writer.out, self._queue, 0
@@ -184,39 +190,40 @@ class Stream:
                 out.append(piece)
                 size -= len(piece)
         del queue[:used]
-        self._queued -= total
+        self._queued_bytes -= total
         self._window -= total
         self._writer.window -= total
-        self._shared.free += total
-        if self._allowance < 0:
-            self._acknowledge()
-        if self._queued:
-            self._join_line()
-        elif self._outcome:
-            self._send_status(*self._outcome)
+        self._shared.free_bytes += total
+        if self._bytes_until_update < 0:
+            self._send_window_update()
+        if self._queued_bytes:
+            self._wait_for_turn()
+        elif self._status:
+            self._send_status(*self._status)
         else:
-            self._clear = True
+            self._can_send_now = True
         return total
 
     def cancel(self, code: int) -> None:
         """Resets the stream without waiting for its replies to be read."""
-        if not self._gone:
+        if not self._send_closed:
             self.abandon()
             self._writer.session.reset(self._id, code)
             self._writer.flush_soon()
 
     def abandon(self) -> None:
-        self._gone = True
+        """Stops all sending, and drops what is buffered."""
+        self._send_closed = True
         if self._deadline:
             self._deadline.cancel()
             self._deadline = None
         self._stop(Status.UNAVAILABLE, "")
-        self._shared.free += self._queued
-        self._queued = 0
+        self._shared.free_bytes += self._queued_bytes
+        self._queued_bytes = 0
         self._queue.clear()
 
     def close(self) -> None:
-        """Follows `abandon`."""
+        """Tells the service that the call is over. Call `abandon` first."""
         if hasattr(self, "_call"):
             call = self._call
             del self._call
@@ -226,63 +233,63 @@ class Stream:
                 log.exception("a call failed while closing")
 
     def _feed_part(self, start: int, end: int) -> int:
-        """Goes as far as the end of a prefix or of a message, and says where that was."""
-        shared, self._between = self._shared, False
+        """Consumes bytes up to the end of a length prefix or of a message, and returns where it stopped."""
+        shared, self._at_message_start = self._shared, False
         if self._partial is None:
-            stop = min(end, start + 5 - len(self._head))
-            self._head += shared.buffer[start:stop]
-            if len(self._head) < 5:
+            stop = min(end, start + 5 - len(self._partial_prefix))
+            self._partial_prefix += shared.buffer[start:stop]
+            if len(self._partial_prefix) < 5:
                 return stop
-            compressed, size = _unpack_prefix(self._head)
-            self._head = b""
+            compressed, size = _unpack_prefix(self._partial_prefix)
+            self._partial_prefix = b""
             if compressed or size > shared.max_message:
                 self._refuse(compressed, size)
                 return end
             if stop + size > end:
-                self._partial, self._missing = io.BytesIO(), size
+                self._partial, self._missing_bytes = io.BytesIO(), size
                 return stop
             message = shared.buffer[stop : stop + size]
             stop += size
         else:
-            stop = min(end, start + self._missing)
-            self._missing -= self._partial.write(shared.view[start:stop])
+            stop = min(end, start + self._missing_bytes)
+            self._missing_bytes -= self._partial.write(shared.view[start:stop])
             shared.hold(stop - start)
-            if self._missing or self._outcome:
+            if self._missing_bytes or self._status:
                 return stop
             message, self._partial = self._partial.getvalue(), None
-            shared.free += len(message)
-        self._between = True
+            shared.free_bytes += len(message)
+        self._at_message_start = True
         try:
             self._call.receive(message)
         except _FAILURES:
             self._fail()
         return stop
 
-    def _acknowledge(self) -> None:
+    def _send_window_update(self) -> None:
         """Lets the client send more, unless it is behind with reading."""
         limits = self._shared.limits
-        used = limits.stream_window // 2 - self._allowance
+        used = limits.stream_window // 2 - self._bytes_until_update
         if used > limits.stream_window:
             self.cancel(frames.FLOW_CONTROL_ERROR)
-        elif self._queued <= limits.reply_bytes and self.receiving and not self._gone:
+        elif self._queued_bytes <= limits.reply_bytes and self.receiving and not self._send_closed:
             self._writer.out.append(frames.window_update(self._id, used))
-            self._allowance += used
+            self._bytes_until_update += used
 
-    def _join_line(self) -> None:
-        if not self._in_line and self._window > 0:
-            self._in_line = True
+    def _wait_for_turn(self) -> None:
+        if not self._awaiting_turn and self._window > 0:
+            self._awaiting_turn = True
             self._writer.waiting.append(self)
         self._writer.flush_soon()
 
     def _send_status(self, status: Status, details: str) -> None:
-        if self._answered and not status and not details:
+        if self._headers_sent and not status and not details:
             trailers = self._shared.success
         else:
             fields = {b"grpc-status": b"%d" % status}
             if text := details[:1000].strip():
                 fields[b"grpc-message"] = quote(text, _UNESCAPED, errors="replace").encode()
-            trailers = Fields(fields if self._answered else RESPONSE | fields)
-        self._gone = True
+            trailers = Fields(fields if self._headers_sent else RESPONSE | fields)
+        self._send_closed = True
         self._writer.session.send_headers(self._id, trailers, frames.END_STREAM)
         if self.receiving:
             self._writer.session.reset(self._id, frames.NO_ERROR)
@@ -302,8 +309,8 @@ class Stream:
         self.finish(Status.INTERNAL, "the picker failed; see its log")
 
     def _stop(self, status: Status, details: str) -> None:
-        self._outcome = status, details
-        self._clear = self._between = False
+        self._status = status, details
+        self._can_send_now = self._at_message_start = False
         if self._partial:
-            self._shared.free += self._partial.tell()
+            self._shared.free_bytes += self._partial.tell()
             self._partial = None
