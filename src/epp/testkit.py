@@ -8,6 +8,7 @@ There is no network and no event loop. This module is public, like `epp.plugin`.
 """
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from heapq import heappop, heappush
@@ -23,7 +24,7 @@ from epp.core.datastore import Datastore
 from epp.core.errors import Rejected, SetupError
 from epp.core.events import RouterObserver
 from epp.core.plugin_metrics import PluginMetric
-from epp.core.types import Decision, Endpoint, Metrics, Request, Ticket, Usage
+from epp.core.types import Decision, Endpoint, Metrics, Request, Route, Ticket, Usage
 
 __all__ = ["Pool", "Sent", "SetupError", "config"]
 
@@ -57,13 +58,20 @@ class Sent:
         return self._booking.lease.endpoint if self._booking else None
 
     @property
+    def route(self) -> Route | None:
+        """Its whole route, with any fallbacks, stages and headers. None unless it was routed."""
+        return self._booking.route if self._booking else None
+
+    @property
     def waiting(self) -> bool:
         """Whether it is in the flow-control queue."""
         return self._ticket in self._pool._router.flow.waiting
 
     def respond(self, status: int = 200) -> dict[str, str]:
         """Begins the response, and returns the headers that plugins set on it."""
-        headers = self._routed().respond(status)
+        if (booking := self._open()).lease.status:
+            raise RuntimeError("the response has already begun")
+        headers = booking.respond(status)
         self._pool._check()
         return headers
 
@@ -71,6 +79,7 @@ class Sent:
         """Streams the first token, beginning the response if need be."""
         booking = self._responding()
         booking.stream_began()
+        booking.count_chunk(1)
         booking.first_token()
         self._pool._check()
 
@@ -87,15 +96,17 @@ class Sent:
             self._pool._router.flow.cancel(self._ticket)
         self._pool._check()
 
-    def _routed(self) -> Booking:
+    def _open(self) -> Booking:
         if self._booking is None:
             raise RuntimeError(f"the request has no endpoint: {self.error or 'it was not routed'}")
+        if self._booking.lease.outcome is not None:
+            raise RuntimeError("the request has already ended")
         return self._booking
 
     def _responding(self) -> Booking:
-        if not self._routed().lease.status:
+        if not self._open().lease.status:
             self.respond()
-        return self._routed()
+        return self._open()
 
 
 class _Results(RouterObserver):
@@ -132,8 +143,9 @@ class Pool:
     ) -> None:
         self._now = 1000.0
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
-        self._serials = count()
+        self._timer_numbers = count()
         self._endpoint_numbers = count()
+        self._request_numbers = count()
         self._allow_faults = allow_faults
         self._results = _Results()
         self._store = Datastore("pool")
@@ -142,7 +154,7 @@ class Pool:
             lambda: self._now,
             Random(seed),
             config,
-            call_at=lambda at, action: heappush(self._timers, (at, next(self._serials), action)),
+            call_at=lambda at, action: heappush(self._timers, (at, next(self._timer_numbers), action)),
             source="config",
             observers=[self._results],
         )
@@ -176,16 +188,20 @@ class Pool:
         """The plugin of this name in the config."""
         return self._configured.context.plugins[name]
 
-    def metric(self, name: str, /, **labels: str) -> float:
+    def metric(self, name: str, /, **labels: object) -> float:
         """The sum of a plugin's counter or gauge, over its series that have these labels."""
         for named in self._router.policy.with_role(PluginMetric):
             if (metric := named.plugin).name == name:
                 names = ("plugin_name", *metric.labels)
+                if unknown := labels.keys() - names:
+                    raise LookupError(f"the metric {name!r} has no label {min(unknown)!r}")
+                wanted = {(label, str(value)) for label, value in labels.items()}
                 series = metric.values.items()
-                return sum(v for key, v in series if labels.items() <= set(zip(names, key, strict=True)))
+                return sum(value for key, value in series if wanted <= set(zip(names, key, strict=True)))
         raise LookupError(f"no plugin declares a metric named {name!r}")
 
     def add_endpoint(self, labels: Mapping[str, str] | None = None) -> Endpoint:
+        """Adds an endpoint that has not been scraped yet."""
         number = next(self._endpoint_numbers)
         name = f"pod-{number}"
         endpoint = Endpoint(name, "127.0.0.1", 8000 + number, pod=name, uid=name, labels=dict(labels or {}))
@@ -194,6 +210,7 @@ class Pool:
         return endpoint
 
     def remove_endpoint(self, endpoint: Endpoint) -> None:
+        """Takes the endpoint out of the pool. Its open requests can still be finished."""
         self._store.set_endpoints(other for other in self.endpoints if other is not endpoint)
         self._check()
 
@@ -213,17 +230,20 @@ class Pool:
         path: str = "/v1/completions",
         body: Mapping[str, Any] | None = None,
     ) -> Sent:
-        """Sends a streamed completion. `body` adds to its JSON; with another `path`, it replaces the prompt."""
+        """Sends a streamed completion, with any further JSON fields in `body`.
+
+        For another `path`, `prompt` is not used, and `body` gives all of the JSON but the model.
+        """
         fields = {"prompt": prompt, "stream": True} if path == "/v1/completions" else {}
         lower_case = {name.lower(): value for name, value in (headers or {}).items()}
-        request = Request(
-            f"request-{next(self._serials)}", path, lower_case, self._now, objective=str(priority)
-        )
+        request = Request(f"request-{next(self._request_numbers)}", path, lower_case, self._now)
         request.fairness_id = fairness_id or request.fairness_id
         data = json.dumps({"model": model, **fields, **(body or {})}).encode()
         read_body(request, data, self._configured.config.apis)
-        rules = self._store.models
-        rules.set_objectives({**rules.objectives, request.objective: priority})
+        if priority:
+            # In a cluster, a request gets its priority by naming an InferenceObjective.
+            request.objective, rules = f"priority-{priority}", self._store.models
+            rules.set_objectives({**rules.objectives, request.objective: priority})
         sent = request.state[self._results] = Sent(self, request)
         if isinstance(result := self._router.submit(request, lambda result: None), Ticket):
             sent._ticket = result
@@ -232,6 +252,8 @@ class Pool:
 
     def advance(self, seconds: float) -> None:
         """Moves the clock on, and lets the queue act on what falls due."""
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"the clock cannot advance by {seconds} seconds")
         end = self._now + seconds
         while self._timers and self._timers[0][0] <= end:
             at, _, action = heappop(self._timers)
