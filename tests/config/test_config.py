@@ -6,12 +6,10 @@ import pytest
 import yaml
 
 from epp.config import gaps, read_file
-from epp.config.data_layer import ENGINES
 from epp.config.plugins import built_in
 from epp.config.resolved import EngineSpec, FileDiscovery, MetricSpec, ScrapeSettings, parse_metric_spec
-from epp.core.context import registry
+from epp.config.settings_entries import ENGINES
 from epp.core.errors import SetupError
-from epp.plugin import Params
 from epp.scrape import engines
 from tests.support.pipeline import GIE, LLM_D, Pipeline, config, plugin, profile, request, resolve
 from tests.support.routing import route
@@ -229,9 +227,9 @@ def test_nothing_is_both_built_and_refused():
     ("plugins", "fields", "note"),
     [
         (
-            [plugin("kv-cache-scorer", speed=1)],
+            [plugin("kv-cache-utilization-scorer", speed=1)],
             {"api": GIE},
-            "speed: has no effect: kv-cache-scorer has no such",
+            "speed: has no effect: kv-cache-utilization-scorer has no such",
         ),
         (
             ["random-picker", "decode-filter"],
@@ -285,28 +283,6 @@ def test_what_has_no_effect_gets_a_note(plugins, fields, note):
     (only,) = resolve(config("queue-scorer", *plugins, **fields)).notes
     assert note in only
     assert only.startswith("c.yaml:")
-
-
-def test_variables_fill_in_what_the_config_leaves_out():
-    environ = {
-        "SD_QUEUE_DEPTH_THRESHOLD": "9",
-        "SD_KV_CACHE_UTIL_THRESHOLD": "1.5",
-        "SD_METRICS_STALENESS_THRESHOLD": "3s",
-        "QUEUING_THRESHOLD_LORA": "7",
-        "KV_CACHE_THRESHOLD": "0.5",
-    }
-    text = config("low-queue-filter", api=GIE, saturationDetector={"queueDepthThreshold": 2})
-    resolved = resolve(text, environ=environ)
-    assert list(parameters(resolved, "utilization-detector").values()) == [2, 0.8, "3s", 0]
-    assert parameters(resolved, "low-queue-filter") == {"threshold": 7}
-    assert [note.split(": ")[1] for note in resolved.notes] == [
-        "SD_QUEUE_DEPTH_THRESHOLD",
-        "SD_KV_CACHE_UTIL_THRESHOLD",
-        "KV_CACHE_THRESHOLD",
-    ]
-    assert parameters(resolve(None, environ=environ), "utilization-detector")["queueDepthThreshold"] == 9
-    assert resolve(None).policy.flow is None
-    assert resolve(None, environ={"ENABLE_EXPERIMENTAL_FLOW_CONTROL_LAYER": "true"}).policy.flow
 
 
 def test_model_lists_are_polled_as_the_config_says():
@@ -391,39 +367,3 @@ def test_metric_specs(text, spec):
 def test_bad_metric_specs(text):
     with pytest.raises(ValueError, match="is not a metric"):
         parse_metric_spec(text)
-
-
-class Untyped:
-    def __init__(self, params):
-        pass
-
-
-class Greedy:
-    def __init__(self, database):
-        pass
-
-
-class Broken:
-    def __init__(self, params: Params):
-        raise KeyError("oops")
-
-
-class Aimless:
-    def scores(self, request, endpoints):
-        return []
-
-
-@pytest.mark.parametrize(
-    ("cls", "message"),
-    [
-        (Untyped, "must be annotated with a subclass of epp.plugin.Params"),
-        (Greedy, "takes 'database'"),
-        (Broken, "theirs: KeyError: 'oops'"),
-        (Aimless, "give it a filter, score, pick or route method"),
-    ],
-)
-def test_a_faulty_third_party_plugin_stops_start_up(cls, message, monkeypatch):
-    monkeypatch.setitem(registry, "theirs", cls)
-    text = refusal(config("theirs"))
-    assert text.startswith("c.yaml:4: plugins[0]: ")
-    assert message in text

@@ -15,10 +15,10 @@ from epp.plugin import Fairness, Ordering, UsageLimit
 
 N = TypeVar("N", int, float)
 
-POLICY_KINDS = (Fairness, Ordering, UsageLimit)
-
-_HERE: Place = ("flowControl",)
+_SECTION: Place = ("flowControl",)
 _BAND_BYTES = 10**9
+_LLM_D_BAND_REQUESTS = 5000
+_LLM_D_TTL_S = 60.0
 
 
 def build_flow(
@@ -27,6 +27,7 @@ def build_flow(
     plugins: Plugins,
     source: Source,
 ) -> FlowSpec:
+    """The queue's limits and policies, with the dialect's defaults for what the section leaves out."""
     llm_d = dialect is Dialect.LLM_D
 
     def number(parse: Callable[[str], N], value: Quantity | None, *place: str | int) -> N | None:
@@ -42,17 +43,17 @@ def build_flow(
             number(parse_quantity, given.max_bytes, *place, "maxBytes") or default.bytes,
         )
 
-    def policy(name: str | None, default: str, place: Place, kind: Any, what: str) -> Any:
+    def policy(name: str | None, default: str, place: Place, role: Any, what: str) -> Any:
         # Upstream declares its default policies itself, so a config may name them without doing so.
         if (name := name or default) == default:
             plugins.add(default)
-        return plugins.named(name, place, kind, what)
+        return plugins.named(name, place, role, what)
 
     def band(given: Band, *path: str | int) -> BandSpec:
-        place = (*_HERE, *path)
+        place = (*_SECTION, *path)
         fairness, ordering = (*place, "fairnessPolicyRef"), (*place, "orderingPolicyRef")
         return BandSpec(
-            limits(given, place, QueueLimits(5000 * llm_d, _BAND_BYTES)),
+            limits(given, place, QueueLimits(_LLM_D_BAND_REQUESTS if llm_d else 0, _BAND_BYTES)),
             policy(
                 given.fairness_policy_ref,
                 "global-strict-fairness-policy",
@@ -66,25 +67,26 @@ def build_flow(
         )
 
     def ttl(value: str | None, field: str, default: float) -> float:
-        seconds = number(parse_duration, value, *_HERE, field)
+        seconds = number(parse_duration, value, *_SECTION, field)
         return default if seconds is None else seconds or math.inf
 
     bands = {}
     for index, given in enumerate(section.priority_bands):
         if given.priority in bands:
             source.problem(
-                (*_HERE, "priorityBands", index), f"a second band has priority {given.priority}; merge them"
+                (*_SECTION, "priorityBands", index),
+                f"a second band has priority {given.priority}; merge them",
             )
         bands[given.priority] = band(given, "priorityBands", index)
     default_band = band(section.default_priority_band or Band(), "defaultPriorityBand")
     negative = section.default_negative_priority_band
-    default_ttl = ttl(section.default_request_ttl, "defaultRequestTTL", 60.0 if llm_d else math.inf)
-    limit_ref, limit_place = section.usage_limit_policy_plugin_ref, (*_HERE, "usageLimitPolicyPluginRef")
+    default_ttl = ttl(section.default_request_ttl, "defaultRequestTTL", _LLM_D_TTL_S if llm_d else math.inf)
+    limit_ref, limit_place = section.usage_limit_policy_plugin_ref, (*_SECTION, "usageLimitPolicyPluginRef")
     return FlowSpec(
         usage_limit=policy(
             limit_ref, "static-usage-limit-policy", limit_place, UsageLimit, "a usage limit policy"
         ),
-        limits=limits(section, _HERE, QueueLimits()),
+        limits=limits(section, _SECTION, QueueLimits()),
         bands=bands,
         default_band=default_band,
         negative_band=band(negative, "defaultNegativePriorityBand") if negative else default_band,

@@ -1,4 +1,4 @@
-"""What upstream has and this picker lacks or has no use for. Building a thing means deleting its row."""
+"""Upstream's plugins, fields and parameters that this picker refuses or ignores. Delete a row to support it."""
 
 _PREDICTOR = "the latency predictor is not used; nearest: cost-scorer, which learns its own predictions"
 _APPROXIMATE = "nearest: approx-prefix-cache-producer with prefix-cache-scorer"
@@ -91,9 +91,9 @@ PARAMETERS: dict[tuple[str, str], tuple[str, tuple[object, ...]]] = {
     ),
     ("inflight-load-producer", "syncCrossReplicaState"): (_REPLICAS, (False,)),
 }
-"""Parameters that are refused, but for the values listed."""
+"""Parameters that are refused unless they have one of the values listed."""
 
-IDLE_PARAMETERS = {
+IGNORED_PARAMETERS = {
     **{
         ("pd-profile-handler", parameter): "the decider chooses the prefix index"
         for parameter in ("prefixPluginType", "prefixPluginName", "prefixMatchInfoProducerName")

@@ -1,18 +1,20 @@
 """From a config's text to a policy and settings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.resources import files
 from types import MappingProxyType
 from typing import Any
 
-from epp.config import data_layer, dialects, gaps
+from epp.config import data_layer, dialects, gaps, translate
 from epp.config.document import GIE_API, LLM_D_API, Document
-from epp.config.flow import POLICY_KINDS, build_flow
+from epp.config.flow import build_flow
 from epp.config.pacing import Pacing
 from epp.config.plugins import Plugins
 from epp.config.profiles import DEFAULT_PROFILE, build_scheduler
 from epp.config.resolved import Resolved, ScrapeSettings
+from epp.config.role_check import ROLES
+from epp.config.settings_entries import SettingsEntry
 from epp.config.source import Place, Source
 from epp.config.validate import validate
 from epp.core.errors import SetupError
@@ -21,16 +23,32 @@ from epp.core.policy import Policy
 from epp.plugin import (
     Admitter,
     Context,
+    Decider,
+    Fairness,
     Filter,
     Observer,
+    Ordering,
     Picker,
     Predictor,
-    ProfileHandler,
     SaturationDetector,
     Scorer,
+    SessionSource,
+    UsageLimit,
 )
 
 _DEFAULT_SCRAPE = ScrapeSettings()
+
+_UNUSED_REASONS: Mapping[type, str] = {
+    SaturationDetector: "neither saturationDetector nor a profile names it",
+    **dict.fromkeys([Filter, Scorer, Picker], "no profile lists it"),
+    **dict.fromkeys(
+        [Fairness, Ordering, UsageLimit], "the flowControl gate is off, or its section does not name this"
+    ),
+    Decider: "no profile handler names it as a decider",
+    SessionSource: "no session-affinity plugin names it as an attribute in sessionIdConfig.sources",
+}
+"""The roles that work only where the config refers to the plugin, and the note for when it does not."""
+_ACTIVE_ONCE_DECLARED = tuple(role for role in ROLES if role not in _UNUSED_REASONS)
 
 
 def build(
@@ -57,13 +75,13 @@ def _build(
         text = files("epp.config").joinpath("default.yaml").read_text(encoding="utf-8")
     report = Source(source)
     document = _document(text, report)
-    declared = dialects.declarations(document, report)
-    dialect = dialects.dialect_of(document, declared)
-    gates = dialects.check_gates(document, dialect, environ, report)
+    declared = translate.declarations(document, report)
+    dialect = dialects.dialect_of(document, declared, report)
+    gates = translate.check_gates(document, dialect, environ, report)
     _check_fields(document, gates, report)
-    dialects.split_prefix_scorers(dialect, declared, report)
-    detector_name, detector_place = dialects.choose_detector(document, declared, report)
-    dialects.apply_environment(environ, declared, report)
+    translate.split_prefix_scorers(dialect, declared, report)
+    detector_name, detector_place = translate.choose_detector(document, declared, report)
+    translate.apply_environment(environ, declared, report)
 
     names = tuple(dict.fromkeys(p.name for p in document.scheduling_profiles)) or (DEFAULT_PROFILE,)
     trial = replace(context, profiles=names, flow_control="flowControl" in gates)
@@ -79,20 +97,19 @@ def _build(
     scrape = data_layer.scrape_settings(document, plugins, report, scrape)
     models = data_layer.model_list_settings(document, plugins, report, scrape)
     discovery = data_layer.file_discovery(document, plugins)
-    _check_unused(plugins, report)
+    shared = [
+        Named(owner, declared[owner].type, value)
+        for key, value in context._state.objects.items()
+        if (owner := context._state.owners.get(key)) is not None
+    ]
+    _check_declared(plugins, shared, report)
     report.stop_if_wrong()
     assert scheduler is not None
 
     context.profiles, context.plugins = names, plugins
     order = list(declared)
     named = {name: Named(name, declared[name].type, plugin) for name, plugin in plugins.items()}
-    state = context._state
-    shared = [
-        replace(named[owner], plugin=value)
-        for key, value in state.objects.items()
-        if (owner := state.owners.get(key)) is not None
-    ]
-    # In the order in which they were built, so that a plugin hears of an event after those that it depends on.
+    # In the order in which they were built, so that a plugin hears of an event after those it depends on.
     everything = {id(each.plugin): each for each in (*shared, *named.values())}.values()
     observers: list[Named[Any]] = [each for each in everything if isinstance(each.plugin, Observer)]
     admitters: list[Named[Any]] = [named[name] for name in order if isinstance(plugins[name], Admitter)]
@@ -122,6 +139,7 @@ def _scrape_interval(policy: Policy) -> float:
 
 
 def _document(text: str, source: Source) -> Document:
+    """Parses and validates the text. Raises if it is too far from a config to check any further."""
     data = source.parse(text)
     if not isinstance(data, dict):
         raise SetupError(f"{source.name}: not a config; it should begin with 'apiVersion: {LLM_D_API}'")
@@ -129,7 +147,7 @@ def _document(text: str, source: Source) -> Document:
         raise SetupError(f"{source.name}: this is a ConfigMap; give the config that is under its data")
 
     if (version := data.get("apiVersion")) and version not in (LLM_D_API, GIE_API):
-        # The rest can still be checked, which saves a second round.
+        # Carry on under a valid version, so that one run reports the other problems too.
         source.problem(("apiVersion",), f"should be {LLM_D_API!r} or {GIE_API!r}, not {version!r}")
         data["apiVersion"] = GIE_API
 
@@ -144,6 +162,7 @@ def _document(text: str, source: Source) -> Document:
 
 
 def _check_fields(document: Document, gates: set[str], source: Source) -> None:
+    """Reports the fields that are not supported, or that have no effect."""
     given = document.model_dump(by_alias=True, exclude_defaults=True)
     for (section, key), nearest in gaps.FIELDS.items():
         if given.get(section, {}).pop(key, None):
@@ -158,21 +177,28 @@ def _check_fields(document: Document, gates: set[str], source: Source) -> None:
             source.note(("flowControl", key), "has no effect without the flowControl feature gate")
 
 
-def _check_unused(plugins: Plugins, source: Source) -> None:
+def _check_declared(plugins: Plugins, shared: Sequence[Named[object]], source: Source) -> None:
+    """Checks the roles that work with no reference to the plugin, and notes each entry that has no effect."""
+    for name, plugin in [*plugins.items(), *((each.name, each.plugin) for each in shared)]:
+        for role in _ACTIVE_ONCE_DECLARED:
+            if isinstance(plugin, role):
+                plugins.check(name, plugin, role)
     for name, plugin in plugins.items():
+        if name in plugins.referenced:
+            continue
         place = plugins.declared[name].place
-        if isinstance(plugin, data_layer.Part):
-            reason = plugin.idle
-        elif isinstance(plugin, SaturationDetector):
-            reason = "neither saturationDetector nor a profile names it"
-        elif isinstance(plugin, Filter | Scorer | Picker):
-            reason = "no profile lists it"
-        elif isinstance(plugin, POLICY_KINDS):
-            reason = "the flowControl gate is off, or its section does not name this"
-        elif isinstance(plugin, Admitter | Observer | ProfileHandler) or name in plugins.referenced:
-            continue
-        else:
+        if not isinstance(plugin, (SettingsEntry, *ROLES)):
             source.problem(place, f"{name!r} is no plugin; give it a filter, score, pick or route method")
-            continue
-        if reason and name not in plugins.referenced:
+        elif reason := _unused_reason(plugin):
             source.note(place, f"{name!r} has no effect: {reason}")
+
+
+def _unused_reason(plugin: object) -> str:
+    """Why a plugin that nothing refers to has no effect. Empty if it has one all the same."""
+    if isinstance(plugin, SettingsEntry):
+        return plugin.unused_reason
+    roles = [role for role in _UNUSED_REASONS if isinstance(plugin, role)]
+    if isinstance(plugin, _ACTIVE_ONCE_DECLARED):
+        # Such as agent-identity, an observer that other plugins may also use as a source of session ids.
+        roles = [role for role in roles if role not in (Decider, SessionSource)]
+    return _UNUSED_REASONS[roles[0]] if roles else ""

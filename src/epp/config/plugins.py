@@ -1,12 +1,8 @@
-"""Turns declarations into plugins.
-
-A built-in plugin or its `Params` may have a `_caveats()` method, giving a note for each parameter that is set
-in vain, and under the empty name a note on the plugin as a whole.
-"""
+"""Builds the plugins that a config declares, each when it is first asked for."""
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
@@ -14,23 +10,25 @@ from typing import Any, get_type_hints
 
 import epp.plugins
 from epp.config import gaps
-from epp.config.dialects import GIE_CLASSES, Declaration, Dialect
+from epp.config.dialects import DEFAULT_PRODUCERS, GIE_CLASSES, Declaration, Dialect
 from epp.config.resolved import PluginInfo
+from epp.config.role_check import check_role
+from epp.config.settings_entries import ENTRY_TYPES
 from epp.config.source import Place, Source, suggest
 from epp.config.validate import spellings, validate
 from epp.core.context import available_types, registry
 from epp.core.errors import SetupError
 from epp.core.guard import Named
 from epp.plugin import Context, Params
-from epp.plugins.params import LOAD_PRODUCER, PREFIX_PRODUCER
 
 
 @cache
 def built_in() -> Mapping[str, type]:
-    import_module("epp.config.data_layer")
+    """The class of each type that needs no installed package."""
     for module in pkgutil.walk_packages(epp.plugins.__path__, "epp.plugins."):
         import_module(module.name)
-    return {name: cls for name, cls in registry.items() if cls.__module__.startswith("epp.")}
+    plugins = {name: cls for name, cls in registry.items() if cls.__module__.startswith("epp.")}
+    return plugins | dict(ENTRY_TYPES)
 
 
 @cache
@@ -50,7 +48,7 @@ def constructor(cls: type) -> tuple[type[Params], tuple[str, ...]]:
 
 
 class _Reported(Exception):
-    """A plugin cannot be built, and the source already says why."""
+    """A plugin cannot be built, and the reason has been reported."""
 
 
 class Plugins(dict[str, object]):
@@ -66,21 +64,24 @@ class Plugins(dict[str, object]):
     ) -> None:
         self.declared = declared
         self.referenced: set[str] = set()
+        """The names that a profile, a section of the config or another plugin refers to."""
         self.info: list[PluginInfo] = []
         self.failed: set[str] = set()
         self._dialect = dialect
         self._strict = strict
+        """Whether an unknown parameter is an error, and not only a note."""
         self._source = source
         self._context = context
         self._stack: list[str] = []
+        """The plugins whose constructors are running, outermost first."""
 
     def __getitem__(self, name: str) -> object:
-        """For constructors. A default producer comes into being when one asks for it."""
+        """Builds the plugin if a constructor is asking. A default producer is declared when it is first asked for."""
         if not self._stack:
             return super().__getitem__(name)
         if name in self._stack:
             raise ValueError(f"plugins refer to one another in a circle: {' -> '.join([*self._stack, name])}")
-        if name in (PREFIX_PRODUCER, LOAD_PRODUCER):
+        if name in DEFAULT_PRODUCERS:
             self.add(name)
         if name not in self.declared:
             raise ValueError(self._undeclared(name))
@@ -93,21 +94,29 @@ class Plugins(dict[str, object]):
         """Declares a plugin with default parameters, unless that name is taken."""
         self.declared.setdefault(type_name, Declaration(type_name, type_name, added=True))
 
-    def find(self, name: str, place: Place, kind: Any = object, what: str = "") -> Any:
-        """What a `pluginRef` names; None, with the reason reported, if it is missing or of another kind."""
+    def find(self, name: str, place: Place, role: Any = object, what: str = "") -> Any:
+        """What a `pluginRef` names; None, with the reason reported, if it is missing or lacks the role."""
         if name not in self.declared:
             self._source.problem(place, self._undeclared(name))
             return None
         self.referenced.add(name)
         built = self.build(name)
-        if built is not None and not isinstance(built, kind):
+        if built is not None and not isinstance(built, role):
             self._source.problem(place, f"{name!r} is not {what}; name one that is")
             return None
+        if built is not None:
+            self.check(name, built, role)
         return built
 
-    def named(self, name: str, place: Place, kind: Any, what: str) -> Named[Any]:
+    def check(self, name: str, plugin: object, role: Any) -> None:
+        """Reports a method that the picker could not call for this role. `plugin` may be one of `name`'s shared objects."""
+        declaration = self.declared[name]
+        for problem in check_role(plugin, role):
+            self._source.problem(declaration.place, f"{declaration.type}: {problem}")
+
+    def named(self, name: str, place: Place, role: Any, what: str) -> Named[Any]:
         """`find`, with the plugin's name and type."""
-        plugin = self.find(name, place, kind, what)
+        plugin = self.find(name, place, role, what)
         return Named(name, self.declared[name].type if name in self.declared else name, plugin)
 
     def _types(self) -> dict[str, str]:
@@ -118,6 +127,7 @@ class Plugins(dict[str, object]):
         return f"no plugin is named {name!r}; {fix or f'add - type: {name} under plugins'}"
 
     def build(self, name: str) -> object | None:
+        """The plugin of this name, built once. None, with the reason reported, if it cannot be built."""
         if name not in self and name not in self.failed:
             declaration = self.declared[name]
             self._stack.append(name)
@@ -154,13 +164,12 @@ class Plugins(dict[str, object]):
                 (*declaration.parameters_place, parameter) if parameter else declaration.place, text
             )
 
-        context = replace(self._context, name=declaration.name, _type_of=self._types, _warn=warn)
+        context = replace(
+            self._context, name=declaration.name, _types=self._types, _warn=warn, _check=self.check
+        )
         arguments = {"params": params, "context": context}
         built = cls(**{name: arguments[name] for name in wanted})
-        for owner in (params, built):
-            caveats: Callable[[], Mapping[str, str]] = getattr(owner, "_caveats", dict)
-            for parameter, message in caveats().items():
-                warn(message, parameter)
+        context._constructed = True
         dumped = params.model_dump(mode="json", by_alias=True, exclude_none=True, fallback=str)
         shown = {name: value for name, value in dumped.items() if value not in ("", [], {})}
         self.info.append(PluginInfo(declaration.name, declaration.type, shown, declaration.added))
@@ -184,9 +193,9 @@ class Plugins(dict[str, object]):
         raise _Reported
 
     def _supported(self, declaration: Declaration, model: type[Params]) -> dict[str, Any]:
-        """The parameters, less those that the tables of gaps speak for."""
+        """The declared parameters, less those that `gaps` lists as ignored or refused, which are reported."""
         given = dict(declaration.parameters)
-        for (type_name, parameter), reason in gaps.IDLE_PARAMETERS.items():
+        for (type_name, parameter), reason in gaps.IGNORED_PARAMETERS.items():
             if type_name == declaration.type and (key := declaration.key(parameter)):
                 del given[key]
                 self._source.note((*declaration.parameters_place, key), f"has no effect: {reason}")

@@ -13,7 +13,7 @@ DEFAULT_PROFILE = "default"
 
 
 def build_scheduler(document: Document, plugins: Plugins, source: Source) -> Scheduler | None:
-    """None only if a problem has been reported."""
+    """Builds the profiles and their handler. Returns None only if a problem has been reported."""
     profiles: dict[str, Profile] = {}
     for index, entry in enumerate(document.scheduling_profiles or [_default_profile(plugins)]):
         place: Place = ("schedulingProfiles", index) if document.scheduling_profiles else ("plugins",)
@@ -21,7 +21,6 @@ def build_scheduler(document: Document, plugins: Plugins, source: Source) -> Sch
             source.problem(place, f"a second profile is named {entry.name!r}; rename it")
         profiles[entry.name] = _profile(entry, place, plugins, source)
 
-    _note_idle(plugins, source)
     handlers = _declared(plugins, ProfileHandler)
     for name in handlers[1:]:
         message = f"{handlers[0]!r} and {name!r} are both profile handlers; keep one"
@@ -36,26 +35,19 @@ def build_scheduler(document: Document, plugins: Plugins, source: Source) -> Sch
     return Scheduler(profiles, handler)
 
 
-def _note_idle(plugins: Plugins, source: Source) -> None:
-    """Deciders and the like work only through another plugin, and say in `_unused` which."""
-    for name, plugin in plugins.items():
-        if (reason := getattr(plugin, "_unused", None)) and name not in plugins.referenced:
-            source.note(plugins.declared[name].place, f"{name!r} has no effect: {reason}")
-            plugins.referenced.add(name)
+def _declared(plugins: Plugins, *roles: type) -> list[str]:
+    return [name for name in plugins.declared if isinstance(plugins.get(name), roles)]
 
 
-def _declared(plugins: Plugins, *kinds: type) -> list[str]:
-    return [name for name in plugins.declared if isinstance(plugins.get(name), kinds)]
-
-
-def _default(name: str, plugins: Plugins, kind: Any, what: str) -> Named[Any]:
+def _default(name: str, plugins: Plugins, role: Any, what: str) -> Named[Any]:
+    """The plugin of this name, which is declared with default parameters if the config has none."""
     plugins.add(name)
     declaration = plugins.declared[name]
-    return Named(name, declaration.type, plugins.find(name, declaration.place, kind, what))
+    return Named(name, declaration.type, plugins.find(name, declaration.place, role, what))
 
 
 def _default_profile(plugins: Plugins) -> ProfileEntry:
-    """A detector that only defaulting declared is not a filter that anyone asked for."""
+    """The profile of a config that has none: every filter, scorer and picker, but for a detector added by default."""
     names = [
         name
         for name in _declared(plugins, Filter, Scorer, Picker)
@@ -72,10 +64,13 @@ def _profile(entry: ProfileEntry, place: Place, plugins: Plugins, source: Source
             continue
         if member.weight is not None and not isinstance(plugin, Scorer):
             source.note((*here, "weight"), f"has no effect: {name!r} is not a scorer")
+        for role in (Filter, Scorer, Picker):
+            if isinstance(plugin, role):
+                plugins.check(name, plugin, role)
         weight = 1.0 if member.weight is None else member.weight
         members.append(Named(name, plugins.declared[name].type, plugin, weight))
     filters, scorers, pickers = (
-        [member for member in members if isinstance(member.plugin, kind)] for kind in (Filter, Scorer, Picker)
+        [member for member in members if isinstance(member.plugin, role)] for role in (Filter, Scorer, Picker)
     )
     if len(pickers) > 1:
         names = " and ".join(repr(picker.name) for picker in pickers)

@@ -1,4 +1,4 @@
-"""What a config says about the parts outside the scheduler."""
+"""The result of loading a config: its policy, and its settings for scraping, parsing and discovery."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class MetricSpec:
 
 
 def parse_metric_spec(text: str) -> MetricSpec | None:
-    """None for an empty text. Quotes around the whole are dropped, since upstream's charts pass them on."""
+    """Parses `name{label=value}`; None if empty. Quotes around it are dropped: upstream's charts pass them on."""
     spec = text.strip()
     if len(spec) > 1 and spec[0] == spec[-1] and spec[0] in "\"'":
         spec = spec[1:-1].replace('\\"', '"').strip()
@@ -34,7 +34,7 @@ def parse_metric_spec(text: str) -> MetricSpec | None:
 
 @dataclass(frozen=True, slots=True)
 class EngineSpec:
-    """Where an engine's page keeps each figure. None turns a figure off."""
+    """The series on an engine's metrics page that hold each value. None means that it is not read."""
 
     waiting: MetricSpec | None = None
     running: MetricSpec | None = None
@@ -55,7 +55,7 @@ class ScrapeSettings:
     port: int | None = None
     """None is the endpoint's own port."""
     interval: float = 0.0
-    """For busy endpoints. Zero leaves it to the policy."""
+    """Seconds between scrapes of a busy endpoint. Zero leaves it to the policy."""
     insecure_skip_verify: bool = True
     ca_cert: Path | None = None
     client_cert: Path | None = None

@@ -6,11 +6,10 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from epp.config import gaps
-from epp.config.dialects import GIE_CLASSES
+from epp.config.dialects import GIE_CLASSES, MOVED_PARAMETERS
 from epp.config.document import Document
 from epp.config.plugins import built_in, constructor
 from epp.plugin import Params
-from epp.plugins.prefix.producers import GiePrefixProducer
 
 
 class _Untitled(GenerateJsonSchema):
@@ -19,10 +18,9 @@ class _Untitled(GenerateJsonSchema):
 
 
 def _classes(type_name: str) -> list[type]:
-    """All whose parameters the type takes in some dialect. The last one's defaults are shown."""
-    index = [GiePrefixProducer] if type_name == "prefix-cache-scorer" else []
-    older = [GIE_CLASSES[type_name]] if type_name in GIE_CLASSES else []
-    return [*index, *older, built_in()[type_name]]
+    """The classes whose parameters the type takes in some dialect. The last one's defaults are shown."""
+    tables = (MOVED_PARAMETERS, GIE_CLASSES, built_in())
+    return [table[type_name] for table in tables if type_name in table]
 
 
 def json_schema() -> dict[str, Any]:
@@ -36,7 +34,7 @@ def json_schema() -> dict[str, Any]:
     for name, group in models.items():
         properties: dict[str, Any] = {
             parameter: {"description": "Has no effect."}
-            for plugin, parameter in gaps.IDLE_PARAMETERS
+            for plugin, parameter in gaps.IGNORED_PARAMETERS
             if plugin == name
         }
         properties |= {

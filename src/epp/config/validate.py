@@ -1,4 +1,4 @@
-"""Fits loose data to a model as Go's decoder does, and puts each complaint at its place in the file."""
+"""Validates data as leniently as Go's decoder does, and reports each problem at its line in the file."""
 
 from collections.abc import Callable, Mapping
 from types import UnionType
@@ -11,7 +11,7 @@ from epp.config.source import Place, Source, suggest
 M = TypeVar("M", bound=BaseModel)
 
 Unknown = Callable[[Place, str], None]
-"""Is told of a key that the model lacks, and what might have been meant."""
+"""Called with a key that the model lacks, and a suggestion of what was meant."""
 
 _PLAINER = {
     "missing": "is required; add it",
@@ -29,9 +29,9 @@ def spellings(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def validate(model: type[M], data: object, place: Place, source: Source, unknown: Unknown) -> M | None:
-    """None if the data is wrong, in which case the source has been told why."""
+    """The data as a model. None, with the reasons reported, if it is wrong."""
     try:
-        return model.model_validate(_respelt(model, data, place, source, unknown))
+        return model.model_validate(_normalised(model, data, place, source, unknown))
     except ValidationError as error:
         for item in error.errors():
             message = _PLAINER.get(item["type"]) or item["msg"].removeprefix("Value error, ")
@@ -41,21 +41,23 @@ def validate(model: type[M], data: object, place: Place, source: Source, unknown
     return None
 
 
-def _respelt(kind: Any, data: Any, place: Place, source: Source, unknown: Unknown) -> Any:
+def _normalised(kind: Any, data: Any, place: Place, source: Source, unknown: Unknown) -> Any:
     """The data with keys in the model's case, and without nulls or unknown keys."""
     origin, inner = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType, Annotated):
         choices = inner[:1] if origin is Annotated else [x for x in inner if x is not type(None)]
-        return _respelt(choices[0], data, place, source, unknown) if len(choices) == 1 else data
+        return _normalised(choices[0], data, place, source, unknown) if len(choices) == 1 else data
     if isinstance(data, bool) and kind in (int, float):
-        return str(data).lower()  # Or it would pass as 0 or 1.
+        return str(data).lower()  # Otherwise pydantic would take it for 0 or 1.
     if isinstance(data, list) and inner:
-        return [_respelt(inner[0], item, (*place, i), source, unknown) for i, item in enumerate(data)]
+        return [_normalised(inner[0], item, (*place, i), source, unknown) for i, item in enumerate(data)]
     if not isinstance(data, Mapping):
         return data
     if origin is not None or not (isinstance(kind, type) and issubclass(kind, BaseModel)):
         values = inner[-1] if inner else None
-        return {key: _respelt(values, value, (*place, key), source, unknown) for key, value in data.items()}
+        return {
+            key: _normalised(values, value, (*place, key), source, unknown) for key, value in data.items()
+        }
     fields = spellings(kind)
     by_lower = {name.lower(): name for name in fields}
     result = {}
@@ -68,5 +70,5 @@ def _respelt(kind: Any, data: Any, place: Place, source: Source, unknown: Unknow
         elif name in result:
             source.problem((*place, key), f"{name} is given twice, in different cases; keep one")
         elif value is not None:
-            result[name] = _respelt(fields[name], value, (*place, key), source, unknown)
+            result[name] = _normalised(fields[name], value, (*place, key), source, unknown)
     return result

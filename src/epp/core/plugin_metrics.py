@@ -1,7 +1,7 @@
 """Counters and gauges that plugins declare through their context. `/metrics` reads them at each scrape."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 PREFIX = "epp_plugin_"
@@ -35,6 +35,8 @@ class PluginMetric:
 
 
 class _Handle:
+    """One plugin's access to a metric."""
+
     def __init__(self, metric: PluginMetric, plugin_name: str) -> None:
         self._metric = metric
         self._plugin_name = plugin_name
@@ -44,15 +46,17 @@ class _Handle:
         if labels.keys() != set(metric.labels):
             raise ValueError(f"{metric.name} takes the labels {list(metric.labels)}, not {list(labels)}")
         values = [str(labels[name]) for name in metric.labels]
-        key = (
-            self._plugin_name,
-            *(v if len(v) <= _MAX_VALUE_LENGTH and v.isprintable() else "other" for v in values),
+        return self._plugin_name, *(
+            value if len(value) <= _MAX_VALUE_LENGTH and value.isprintable() else "other" for value in values
         )
-        if key in metric.values or len(metric.values) < MAX_SERIES:
+
+    def _bounded_key(self, labels: Mapping[str, object]) -> tuple[str, ...]:
+        key, series = self._key(labels), self._metric.values
+        if not labels or key in series or len(series) < MAX_SERIES:
             return key
-        if values and ((key := (*key[:-1], "other")) in metric.values or len(metric.values) < 2 * MAX_SERIES):
+        if (key := (*key[:-1], "other")) in series or len(series) < 2 * MAX_SERIES:
             return key
-        return self._plugin_name, *["other"] * len(values)
+        return self._plugin_name, *["other"] * len(labels)
 
 
 class Counter(_Handle):
@@ -67,7 +71,7 @@ class Counter(_Handle):
     def inc(self, amount: float = 1, /, **labels: object) -> None:
         if not amount >= 0:
             raise ValueError(f"the counter {self._metric.name} cannot grow by {amount}")
-        key, values = self._key(labels), self._metric.values
+        key, values = self._bounded_key(labels), self._metric.values
         values[key] = values.get(key, 0.0) + float(amount)
 
 
@@ -75,8 +79,17 @@ class Gauge(_Handle):
     """A value that can go up and down. `context.gauge` makes one."""
 
     def set(self, value: float, /, **labels: object) -> None:
-        self._metric.values[self._key(labels)] = float(value)
+        self._metric.values[self._bounded_key(labels)] = float(value)
 
     def remove(self, **labels: object) -> None:
         """Drops one series, such as that of an endpoint that has left."""
         self._metric.values.pop(self._key(labels), None)
+
+
+def drop_unowned_series(shared: Collection[object]) -> None:
+    """Drops the series of plugins that a reload has removed or renamed, or that a refused config declared."""
+    owners = {(handle._metric, handle._plugin_name) for handle in shared if isinstance(handle, _Handle)}
+    for metric in shared:
+        if isinstance(metric, PluginMetric):
+            for key in [key for key in metric.values if (metric, key[0]) not in owners]:
+                del metric.values[key]

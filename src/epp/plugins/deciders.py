@@ -8,12 +8,8 @@ from epp.plugins.prefix.producers import input_tokens, prefix_producer
 PREFIX_DECIDER = "prefix-based-pd-decider"
 
 
-class _Decider:
-    _unused = "no profile handler names it as a decider"
-
-
 @register("always-disagg-pd-decider")
-class AlwaysDecider(_Decider):
+class AlwaysDecider:
     """Splits every request."""
 
     def splits(self, request: Request, decoder: Endpoint) -> bool:
@@ -21,7 +17,7 @@ class AlwaysDecider(_Decider):
 
 
 @register("always-disagg-multimodal-decider")
-class MediaDecider(_Decider):
+class MediaDecider:
     """Splits every request that has media."""
 
     def splits(self, request: Request, decoder: Endpoint) -> bool:
@@ -33,21 +29,20 @@ class PrefixDeciderParams(Params):
     prompt_tokens: NonNegativeInt = 0
     prefix_match_info_producer_name: str = ""
 
-    def _caveats(self) -> dict[str, str]:
-        return {} if self.non_cached_tokens else {"nonCachedTokens": "is 0, so no request is split; raise it"}
-
 
 @register(PREFIX_DECIDER)
-class PrefixDecider(_Decider):
+class PrefixDecider:
     """Splits a request if enough of its prompt is missing from the decode pod's cache."""
 
     def __init__(self, params: PrefixDeciderParams, context: Context) -> None:
-        self._uncached = params.non_cached_tokens
-        self._shortest = params.prompt_tokens
+        if not params.non_cached_tokens:
+            context.warn("is 0, so no request is split; raise it", "nonCachedTokens")
+        self._min_uncached_tokens = params.non_cached_tokens
+        self._min_prompt_tokens = params.prompt_tokens
         self._prefix = prefix_producer(context, params.prefix_match_info_producer_name)
 
     def splits(self, request: Request, decoder: Endpoint) -> bool:
         tokens = input_tokens(request)
-        if not self._uncached or tokens < self._shortest:
+        if not self._min_uncached_tokens or tokens < self._min_prompt_tokens:
             return False
-        return tokens - self._prefix.match(request).tokens(decoder) >= self._uncached
+        return tokens - self._prefix.match(request).tokens(decoder) >= self._min_uncached_tokens

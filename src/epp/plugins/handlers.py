@@ -9,7 +9,7 @@ from epp.plugins.params import HeaderName, existing_profile
 
 Run = Callable[[str], Sequence[Endpoint]]
 Picks = Mapping[str, Sequence[Endpoint]]
-"""By profile, for the profiles that ran and picked something."""
+"""The picks of each profile that ran and found something, by the profile's name."""
 
 
 @register("single-profile-handler")
@@ -64,11 +64,10 @@ class HeaderProfileHandler:
         self._default = params.default_profile or "decode"
         if params.default_profile and len(self._profiles) > 1:
             existing_profile(context, self._default, "defaultProfile")
-
-    def _caveats(self) -> dict[str, str]:
-        if len(self._profiles) == 1 or self._default in self._profiles:
-            return {}
-        return {"defaultProfile": f"no profile is named 'decode', so requests need the {self._header} header"}
+        elif len(self._profiles) != 1 and self._default not in self._profiles:
+            context.warn(
+                f"no profile is named 'decode', so requests need the {self._header} header", "defaultProfile"
+            )
 
     def route(self, request: Request, run: Run) -> Route:
         if len(self._profiles) == 1:

@@ -12,7 +12,7 @@ _DEFAULT_FLOW = Request().fairness_id
 
 
 class FromHeaders:
-    """The first of some headers that has a value."""
+    """Takes the session id from the first of some headers that has a value."""
 
     def __init__(self, *names: str) -> None:
         self._names = names
@@ -38,8 +38,6 @@ class SessionIdParams(Params):
 @register("session-id-producer")
 class SessionIdProducer(FromHeaders):
     """Reads a session id from a header or a cookie, for a session-affinity plugin."""
-
-    _unused = "no session-affinity plugin names it as an attribute in sessionIdConfig.sources"
 
     def __init__(self, params: SessionIdParams) -> None:
         self._cookie = params.cookie_name.strip()

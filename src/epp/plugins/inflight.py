@@ -1,4 +1,4 @@
-"""Upstream's scorers of what this picker has sent and not yet seen end."""
+"""Upstream's scorers of the requests and tokens that are in flight."""
 
 from collections.abc import Sequence
 

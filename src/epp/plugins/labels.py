@@ -48,6 +48,8 @@ class LabelSelectorFilter:
 
 
 class _ValueFilter:
+    """Keeps the pods whose `_label` has one of `_values`."""
+
     _label = _ROLE
     _values: frozenset[str | None]
     """None stands for a pod without the label."""

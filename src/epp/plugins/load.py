@@ -1,4 +1,4 @@
-"""Upstream's scorers of scraped figures. As there, a figure that was never scraped counts as zero."""
+"""Upstream's scorers of scraped metrics. As there, a metric that was never scraped counts as zero."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ from epp.plugin import Endpoint, Metrics, Params, Request, register
 
 
 def _fewest(values: Sequence[int]) -> list[float]:
+    """Scores the lowest value 1 and the highest 0, linearly. If all are equal, each gets 1."""
     low, high = min(values), max(values)
     return [(high - value) / (high - low) for value in values] if high > low else [1.0] * len(values)
 
@@ -36,7 +37,7 @@ class KvCacheScorer:
 
 
 def has_lora_slot(metrics: Metrics) -> bool:
-    """An adapter that is both running and waiting takes one slot."""
+    """Whether the engine can load another adapter. One that is both running and waiting takes one slot."""
     return len(metrics.running_lora | metrics.waiting_lora) < (metrics.max_lora or 0)
 
 

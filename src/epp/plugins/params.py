@@ -1,4 +1,4 @@
-"""Kinds of parameter that several built-in plugins share."""
+"""Parameter types, checks and type names that several built-in plugins share."""
 
 import re
 from typing import Annotated
@@ -23,6 +23,7 @@ LOAD_PRODUCER = "inflight-load-producer"
 
 
 def existing_profile(context: Context, name: str, what: str) -> str:
+    """Returns `name` if a profile has it, and raises otherwise. `what` names the parameter in the error."""
     if name not in context.profiles:
         raise ValueError(
             f"{what} is {name!r}, and no profile has that name; choose from {', '.join(context.profiles)}"

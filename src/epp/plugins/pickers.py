@@ -1,4 +1,4 @@
-"""Pickers."""
+"""Pickers, which choose a destination and its fallbacks from the scorers' totals."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class _Picker:
         self._rng = context.rng
 
     def _highest(self, endpoints: Sequence[Endpoint], keys: Sequence[float]) -> list[Endpoint]:
-        """Ties fall at random."""
+        """The endpoints with the highest keys, best first. Ties are broken at random."""
         if self._count == 1:
             best = max(keys)
             return [self._rng.choice([e for e, key in zip(endpoints, keys, strict=True) if key == best])]
@@ -53,6 +53,6 @@ class WeightedRandomPicker(_Picker):
     def pick(
         self, request: Request, endpoints: Sequence[Endpoint], scores: Sequence[float]
     ) -> list[Endpoint]:
-        # The logarithm of U^(1/score) sorts the same way, and does not underflow for small scores.
+        # Weighted sampling takes the highest U ** (1 / score) for uniform U. Its logarithm does not underflow.
         keys = [math.log(1 - self._rng.random()) / score if score > 0 else -math.inf for score in scores]
         return self._highest(endpoints, keys)

@@ -1,1 +1,1 @@
-"""The plugins of flow control: ordering, fairness and saturation."""
+"""The plugins of flow control and admission: ordering, fairness, usage limits and saturation."""

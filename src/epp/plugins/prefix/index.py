@@ -1,4 +1,4 @@
-"""Block hashes of prompts, and a bounded picture of which endpoint has cached which."""
+"""Block hashes of prompts, and a bounded index of which endpoint has cached which."""
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
@@ -11,17 +11,18 @@ from xxhash import xxh3_64_intdigest
 
 from epp.plugin import Endpoint, Request
 
-_BATCH = 256
+_BLOCKS_PER_SPLIT = 256
 
 
 def seed_of(request: Request) -> int:
-    """Engines share no blocks between models, adapters or cache salts."""
+    """The seed of a request's block hashes. Engines share no blocks between models, adapters or cache salts."""
     model = request.target_model.encode(errors="surrogatepass")
     return xxh3_64_intdigest(request.cache_salt.encode(errors="surrogatepass"), xxh3_64_intdigest(model)) >> 1
 
 
 @lru_cache(maxsize=1024)
-def _cutter(size: int, blocks: int) -> Struct:
+def _splitter(size: int, blocks: int) -> Struct:
+    """Cuts bytes into so many blocks of `size`, in one call to C."""
     return Struct(f"{size}s" * blocks)
 
 
@@ -34,20 +35,23 @@ def block_hashes(prompt: bytes, size: int, seed: int, limit: int = 0, partial: b
     end = min(len(prompt), limit * size) if limit else len(prompt)
     whole = end // size
     blocks: list[bytes] = []
-    for first in range(0, whole, _BATCH):
-        blocks += _cutter(size, min(_BATCH, whole - first)).unpack_from(prompt, first * size)
+    for first in range(0, whole, _BLOCKS_PER_SPLIT):
+        blocks += _splitter(size, min(_BLOCKS_PER_SPLIT, whole - first)).unpack_from(prompt, first * size)
     if partial and whole * size < end:
         blocks.append(prompt[whole * size : end])
     return list(accumulate(map(xxh3_64_intdigest, blocks, count(seed)), xor))
 
 
 class PrefixIndex:
-    """An LRU of block hashes for each endpoint, and for each hash its holders as the bits of one number."""
+    """An LRU cache of block hashes for each endpoint.
+
+    Each endpoint is given one bit, so that the endpoints that hold a hash are one integer, a bit mask.
+    """
 
     def __init__(self) -> None:
         self._holders: dict[int, int] = {}
         self._caches: dict[Endpoint, tuple[int, OrderedDict[int, None]]] = {}
-        self._owners: dict[int, Endpoint] = {}
+        self._endpoint_of_bit: dict[int, Endpoint] = {}
 
     def __len__(self) -> int:
         return sum(len(cache) for _, cache in self._caches.values())
@@ -58,14 +62,14 @@ class PrefixIndex:
 
     def join(self, endpoint: Endpoint) -> None:
         if endpoint not in self._caches:
-            bit = next(1 << place for place in count() if 1 << place not in self._owners)
-            self._owners[bit] = endpoint
+            bit = next(1 << n for n in count() if 1 << n not in self._endpoint_of_bit)
+            self._endpoint_of_bit[bit] = endpoint
             self._caches[endpoint] = bit, OrderedDict()
 
     def leave(self, endpoint: Endpoint) -> None:
         if endpoint in self._caches:
             bit, cache = self._caches.pop(endpoint)
-            del self._owners[bit]
+            del self._endpoint_of_bit[bit]
             self._forget(cache, bit)
 
     def add(self, endpoint: Endpoint, hashes: Sequence[int], capacity: int) -> list[int]:
@@ -108,7 +112,7 @@ class PrefixIndex:
                 changed ^= bit
             position += len(list(run))
             before = holders
-        return {self._owners[bit]: blocks for bit, blocks in held.items()}
+        return {self._endpoint_of_bit[bit]: blocks for bit, blocks in held.items()}
 
     def _forget(self, hashes: Iterable[int], bit: int) -> None:
         holders = self._holders

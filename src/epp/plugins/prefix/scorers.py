@@ -1,4 +1,4 @@
-"""Upstream's plugins that read the picture of the caches."""
+"""Upstream's scorers and filter that read the approximate prefix index."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -54,8 +54,10 @@ class PrefixAffinityFilter:
         self._params = params
         self._rng = context.rng
         self._prefix = prefix_producer(context, params.prefix_match_info_producer_name)
-        self._slack = params.max_ttft_penalty_ms / 1000 * params.peak_prefill_throughput
-        self._load = load_producer(context, params.in_flight_load_producer_name) if self._slack else None
+        self._max_extra_tokens = params.max_ttft_penalty_ms / 1000 * params.peak_prefill_throughput
+        self._load = (
+            load_producer(context, params.in_flight_load_producer_name) if self._max_extra_tokens else None
+        )
 
     def filter(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
         params = self._params
@@ -69,7 +71,7 @@ class PrefixAffinityFilter:
             return endpoints
         if self._load is not None:
             tokens = self._load.tokens
-            if min(tokens[e] for e in warm) - min(tokens[e] for e in cold) > self._slack:
+            if min(tokens[e] for e in warm) - min(tokens[e] for e in cold) > self._max_extra_tokens:
                 return endpoints
         return warm
 
@@ -78,13 +80,14 @@ class GieAffinityParams(AffinityParams):
     exploration_probability: Fraction = 0.01
     max_ttft_penalty_ms: NonNegativeFloat = Field(default=5000, alias="maxTTFTPenaltyMs")
 
-    def _caveats(self) -> dict[str, str]:
-        why = "has no effect: GIE applies it to predicted latencies only; llm-d's apiVersion estimates them"
-        return {"maxTTFTPenaltyMs": why} if "max_ttft_penalty_ms" in self.model_fields_set else {}
-
 
 class GiePrefixAffinityFilter(PrefixAffinityFilter):
+    """As in GIE: it explores now and then, and does not yield to load."""
+
     def __init__(self, params: GieAffinityParams, context: Context) -> None:
+        if "max_ttft_penalty_ms" in params.model_fields_set:
+            why = "GIE applies it to predicted latencies only; llm-d's apiVersion estimates them"
+            context.warn(f"has no effect: {why}", "maxTTFTPenaltyMs")
         super().__init__(params.model_copy(update={"max_ttft_penalty_ms": 0}), context)
 
 
@@ -100,23 +103,23 @@ class NoHitLruScorer(Observer):
     def __init__(self, params: NoHitParams, context: Context) -> None:
         self._prefix = prefix_producer(context, params.prefix_match_info_producer_name)
         self._size = params.lru_size if params.lru_size > 0 else NoHitParams().lru_size
-        self._used: dict[Endpoint, None] = context.shared((NoHitLruScorer, context.name), dict)
+        self._lru: dict[Endpoint, None] = context.shared((NoHitLruScorer, context.name), dict)
 
     def score(self, request: Request, endpoints: Sequence[Endpoint]) -> list[float]:
         cold = request.state[self] = self._prefix.match(request).held.keys().isdisjoint(endpoints)
         if not cold or len(endpoints) == 1:
             return [1.0 if cold else 0.5] * len(endpoints)
         candidates = set(endpoints)
-        order = [e for e in endpoints if e not in self._used] + [e for e in self._used if e in candidates]
-        rank = {e: place for place, e in enumerate(order)}
+        order = [e for e in endpoints if e not in self._lru] + [e for e in self._lru if e in candidates]
+        rank = {e: position for position, e in enumerate(order)}
         return [1 - rank[e] / (len(endpoints) - 1) for e in endpoints]
 
     def booked(self, lease: Lease) -> None:
         if lease.request.state.get(self) and lease.stage in ("", "prefill"):
-            self._used.pop(lease.endpoint, None)
-            self._used[lease.endpoint] = None
-            while len(self._used) > self._size:
-                del self._used[next(iter(self._used))]
+            self._lru.pop(lease.endpoint, None)
+            self._lru[lease.endpoint] = None
+            while len(self._lru) > self._size:
+                del self._lru[next(iter(self._lru))]
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
-        self._used.pop(endpoint, None)
+        self._lru.pop(endpoint, None)

@@ -59,15 +59,15 @@ class LoraAffinityFilter:
 
     def filter(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
         model = request.target_model
-        loaded, roomy = [], []
+        loaded, with_room = [], []
         for e in endpoints:
             if model in e.metrics.running_lora or model in e.metrics.waiting_lora:
                 loaded.append(e)
             elif has_lora_slot(e.metrics):
-                roomy.append(e)
-        if loaded and roomy:
-            return loaded if self._rng.random() < self._threshold else roomy
-        return loaded or roomy
+                with_room.append(e)
+        if loaded and with_room:
+            return loaded if self._rng.random() < self._threshold else with_room
+        return loaded or with_room
 
 
 class Branch(Params):
