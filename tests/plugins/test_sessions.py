@@ -7,6 +7,7 @@ import pytest
 from epp.core.errors import SetupError
 from epp.plugin import Endpoint
 from epp.plugins import sessions
+from epp.testkit import Pool
 from tests.support.pipeline import Pipeline, config, plugin, profile, request, resolve
 from tests.support.routing import completed, route
 
@@ -32,7 +33,7 @@ def turn(pipeline, headers, to=None, status=200, served=None):
         return pipeline.endpoints.index(booking.route.targets[0]), booking.respond(status, served)
 
 
-def home(pipeline, headers=ID):
+def kept(pipeline, headers=ID):
     return pipeline.kept(FILTER, headers=headers)
 
 
@@ -66,11 +67,11 @@ def test_a_token_selects_only_among_the_candidates(kind):
 def test_a_session_follows_the_endpoint_that_served_and_not_one_that_failed():
     pipeline = Pipeline(config(by_id(), SCORER))
     assert turn(pipeline, ID, to=0, status=503)[1] == {}
-    assert home(pipeline) == [0, 1, 2]
+    assert kept(pipeline) == [0, 1, 2]
     assert turn(pipeline, ID, to=0, served="127.0.0.3:8000")[1] == {TOKEN: token("/e2")}
-    assert home(pipeline) == [2]
+    assert kept(pipeline) == [2]
     turn(pipeline, ID, status=503)
-    assert home(pipeline) == [2]
+    assert kept(pipeline) == [2]
 
 
 @either
@@ -82,7 +83,7 @@ def test_an_id_is_bound_at_the_pick_and_moves_when_its_endpoint_is_no_candidate(
     assert {turn(pipeline, ID)[0] for _ in range(10)} == {other}
 
 
-def test_a_session_that_is_outweighed_once_keeps_its_home():
+def test_a_session_that_is_outweighed_once_keeps_its_endpoint():
     listed = profile(SCORER, {"pluginRef": "queue-scorer", "weight": 2})
     pipeline = Pipeline(config(by_id(SCORER), "queue-scorer", schedulingProfiles=[listed]))
     turn(pipeline, ID, to=1)
@@ -93,7 +94,7 @@ def test_a_session_that_is_outweighed_once_keeps_its_home():
 def test_a_request_without_a_body_binds_nothing():
     pipeline = Pipeline(config(by_id()))
     route(pipeline.router, request(api="", headers=ID))
-    assert home(pipeline) == [0, 1, 2]
+    assert kept(pipeline) == [0, 1, 2]
 
 
 def test_a_pod_that_reuses_a_name_inherits_no_binding():
@@ -101,7 +102,7 @@ def test_a_pod_that_reuses_a_name_inherits_no_binding():
     turn(pipeline, ID, to=0)
     pipeline.store.set_endpoints([Endpoint("e0", "127.0.0.1", 8000, uid="new"), *pipeline.endpoints[1:]])
     pipeline.endpoints = pipeline.store.endpoints
-    assert home(pipeline) == [0, 1, 2]
+    assert kept(pipeline) == [0, 1, 2]
 
 
 def test_bindings_outlive_a_reload_and_expire_when_unused():
@@ -111,10 +112,10 @@ def test_bindings_outlive_a_reload_and_expire_when_unused():
     pipeline.configured.reload(text)
     for _ in range(3):
         pipeline.now += 59
-        assert home(pipeline) == [1]
+        assert kept(pipeline) == [1]
         turn(pipeline, ID)
     pipeline.now += 61
-    assert home(pipeline) == [0, 1, 2]
+    assert kept(pipeline) == [0, 1, 2]
     turn(pipeline, {"x-session-id": "next"})
     assert len(pipeline.context.plugins[FILTER]._strategy._table) == 1
 
@@ -124,7 +125,7 @@ def test_the_least_recent_session_makes_room(monkeypatch):
     pipeline = Pipeline(config(by_id()))
     for name in "abcade":
         turn(pipeline, {"x-session-id": name}, to=0)
-    assert [name for name in "abcde" if home(pipeline, {"x-session-id": name}) == [0]] == ["a", "d", "e"]
+    assert [name for name in "abcde" if kept(pipeline, {"x-session-id": name}) == [0]] == ["a", "d", "e"]
 
 
 def test_each_stage_has_its_own_token():
@@ -166,7 +167,7 @@ def test_the_first_source_with_an_id_wins(headers, bound):
     pipeline = Pipeline(config(by_id(sources=sources), *producers))
     assert not pipeline.resolved.notes
     turn(pipeline, {"x-mine": "s"}, to=1)
-    assert home(pipeline, headers) == ([1] if bound else [0, 1, 2])
+    assert kept(pipeline, headers) == ([1] if bound else [0, 1, 2])
 
 
 @pytest.mark.parametrize(
@@ -180,10 +181,8 @@ def test_the_first_source_with_an_id_wins(headers, bound):
     ],
 )
 def test_an_agents_session_is_its_fairness_id_unless_it_has_one(headers, given, flow):
-    pipeline = Pipeline(config(plugin("agent-identity", additionalSessionHeaders=["X-Agent"])))
-    assert (
-        route(pipeline.router, request(b"hi", headers=headers, fairness_id=given)).request.fairness_id == flow
-    )
+    pool = Pool(config(plugin("agent-identity", additionalSessionHeaders=["X-Agent"])))
+    assert pool.send(headers=headers, fairness_id=given).request.fairness_id == flow
 
 
 @pytest.mark.parametrize(
@@ -206,9 +205,13 @@ def test_mistakes_are_refused(declared, message):
     [
         (plugin(FILTER, sessionIdConfig={"evictionTtlSeconds": 5}), "unless strategy is session_id"),
         (by_id(evictionSweepSeconds=5), "evictionSweepSeconds has no effect"),
+        (
+            plugin(FILTER, strategy="session_id", encodedEndpointHeaderConfig={}),
+            "because strategy is session_id",
+        ),
         ("session-id-producer", "no session-affinity plugin names it"),
     ],
 )
-def test_settings_in_vain_get_a_note(declared, note):
+def test_settings_with_no_effect_get_a_note(declared, note):
     (only,) = resolve(config("queue-scorer", declared)).notes
     assert note in only

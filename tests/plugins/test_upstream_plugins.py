@@ -1,13 +1,12 @@
-"""Upstream's formulas, on figures worked out from their definitions."""
+"""Upstream's formulas, on values worked out from their definitions."""
 
 from collections import Counter
 
 import pytest
 from pytest import approx
 
-from epp.plugin import Rejected
+from epp.testkit import Pool
 from tests.support.pipeline import GIE, Pipeline, config, plugin, profile, request
-from tests.support.routing import route
 
 
 def alone(type_name, count=3, **parameters):
@@ -15,7 +14,7 @@ def alone(type_name, count=3, **parameters):
 
 
 @pytest.mark.parametrize(
-    ("type_name", "parameters", "figures", "scores"),
+    ("type_name", "parameters", "metrics", "scores"),
     [
         ("queue-scorer", {}, {"waiting": [2, 4, 10]}, [1, 0.75, 0]),
         ("queue-scorer", {}, {"waiting": [7, 7, 7]}, [1, 1, 1]),
@@ -27,8 +26,8 @@ def alone(type_name, count=3, **parameters):
         ("load-aware-scorer", {"threshold": 10}, {"waiting": [2, 10, 11]}, [0.4, 0, 0]),
     ],
 )
-def test_scorers_of_scraped_figures(type_name, parameters, figures, scores):
-    assert alone(type_name, **parameters).scraped(**figures).scores("it") == approx(scores)
+def test_scorers_of_scraped_metrics(type_name, parameters, metrics, scores):
+    assert alone(type_name, **parameters).scraped(**metrics).scores("it") == approx(scores)
 
 
 def with_adapters(pipeline):
@@ -62,7 +61,7 @@ def test_active_request_scorer_follows_bookings(parameters, scores):
 
 
 @pytest.mark.parametrize(
-    ("type_name", "parameters", "figures", "kept"),
+    ("type_name", "parameters", "metrics", "kept"),
     [
         ("low-queue-filter", {}, {"waiting": [128, 129, None]}, [0, 2]),
         ("low-queue-filter", {"threshold": 1}, {"waiting": [2, 2, 2]}, []),
@@ -75,8 +74,8 @@ def test_active_request_scorer_follows_bookings(parameters, scores):
         ("utilization-detector", {}, {"waiting": [5, 6, 7]}, [0, 1, 2]),
     ],
 )
-def test_filters_of_scraped_figures(type_name, parameters, figures, kept):
-    assert alone(type_name, **parameters).scraped(**figures).kept("it") == kept
+def test_filters_of_scraped_metrics(type_name, parameters, metrics, kept):
+    assert alone(type_name, **parameters).scraped(**metrics).kept("it") == kept
 
 
 @pytest.mark.parametrize(
@@ -132,10 +131,9 @@ def expression(operator, *values):
     ],
 )
 def test_label_filters(type_name, parameters, kept):
-    pipeline = alone(type_name, len(ROLES), **parameters)
-    for endpoint, role in zip(pipeline.endpoints, ROLES, strict=True):
-        endpoint.labels = {ROLE: role} if role else {}
-    assert pipeline.kept("it") == kept
+    text = config(plugin(type_name, **parameters), "queue-scorer")
+    pool = Pool(text, [{ROLE: role} if role else {} for role in ROLES])
+    assert list(pool.send().scores.get("queue-scorer", ())) == [pool.endpoints[i] for i in kept]
 
 
 def picks(type_name, scores, **parameters):
@@ -178,12 +176,10 @@ def test_stale_metrics_count_neither_way():
 
 
 def test_only_negative_priorities_are_shed():
-    pipeline = Pipeline(config()).scraped(waiting=[5, 5, 5])
-    pipeline.store.models.objectives = {"batch": -1}
-    assert route(pipeline.router, request()).route.targets
-    with pytest.raises(Rejected) as refusal:
-        route(pipeline.router, request(objective="batch"))
-    assert refusal.value.code.status == 429
+    pool = Pool(config(), endpoints=1)
+    pool.scrape(pool.endpoints[0], waiting=5)
+    assert pool.send().endpoint
+    assert pool.send(priority=-1).error.code.status == 429
 
 
 @pytest.mark.parametrize(

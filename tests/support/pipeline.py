@@ -1,4 +1,7 @@
-"""A config, built into a router over made-up endpoints, with a clock that stands still."""
+"""A router over made-up endpoints, for tests that need more than `epp.testkit` shows.
+
+It can ask one plugin directly, force a request onto an endpoint, and reach the router's own objects.
+"""
 
 from random import Random
 
@@ -64,7 +67,7 @@ class Pipeline:
         return self.configured.config
 
     def scraped(self, age=0.0, **columns):
-        """`scraped(waiting=[0, 4, 8])` gives each endpoint its figure."""
+        """`scraped(waiting=[0, 4, 8])` gives each endpoint its value."""
         for endpoint, row in zip(self.endpoints, zip(*columns.values(), strict=True), strict=True):
             endpoint.metrics = Metrics(at=NOW - age, **dict(zip(columns, row, strict=True)))
         return self
