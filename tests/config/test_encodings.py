@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from epp.config.source import Source, read_file
+from epp.config.report import Report
+from epp.config.source import parse, read_file
 from epp.discovery import file
 from epp.tools.sim.engine_file import find_engine
 from epp.tools.sim.traces import read_trace
@@ -30,12 +31,12 @@ def save(request, tmp_path):
 
 @pytest.mark.parametrize("text", [ENDPOINTS_YAML, ENDPOINTS_JSON], ids=["yaml", "json"])
 def test_a_config(save, text):
-    assert Source("c").parse(read_file(save(text))) == ENDPOINTS
+    assert parse(read_file(save(text)), Report("c")) == ENDPOINTS
 
 
 @pytest.mark.parametrize("text", [ENDPOINTS_YAML, ENDPOINTS_JSON], ids=["yaml", "json"])
 def test_config_text_that_the_shell_took_from_a_marked_file(text):
-    assert Source("c").parse("\ufeff" + text) == ENDPOINTS
+    assert parse("\ufeff" + text, Report("c")) == ENDPOINTS
 
 
 @pytest.mark.parametrize("text", [ENDPOINTS_YAML, ENDPOINTS_JSON], ids=["yaml", "json"])

@@ -5,6 +5,7 @@ from dataclasses import replace
 from epp.apis.table import enabled_by
 from epp.config.document import Document
 from epp.config.plugins import Plugins
+from epp.config.report import Location, Report
 from epp.config.resolved import FileDiscovery, ScrapeSettings
 from epp.config.settings_entries import (
     FileDiscoveryEntry,
@@ -17,27 +18,26 @@ from epp.config.settings_entries import (
     PassthroughParser,
     PolledSource,
 )
-from epp.config.source import Place, Source
 
 _MODEL_LIST_INTERVAL_S = 10.0
 
 
-def parsed_apis(document: Document, plugins: Plugins, source: Source) -> frozenset[str] | None:
+def parsed_apis(document: Document, plugins: Plugins, report: Report) -> frozenset[str] | None:
     """The APIs whose bodies are parsed. None, if the config lists no parser, means all."""
-    listed: dict[Place, str] = {
+    listed: dict[Location, str] = {
         ("requestHandler", "parsers", i): ref.plugin_ref
         for i, ref in enumerate(document.request_handler.parsers)
     }
     if document.parser and listed:
-        source.note(("parser",), "has no effect, because requestHandler.parsers is set")
+        report.note(("parser",), "has no effect, because requestHandler.parsers is set")
     elif document.parser:
         listed["parser",] = document.parser.plugin_ref
     apis: set[str] = set()
     ended = False
-    for place, name in listed.items():
-        parser = plugins.find(name, place, Parser, "a parser")
+    for location, name in listed.items():
+        parser = plugins.find(name, location, Parser, "a parser")
         if ended:
-            source.note(place, "has no effect, because it follows a passthrough-parser")
+            report.note(location, "has no effect, because it follows a passthrough-parser")
         elif parser is not None:
             apis.update(parser.apis)
             ended = isinstance(parser, PassthroughParser)
@@ -45,29 +45,31 @@ def parsed_apis(document: Document, plugins: Plugins, source: Source) -> frozens
 
 
 def scrape_settings(
-    document: Document, plugins: Plugins, source: Source, scrape: ScrapeSettings
+    document: Document, plugins: Plugins, report: Report, scrape: ScrapeSettings
 ) -> ScrapeSettings:
     """How metrics are scraped: the flags' settings in `scrape`, overridden by the config."""
     scraper: list[MetricsSource | MetricsExtractor] = []
     for i, entry in enumerate(document.data_layer.sources):
-        place = ("dataLayer", "sources", i)
+        location = ("dataLayer", "sources", i)
         data_source = plugins.find(
-            entry.plugin_ref, place, PolledSource | NotificationSource, "a data source"
+            entry.plugin_ref, location, PolledSource | NotificationSource, "a data source"
         )
         if isinstance(data_source, ModelsSource):
             continue
         scrapes = isinstance(data_source, MetricsSource)
         kind, what = (MetricsExtractor, "a core-metrics-extractor") if scrapes else (object, "")
         extractors = [
-            plugins.find(ref.plugin_ref, (*place, "extractors", j), kind, what)
+            plugins.find(ref.plugin_ref, (*location, "extractors", j), kind, what)
             for j, ref in enumerate(entry.extractors)
         ]
         if scrapes and scraper:
-            source.problem(place, "a second metrics-data-source is not supported; nearest: one for all pods")
+            report.problem(
+                location, "a second metrics-data-source is not supported; nearest: one for all pods"
+            )
         elif scrapes:
             scraper = [data_source, *filter(None, extractors)]
     if not document.data_layer.inject_defaults and not scraper:
-        source.note(("dataLayer", "injectDefaults"), "has no effect: model servers are always scraped")
+        report.note(("dataLayer", "injectDefaults"), "has no effect: model servers are always scraped")
     if not scraper:
         for name in ("metrics-data-source", "core-metrics-extractor"):
             if isinstance(given := plugins.get(name), MetricsSource | MetricsExtractor):
@@ -79,22 +81,24 @@ def scrape_settings(
 
 
 def model_list_settings(
-    document: Document, plugins: Plugins, source: Source, scrape: ScrapeSettings
+    document: Document, plugins: Plugins, report: Report, scrape: ScrapeSettings
 ) -> ScrapeSettings:
     """How `/v1/models` is polled. The scraper's TLS settings carry over, unless it has a port of its own."""
     base = scrape if scrape.port is None else ScrapeSettings()
     settings = replace(base, path="/v1/models", interval=_MODEL_LIST_INTERVAL_S)
     found = False
     for i, entry in enumerate(document.data_layer.sources):
-        place = ("dataLayer", "sources", i)
+        location = ("dataLayer", "sources", i)
         if not isinstance(data_source := plugins.get(entry.plugin_ref), ModelsSource):
             continue
         for j, ref in enumerate(entry.extractors):
             plugins.find(
-                ref.plugin_ref, (*place, "extractors", j), ModelsExtractor, "a models-data-extractor"
+                ref.plugin_ref, (*location, "extractors", j), ModelsExtractor, "a models-data-extractor"
             )
         if found:
-            source.problem(place, "a second models-data-source is not supported; nearest: one for all pods")
+            report.problem(
+                location, "a second models-data-source is not supported; nearest: one for all pods"
+            )
         settings, found = data_source.apply(settings), True
     return settings
 

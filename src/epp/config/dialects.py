@@ -11,7 +11,7 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from epp.config.document import LLM_D_API, Document
-from epp.config.source import Place, Source
+from epp.config.report import Location, Report
 from epp.config.validate import spellings
 from epp.plugin import Params
 from epp.plugins.flow.utilization import UtilizationParams
@@ -40,8 +40,8 @@ class Declaration:
     name: str
     type: str
     parameters: dict[str, Any] = field(default_factory=dict)
-    place: Place = ()
-    parameters_place: Place = ()
+    location: Location = ()
+    parameters_location: Location = ()
     added: bool = False
     """The config did not declare it; defaulting or translation did."""
 
@@ -148,11 +148,11 @@ _CHANGES_UNDER_GIE = (
 )
 _CHANGES_UNDER_GIE_0_5 = "prefix-cache-scorer's autoTune is off by default"
 
-_Sign = tuple[Place, str]
+_Sign = tuple[Location, str]
 """Something in a config that only one dialect has: where it is, and its name."""
 
 
-def dialect_of(document: Document, declared: Mapping[str, Declaration], source: Source) -> Dialect:
+def dialect_of(document: Document, declared: Mapping[str, Declaration], report: Report) -> Dialect:
     """Whose formulas and defaults apply, with a note if the config's content has decided that.
 
     Every upstream version reads GIE's apiVersion, so under it the content decides. The oldest dialect that
@@ -172,17 +172,19 @@ def dialect_of(document: Document, declared: Mapping[str, Declaration], source: 
     else:
         sign, dialect, otherwise = llm_d, Dialect.LLM_D, Dialect.GIE
         changes = f"{_CHANGES_UNDER_LLM_D}. If that is meant, write apiVersion: {LLM_D_API}"
-    place, name = sign
-    source.note(place, f"{name} makes this a config of {dialect.value}, not of {otherwise.value}: {changes}")
+    location, name = sign
+    report.note(
+        location, f"{name} makes this a config of {dialect.value}, not of {otherwise.value}: {changes}"
+    )
     return dialect
 
 
 def _signs_in(plugins: Iterable[Declaration], types: set[str], parameters: Iterable[str]) -> Iterator[_Sign]:
     for plugin in plugins:
         if plugin.type in types:
-            yield plugin.place, plugin.type
+            yield plugin.location, plugin.type
         for key in filter(None, map(plugin.key, parameters)):
-            yield (*plugin.parameters_place, key), key
+            yield (*plugin.parameters_location, key), key
 
 
 def _signs_of_gie_0_5(plugins: Iterable[Declaration]) -> Iterator[_Sign]:
@@ -192,7 +194,7 @@ def _signs_of_gie_0_5(plugins: Iterable[Declaration]) -> Iterator[_Sign]:
 def _signs_of_gie(document: Document, plugins: Iterable[Declaration]) -> Iterator[_Sign]:
     for plugin in plugins:
         for key in index_parameters(plugin):
-            yield (*plugin.parameters_place, key), f"{key} on a {PREFIX_SCORER}"
+            yield (*plugin.parameters_location, key), f"{key} on a {PREFIX_SCORER}"
     for index, gate in enumerate(document.feature_gates):
         if gate in GIE_GATES:
             yield ("featureGates", index), f"the gate {gate}"

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from epp.config.dialects import Dialect
 from epp.config.document import Band, FlowControl, Quantity
 from epp.config.plugins import Plugins
-from epp.config.source import Place, Source
+from epp.config.report import Location, Report
 from epp.core.errors import Code
 from epp.core.flow_queues import BandSpec, FlowSpec, QueueLimits
 from epp.core.units import parse_duration, parse_quantity
@@ -15,7 +15,7 @@ from epp.plugin import Fairness, Ordering, UsageLimit
 
 N = TypeVar("N", int, float)
 
-_SECTION: Place = ("flowControl",)
+_SECTION: Location = ("flowControl",)
 _BAND_BYTES = 10**9
 _LLM_D_BAND_REQUESTS = 5000
 _LLM_D_TTL_S = 60.0
@@ -25,35 +25,35 @@ def build_flow(
     section: FlowControl,
     dialect: Dialect,
     plugins: Plugins,
-    source: Source,
+    report: Report,
 ) -> FlowSpec:
     """The queue's limits and policies, with the dialect's defaults for what the section leaves out."""
     llm_d = dialect is Dialect.LLM_D
 
-    def number(parse: Callable[[str], N], value: Quantity | None, *place: str | int) -> N | None:
+    def number(parse: Callable[[str], N], value: Quantity | None, *location: str | int) -> N | None:
         try:
             return None if value is None else parse(str(value))
         except ValueError as error:
-            source.problem(place, str(error))
+            report.problem(location, str(error))
             return None
 
-    def limits(given: Band | FlowControl, place: Place, default: QueueLimits) -> QueueLimits:
+    def limits(given: Band | FlowControl, location: Location, default: QueueLimits) -> QueueLimits:
         return QueueLimits(
-            number(parse_quantity, given.max_requests, *place, "maxRequests") or default.requests,
-            number(parse_quantity, given.max_bytes, *place, "maxBytes") or default.bytes,
+            number(parse_quantity, given.max_requests, *location, "maxRequests") or default.requests,
+            number(parse_quantity, given.max_bytes, *location, "maxBytes") or default.bytes,
         )
 
-    def policy(name: str | None, default: str, place: Place, role: Any, what: str) -> Any:
+    def policy(name: str | None, default: str, location: Location, role: Any, what: str) -> Any:
         # Upstream declares its default policies itself, so a config may name them without doing so.
         if (name := name or default) == default:
             plugins.add(default)
-        return plugins.named(name, place, role, what)
+        return plugins.named(name, location, role, what)
 
     def band(given: Band, *path: str | int) -> BandSpec:
-        place = (*_SECTION, *path)
-        fairness, ordering = (*place, "fairnessPolicyRef"), (*place, "orderingPolicyRef")
+        location = (*_SECTION, *path)
+        fairness, ordering = (*location, "fairnessPolicyRef"), (*location, "orderingPolicyRef")
         return BandSpec(
-            limits(given, place, QueueLimits(_LLM_D_BAND_REQUESTS if llm_d else 0, _BAND_BYTES)),
+            limits(given, location, QueueLimits(_LLM_D_BAND_REQUESTS if llm_d else 0, _BAND_BYTES)),
             policy(
                 given.fairness_policy_ref,
                 "global-strict-fairness-policy",
@@ -73,7 +73,7 @@ def build_flow(
     bands = {}
     for index, given in enumerate(section.priority_bands):
         if given.priority in bands:
-            source.problem(
+            report.problem(
                 (*_SECTION, "priorityBands", index),
                 f"a second band has priority {given.priority}; merge them",
             )
@@ -81,10 +81,13 @@ def build_flow(
     default_band = band(section.default_priority_band or Band(), "defaultPriorityBand")
     negative = section.default_negative_priority_band
     default_ttl = ttl(section.default_request_ttl, "defaultRequestTTL", _LLM_D_TTL_S if llm_d else math.inf)
-    limit_ref, limit_place = section.usage_limit_policy_plugin_ref, (*_SECTION, "usageLimitPolicyPluginRef")
+    limit_ref, limit_location = (
+        section.usage_limit_policy_plugin_ref,
+        (*_SECTION, "usageLimitPolicyPluginRef"),
+    )
     return FlowSpec(
         usage_limit=policy(
-            limit_ref, "static-usage-limit-policy", limit_place, UsageLimit, "a usage limit policy"
+            limit_ref, "static-usage-limit-policy", limit_location, UsageLimit, "a usage limit policy"
         ),
         limits=limits(section, _SECTION, QueueLimits()),
         bands=bands,

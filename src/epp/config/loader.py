@@ -12,10 +12,11 @@ from epp.config.flow import build_flow
 from epp.config.pacing import Pacing
 from epp.config.plugins import Plugins
 from epp.config.profiles import DEFAULT_PROFILE, build_scheduler
+from epp.config.report import Location, Report
 from epp.config.resolved import Resolved, ScrapeSettings
 from epp.config.role_check import ROLES
 from epp.config.settings_entries import SettingsEntry
-from epp.config.source import Place, Source
+from epp.config.source import parse
 from epp.config.validate import validate
 from epp.core.errors import SetupError
 from epp.core.guard import Named
@@ -73,14 +74,14 @@ def _build(
 ) -> Resolved:
     if text is None:
         text = files("epp.config").joinpath("default.yaml").read_text(encoding="utf-8")
-    report = Source(source)
+    report = Report(source)
     document = _document(text, report)
     declared = translate.declarations(document, report)
     dialect = dialects.dialect_of(document, declared, report)
     gates = translate.check_gates(document, dialect, environ, report)
     _check_fields(document, gates, report)
     translate.split_prefix_scorers(dialect, declared, report)
-    detector_name, detector_place = translate.choose_detector(document, declared, report)
+    detector_name, detector_location = translate.choose_detector(document, declared, report)
     translate.apply_environment(environ, declared, report)
 
     names = tuple(dict.fromkeys(p.name for p in document.scheduling_profiles)) or (DEFAULT_PROFILE,)
@@ -89,7 +90,7 @@ def _build(
     for name in list(declared):
         plugins.build(name)
     scheduler = build_scheduler(document, plugins, report)
-    detector = plugins.named(detector_name, detector_place, SaturationDetector, "a saturation detector")
+    detector = plugins.named(detector_name, detector_location, SaturationDetector, "a saturation detector")
     flow = None
     if "flowControl" in gates:
         flow = build_flow(document.flow_control, dialect, plugins, report)
@@ -138,46 +139,46 @@ def _scrape_interval(policy: Policy) -> float:
     return 0.25 if by_bookings and not policy.flow and not policy.admitters else Pacing().busy_interval
 
 
-def _document(text: str, source: Source) -> Document:
+def _document(text: str, report: Report) -> Document:
     """Parses and validates the text. Raises if it is too far from a config to check any further."""
-    data = source.parse(text)
+    data = parse(text, report)
     if not isinstance(data, dict):
-        raise SetupError(f"{source.name}: not a config; it should begin with 'apiVersion: {LLM_D_API}'")
+        raise SetupError(f"{report.name}: not a config; it should begin with 'apiVersion: {LLM_D_API}'")
     if data.get("kind") == "ConfigMap":
-        raise SetupError(f"{source.name}: this is a ConfigMap; give the config that is under its data")
+        raise SetupError(f"{report.name}: this is a ConfigMap; give the config that is under its data")
 
     if (version := data.get("apiVersion")) and version not in (LLM_D_API, GIE_API):
         # Carry on under a valid version, so that one run reports the other problems too.
-        source.problem(("apiVersion",), f"should be {LLM_D_API!r} or {GIE_API!r}, not {version!r}")
+        report.problem(("apiVersion",), f"should be {LLM_D_API!r} or {GIE_API!r}, not {version!r}")
         data["apiVersion"] = GIE_API
 
-    def unknown(place: Place, fix: str) -> None:
-        source.problem(place, f"unknown field; {fix}")
+    def unknown(location: Location, fix: str) -> None:
+        report.problem(location, f"unknown field; {fix}")
 
-    document = validate(Document, data, (), source, unknown)
+    document = validate(Document, data, (), report, unknown)
     if document is None:
-        source.stop_if_wrong()
+        report.stop_if_wrong()
     assert document is not None
     return document
 
 
-def _check_fields(document: Document, gates: set[str], source: Source) -> None:
+def _check_fields(document: Document, gates: set[str], report: Report) -> None:
     """Reports the fields that are not supported, or that have no effect."""
     given = document.model_dump(by_alias=True, exclude_defaults=True)
     for (section, key), nearest in gaps.FIELDS.items():
         if given.get(section, {}).pop(key, None):
-            source.problem((section, key), f"is not supported; {nearest}")
+            report.problem((section, key), f"is not supported; {nearest}")
     if "crossReplicaSyncInterval" in given.get("dataLayer", {}):
-        source.note(
+        report.note(
             ("dataLayer", "crossReplicaSyncInterval"),
             "has no effect: with --shared-state-url, replicas sync every 10 ms",
         )
     if "flowControl" not in gates:
         for key in sorted(given.get("flowControl", {}).keys() - {"saturationDetector"}):
-            source.note(("flowControl", key), "has no effect without the flowControl feature gate")
+            report.note(("flowControl", key), "has no effect without the flowControl feature gate")
 
 
-def _check_declared(plugins: Plugins, shared: Sequence[Named[object]], source: Source) -> None:
+def _check_declared(plugins: Plugins, shared: Sequence[Named[object]], report: Report) -> None:
     """Checks the roles that work with no reference to the plugin, and notes each entry that has no effect."""
     for name, plugin in [*plugins.items(), *((each.name, each.plugin) for each in shared)]:
         for role in _ACTIVE_ONCE_DECLARED:
@@ -186,11 +187,11 @@ def _check_declared(plugins: Plugins, shared: Sequence[Named[object]], source: S
     for name, plugin in plugins.items():
         if name in plugins.referenced:
             continue
-        place = plugins.declared[name].place
+        location = plugins.declared[name].location
         if not isinstance(plugin, (SettingsEntry, *ROLES)):
-            source.problem(place, f"{name!r} is no plugin; give it a filter, score, pick or route method")
+            report.problem(location, f"{name!r} is no plugin; give it a filter, score, pick or route method")
         elif reason := _unused_reason(plugin):
-            source.note(place, f"{name!r} has no effect: {reason}")
+            report.note(location, f"{name!r} has no effect: {reason}")
 
 
 def _unused_reason(plugin: object) -> str:

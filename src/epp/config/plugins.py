@@ -11,10 +11,10 @@ from typing import Any, get_type_hints
 import epp.plugins
 from epp.config import gaps
 from epp.config.dialects import DEFAULT_PRODUCERS, GIE_CLASSES, Declaration, Dialect
+from epp.config.report import Location, Report, suggest
 from epp.config.resolved import PluginInfo
 from epp.config.role_check import check_role
 from epp.config.settings_entries import ENTRY_TYPES
-from epp.config.source import Place, Source, suggest
 from epp.config.validate import spellings, validate
 from epp.core.context import available_types, registry
 from epp.core.errors import SetupError
@@ -59,7 +59,7 @@ class Plugins(dict[str, object]):
         declared: dict[str, Declaration],
         dialect: Dialect,
         strict: bool,
-        source: Source,
+        report: Report,
         context: Context,
     ) -> None:
         self.declared = declared
@@ -70,7 +70,7 @@ class Plugins(dict[str, object]):
         self._dialect = dialect
         self._strict = strict
         """Whether an unknown parameter is an error, and not only a note."""
-        self._source = source
+        self._report = report
         self._context = context
         self._stack: list[str] = []
         """The plugins whose constructors are running, outermost first."""
@@ -94,15 +94,15 @@ class Plugins(dict[str, object]):
         """Declares a plugin with default parameters, unless that name is taken."""
         self.declared.setdefault(type_name, Declaration(type_name, type_name, added=True))
 
-    def find(self, name: str, place: Place, role: Any = object, what: str = "") -> Any:
+    def find(self, name: str, location: Location, role: Any = object, what: str = "") -> Any:
         """What a `pluginRef` names; None, with the reason reported, if it is missing or lacks the role."""
         if name not in self.declared:
-            self._source.problem(place, self._undeclared(name))
+            self._report.problem(location, self._undeclared(name))
             return None
         self.referenced.add(name)
         built = self.build(name)
         if built is not None and not isinstance(built, role):
-            self._source.problem(place, f"{name!r} is not {what}; name one that is")
+            self._report.problem(location, f"{name!r} is not {what}; name one that is")
             return None
         if built is not None:
             self.check(name, built, role)
@@ -112,11 +112,11 @@ class Plugins(dict[str, object]):
         """Reports a method that the picker could not call for this role. `plugin` may be one of `name`'s shared objects."""
         declaration = self.declared[name]
         for problem in check_role(plugin, role):
-            self._source.problem(declaration.place, f"{declaration.type}: {problem}")
+            self._report.problem(declaration.location, f"{declaration.type}: {problem}")
 
-    def named(self, name: str, place: Place, role: Any, what: str) -> Named[Any]:
+    def named(self, name: str, location: Location, role: Any, what: str) -> Named[Any]:
         """`find`, with the plugin's name and type."""
-        plugin = self.find(name, place, role, what)
+        plugin = self.find(name, location, role, what)
         return Named(name, self.declared[name].type if name in self.declared else name, plugin)
 
     def _types(self) -> dict[str, str]:
@@ -138,7 +138,7 @@ class Plugins(dict[str, object]):
             except Exception as error:
                 plain = isinstance(error, ValueError | SetupError)
                 reason = str(error) if plain else f"{type(error).__name__}: {error}"
-                self._source.problem(declaration.place, f"{declaration.type}: {reason}")
+                self._report.problem(declaration.location, f"{declaration.type}: {reason}")
                 self.failed.add(name)
             finally:
                 self._stack.pop()
@@ -148,20 +148,20 @@ class Plugins(dict[str, object]):
         cls = self._class(declaration)
         model, wanted = constructor(cls)
 
-        def unknown(place: Place, fix: str) -> None:
+        def unknown(location: Location, fix: str) -> None:
             if self._strict:
-                self._source.problem(place, f"{declaration.type} has no such parameter; {fix}")
+                self._report.problem(location, f"{declaration.type} has no such parameter; {fix}")
             else:
-                self._source.note(place, f"has no effect: {declaration.type} has no such parameter; {fix}")
+                self._report.note(location, f"has no effect: {declaration.type} has no such parameter; {fix}")
 
         given = self._supported(declaration, model)
-        params = validate(model, given, declaration.parameters_place, self._source, unknown)
+        params = validate(model, given, declaration.parameters_location, self._report, unknown)
         if params is None:
             raise _Reported
 
         def warn(text: str, parameter: str) -> None:
-            self._source.note(
-                (*declaration.parameters_place, parameter) if parameter else declaration.place, text
+            self._report.note(
+                (*declaration.parameters_location, parameter) if parameter else declaration.location, text
             )
 
         context = replace(
@@ -189,7 +189,7 @@ class Plugins(dict[str, object]):
         else:
             fix = suggest(name, available, "install the package that provides it")
             message = f"unknown plugin type {name!r}; {fix}"
-        self._source.problem((*declaration.place, "type"), message)
+        self._report.problem((*declaration.location, "type"), message)
         raise _Reported
 
     def _supported(self, declaration: Declaration, model: type[Params]) -> dict[str, Any]:
@@ -198,12 +198,12 @@ class Plugins(dict[str, object]):
         for (type_name, parameter), reason in gaps.IGNORED_PARAMETERS.items():
             if type_name == declaration.type and (key := declaration.key(parameter)):
                 del given[key]
-                self._source.note((*declaration.parameters_place, key), f"has no effect: {reason}")
+                self._report.note((*declaration.parameters_location, key), f"has no effect: {reason}")
         for (type_name, parameter), (nearest, allowed) in gaps.PARAMETERS.items():
             if type_name == declaration.type and (key := declaration.key(parameter)):
                 if given[key] is not None and given[key] not in allowed:
                     message = f"{type_name} with this {parameter} is not supported; {nearest}"
-                    self._source.problem((*declaration.parameters_place, key), message)
+                    self._report.problem((*declaration.parameters_location, key), message)
                 elif parameter in spellings(model):
                     continue
                 del given[key]

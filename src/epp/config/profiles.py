@@ -4,7 +4,7 @@ from typing import Any
 
 from epp.config.document import Document, Member, ProfileEntry
 from epp.config.plugins import Plugins
-from epp.config.source import Place, Source
+from epp.config.report import Location, Report
 from epp.core.guard import Named
 from epp.core.scheduler import Profile, Scheduler
 from epp.plugin import Filter, Picker, ProfileHandler, SaturationDetector, Scorer
@@ -12,23 +12,23 @@ from epp.plugin import Filter, Picker, ProfileHandler, SaturationDetector, Score
 DEFAULT_PROFILE = "default"
 
 
-def build_scheduler(document: Document, plugins: Plugins, source: Source) -> Scheduler | None:
+def build_scheduler(document: Document, plugins: Plugins, report: Report) -> Scheduler | None:
     """Builds the profiles and their handler. Returns None only if a problem has been reported."""
     profiles: dict[str, Profile] = {}
     for index, entry in enumerate(document.scheduling_profiles or [_default_profile(plugins)]):
-        place: Place = ("schedulingProfiles", index) if document.scheduling_profiles else ("plugins",)
+        location: Location = ("schedulingProfiles", index) if document.scheduling_profiles else ("plugins",)
         if entry.name in profiles:
-            source.problem(place, f"a second profile is named {entry.name!r}; rename it")
-        profiles[entry.name] = _profile(entry, place, plugins, source)
+            report.problem(location, f"a second profile is named {entry.name!r}; rename it")
+        profiles[entry.name] = _profile(entry, location, plugins, report)
 
     handlers = _declared(plugins, ProfileHandler)
     for name in handlers[1:]:
         message = f"{handlers[0]!r} and {name!r} are both profile handlers; keep one"
-        source.problem(plugins.declared[name].place, message)
+        report.problem(plugins.declared[name].location, message)
     if not handlers and len(profiles) > 1:
         if not plugins.failed:
             message = "several profiles need a profile handler; add one, such as disagg-profile-handler"
-            source.problem(("schedulingProfiles",), message)
+            report.problem(("schedulingProfiles",), message)
         return None
     name = handlers[0] if handlers else "single-profile-handler"
     handler = _default(name, plugins, ProfileHandler, "a profile handler")
@@ -43,7 +43,7 @@ def _default(name: str, plugins: Plugins, role: Any, what: str) -> Named[Any]:
     """The plugin of this name, which is declared with default parameters if the config has none."""
     plugins.add(name)
     declaration = plugins.declared[name]
-    return Named(name, declaration.type, plugins.find(name, declaration.place, role, what))
+    return Named(name, declaration.type, plugins.find(name, declaration.location, role, what))
 
 
 def _default_profile(plugins: Plugins) -> ProfileEntry:
@@ -56,14 +56,14 @@ def _default_profile(plugins: Plugins) -> ProfileEntry:
     return ProfileEntry(name=DEFAULT_PROFILE, plugins=tuple(Member(plugin_ref=name) for name in names))
 
 
-def _profile(entry: ProfileEntry, place: Place, plugins: Plugins, source: Source) -> Profile:
+def _profile(entry: ProfileEntry, location: Location, plugins: Plugins, report: Report) -> Profile:
     members: list[Named[Any]] = []
     for index, member in enumerate(entry.plugins):
-        name, here = member.plugin_ref, (*place, "plugins", index)
+        name, here = member.plugin_ref, (*location, "plugins", index)
         if (plugin := plugins.find(name, here)) is None:
             continue
         if member.weight is not None and not isinstance(plugin, Scorer):
-            source.note((*here, "weight"), f"has no effect: {name!r} is not a scorer")
+            report.note((*here, "weight"), f"has no effect: {name!r} is not a scorer")
         for role in (Filter, Scorer, Picker):
             if isinstance(plugin, role):
                 plugins.check(name, plugin, role)
@@ -74,11 +74,11 @@ def _profile(entry: ProfileEntry, place: Place, plugins: Plugins, source: Source
     )
     if len(pickers) > 1:
         names = " and ".join(repr(picker.name) for picker in pickers)
-        source.problem(place, f"the profile {entry.name!r} has the pickers {names}; keep one")
+        report.problem(location, f"the profile {entry.name!r} has the pickers {names}; keep one")
     if not pickers:
         name = next(iter(_declared(plugins, Picker)), "max-score-picker")
         pickers = [_default(name, plugins, Picker, "a picker")]
     if not filters and not scorers and pickers[0].type == "max-score-picker":
         message = "has no filter or scorer, so it picks at random; cost-scorer is the built-in policy"
-        source.note(place, f"the profile {entry.name!r} {message}")
+        report.note(location, f"the profile {entry.name!r} {message}")
     return Profile(filters, scorers, pickers[0])

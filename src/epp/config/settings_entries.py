@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
+from epp.config.report import suggest
 from epp.config.resolved import EngineSpec, FileDiscovery, ScrapeSettings, parse_metric_spec
-from epp.config.source import suggest
 from epp.plugin import Context, Duration, Params
 
 ENGINES = ("vllm", "sglang", "trtllm-serve", "triton-tensorrt-llm", "triton", "llama.cpp")

@@ -1,18 +1,14 @@
-"""A config's text: reads it, remembers the line of everything in it, and collects problems and notes."""
+"""Reads a config's text, and parses it as YAML or JSON while recording the line of every value."""
 
 import json
 import re
-from collections.abc import Iterable
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from epp.config.report import Location, Report
 from epp.core.errors import SetupError
-
-Place = tuple[str | int, ...]
-"""The keys and indexes that lead to a value."""
 
 _MAX_BYTES = 1 << 20
 _MAX_VALUES = 100_000
@@ -49,23 +45,16 @@ def read_file(path: str | Path) -> str:
         raise SetupError(f"{path}:{line}: not UTF-8; save the file as UTF-8") from None
 
 
-def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
-    """The end of a message about a word that is not among the choices."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    if close := get_close_matches(word.lower(), by_lower, 1, 0.7):
-        return f"did you mean {by_lower[close[0]]!r}?"
-    return otherwise or (f"choose from {', '.join(by_lower.values())}" if by_lower else "remove it")
+def parse(text: str, report: Report) -> Any:
+    """The text as plain data, whose lines `report` then knows. Raises `SetupError` if it cannot be parsed."""
+    return _Parser(report).parse(text)
 
 
-class Source:
-    """One config's text. It parses the text, and gives each problem or note its file, line and path."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._lines: dict[Place, int] = {}
+class _Parser:
+    def __init__(self, report: Report) -> None:
+        self.name = report.name
+        self._report = report
         self._values = 0
-        self._problems: dict[str, int] = {}
-        self._notes: dict[str, int] = {}
 
     def parse(self, text: str) -> Any:
         if "\t" in text and _is_json(text):
@@ -93,13 +82,14 @@ class Source:
         except (yaml.YAMLError, ValueError, LookupError, OverflowError, RecursionError) as error:
             raise SetupError(f"{self.name}: not valid YAML or JSON: {str(error).splitlines()[0]}") from None
 
-    def _value(self, loader: _Loader, node: yaml.Node, place: Place, start: yaml.Node) -> Any:
-        self._lines[_folded(place)] = line = start.start_mark.line + 1
+    def _value(self, loader: _Loader, node: yaml.Node, location: Location, start: yaml.Node) -> Any:
+        """Converts a node. `start` gives its line: for a value in a mapping, that is its key."""
+        self._report.set_line(location, line := start.start_mark.line + 1)
         self._values += 1
-        if self._values > _MAX_VALUES or len(place) > _MAX_DEPTH:
+        if self._values > _MAX_VALUES or len(location) > _MAX_DEPTH:
             raise SetupError(f"{self.name}:{line}: too large or too deep; check for an alias within itself")
         if isinstance(node, yaml.SequenceNode):
-            return [self._value(loader, item, (*place, i), item) for i, item in enumerate(node.value)]
+            return [self._value(loader, item, (*location, i), item) for i, item in enumerate(node.value)]
         if not isinstance(node, yaml.MappingNode):
             return loader.construct_object(node)
         seen = set()
@@ -113,44 +103,13 @@ class Source:
         merged: dict[str, Any] = {}
         for key, value in sorted(node.value, key=lambda pair: pair[0].tag != "tag:yaml.org,2002:merge"):
             if key.tag != "tag:yaml.org,2002:merge":
-                merged[key.value] = self._value(loader, value, (*place, key.value), key)
+                merged[key.value] = self._value(loader, value, (*location, key.value), key)
                 continue
             for base in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
                 if not isinstance(base, yaml.MappingNode):
                     raise SetupError(f"{self.name}:{line}: '<<' must name a mapping")
-                merged |= self._value(loader, base, place, start)
+                merged |= self._value(loader, base, location, start)
         return merged
-
-    def problem(self, place: Place, message: str) -> None:
-        self._record(self._problems, place, message)
-
-    def note(self, place: Place, message: str) -> None:
-        self._record(self._notes, place, message)
-
-    def _record(self, messages: dict[str, int], place: Place, message: str) -> None:
-        """Records a message under the nearest known line. An environment variable, say, has none."""
-        folded = _folded(place)
-        while folded and folded not in self._lines:
-            folded = folded[:-1]
-        line = self._lines.get(folded, 0) if folded else 0
-        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).lstrip(".")
-        where = f"{self.name}:{line}" if line else self.name
-        messages[": ".join(filter(None, (where, path, message)))] = line
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return tuple(sorted(self._notes, key=self._notes.__getitem__))
-
-    def stop_if_wrong(self) -> None:
-        problems = sorted(self._problems, key=self._problems.__getitem__)
-        if len(problems) > 1:
-            problems.insert(0, f"{self.name} has {len(problems)} problems:")
-        if problems:
-            raise SetupError("\n  ".join(problems))
-
-
-def _folded(place: Place) -> Place:
-    return tuple(key.lower() if isinstance(key, str) else key for key in place)
 
 
 def _is_json(text: str) -> bool:

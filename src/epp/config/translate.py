@@ -16,25 +16,27 @@ from epp.config.dialects import (
     index_parameters,
 )
 from epp.config.document import Document
-from epp.config.source import Place, Source, suggest
+from epp.config.report import Location, Report, suggest
 
 _STANDBY_GATE = "haPopulateNonLeaderDatastore"
 _BOOLEANS = {word: word[0] in "1t" for word in ("1", "t", "true", "0", "f", "false")}
 
 
-def declarations(document: Document, source: Source) -> dict[str, Declaration]:
+def declarations(document: Document, report: Report) -> dict[str, Declaration]:
     """The config's plugins, by name."""
     found: dict[str, Declaration] = {}
     for index, entry in enumerate(document.plugins):
-        name, place = entry.name or entry.type, ("plugins", index)
+        name, location = entry.name or entry.type, ("plugins", index)
         if name in found:
-            source.problem(place, f"a second plugin is named {name!r}; give it a name of its own")
+            report.problem(location, f"a second plugin is named {name!r}; give it a name of its own")
         else:
-            found[name] = Declaration(name, entry.type, dict(entry.parameters), place, (*place, "parameters"))
+            found[name] = Declaration(
+                name, entry.type, dict(entry.parameters), location, (*location, "parameters")
+            )
     return found
 
 
-def split_prefix_scorers(dialect: Dialect, declared: dict[str, Declaration], source: Source) -> None:
+def split_prefix_scorers(dialect: Dialect, declared: dict[str, Declaration], report: Report) -> None:
     """Moves index parameters, which GIE writes on a prefix scorer, to a producer of that scorer's own.
 
     The first such producer takes the default name, so that other plugins share its index.
@@ -43,10 +45,12 @@ def split_prefix_scorers(dialect: Dialect, declared: dict[str, Declaration], sou
         moved = {key: scorer.parameters.pop(key) for key in index_parameters(scorer)}
         if dialect is Dialect.LLM_D:
             for key in moved:
-                source.problem((*scorer.parameters_place, key), f"llm-d sets this on an {PREFIX_PRODUCER}")
+                report.problem((*scorer.parameters_location, key), f"llm-d sets this on an {PREFIX_PRODUCER}")
         elif moved or (PREFIX_PRODUCER not in declared and not scorer.key("prefixMatchInfoProducerName")):
             name = f"{scorer.name}/{PREFIX_PRODUCER}" if PREFIX_PRODUCER in declared else PREFIX_PRODUCER
-            producer = Declaration(name, PREFIX_PRODUCER, moved, scorer.place, scorer.parameters_place, True)
+            producer = Declaration(
+                name, PREFIX_PRODUCER, moved, scorer.location, scorer.parameters_location, True
+            )
             declared[name] = producer
             if dialect is Dialect.GIE_0_5:
                 producer.default("autoTune", False)
@@ -55,28 +59,28 @@ def split_prefix_scorers(dialect: Dialect, declared: dict[str, Declaration], sou
 
 
 def choose_detector(
-    document: Document, declared: dict[str, Declaration], source: Source
-) -> tuple[str, Place]:
-    """The name of the saturation detector, declared here if need be, and the place that names it."""
+    document: Document, declared: dict[str, Declaration], report: Report
+) -> tuple[str, Location]:
+    """The name of the saturation detector, declared here if need be, and where the config names it."""
     old, new = document.saturation_detector, document.flow_control.saturation_detector
     inline = old.model_dump(by_alias=True, exclude_none=True, exclude={"plugin_ref"})
-    place: Place = ("saturationDetector",)
+    location: Location = ("saturationDetector",)
     name = DETECTOR if old.plugin_ref is None else old.plugin_ref
     if new is not None:
         if old.plugin_ref not in (None, new.plugin_ref):
-            source.note(place, "has no effect, because flowControl.saturationDetector is set")
-        name, place = new.plugin_ref, ("flowControl", "saturationDetector")
+            report.note(location, "has no effect, because flowControl.saturationDetector is set")
+        name, location = new.plugin_ref, ("flowControl", "saturationDetector")
     if name == DETECTOR and name not in declared:
         # GIE 1.2 reads a zero as a threshold that was left out.
         given = {key: value for key, value in inline.items() if value}
-        declared[name] = Declaration(name, DETECTOR, given, place, ("saturationDetector",), True)
+        declared[name] = Declaration(name, DETECTOR, given, location, ("saturationDetector",), True)
     elif inline:
-        source.problem(("saturationDetector",), f"move these thresholds to the parameters of {name!r}")
-    return name, place
+        report.problem(("saturationDetector",), f"move these thresholds to the parameters of {name!r}")
+    return name, location
 
 
 def apply_environment(
-    environ: Mapping[str, str], declared: Mapping[str, Declaration], source: Source
+    environ: Mapping[str, str], declared: Mapping[str, Declaration], report: Report
 ) -> None:
     """Fills in parameters that the config leaves out from the environment variables of GIE 0.5 and 1.2."""
     for variable, (type_name, model, parameter) in VARIABLES.items():
@@ -86,37 +90,37 @@ def apply_environment(
         try:
             model.model_validate({parameter: value})
         except ValidationError:
-            source.note((variable,), f"has no effect: {value!r} is not a valid {parameter}")
+            report.note((variable,), f"has no effect: {value!r} is not a valid {parameter}")
             continue
         if not affected:
-            source.note((variable,), f"has no effect: no {type_name} leaves {parameter} to its default")
+            report.note((variable,), f"has no effect: no {type_name} leaves {parameter} to its default")
         for plugin in affected:
             plugin.default(parameter, value)
     for variable, reason in IGNORED_VARIABLES.items():
         if environ.get(variable):
-            source.note((variable,), f"has no effect: {reason}")
+            report.note((variable,), f"has no effect: {reason}")
 
 
-def check_gates(document: Document, dialect: Dialect, environ: Mapping[str, str], source: Source) -> set[str]:
+def check_gates(document: Document, dialect: Dialect, environ: Mapping[str, str], report: Report) -> set[str]:
     """Returns the feature gates that are on, and reports those that are unknown or have no effect."""
-    on: dict[str, Place] = {}
+    on: dict[str, Location] = {}
     if _BOOLEANS.get(environ.get(variable := "ENABLE_EXPERIMENTAL_FLOW_CONTROL_LAYER", "").lower()):
         on["flowControl"] = (variable,)
     known = ["flowControl", _STANDBY_GATE, *(() if dialect is Dialect.LLM_D else GIE_GATES)]
     for index, gate in enumerate(document.feature_gates):
-        place = ("featureGates", index)
+        location = ("featureGates", index)
         name, equals, word = (part.strip() for part in gate.partition("="))
         value = _BOOLEANS.get(word.lower()) if equals else True
         if name not in known:
-            source.problem(place, f"{dialect.value} has no feature gate {name!r}; {suggest(name, known)}")
+            report.problem(location, f"{dialect.value} has no feature gate {name!r}; {suggest(name, known)}")
         elif value is None:
-            source.problem(place, f"write {name}, {name}=true or {name}=false")
+            report.problem(location, f"write {name}, {name}=true or {name}=false")
         elif name in GIE_GATES:
-            source.note(place, f"{name} has no effect: {GIE_GATES[name]}")
+            report.note(location, f"{name} has no effect: {GIE_GATES[name]}")
         elif value:
-            on[name] = place
+            on[name] = location
         else:
             on.pop(name, None)
             if name == _STANDBY_GATE:
-                source.note(place, f"{gate} has no effect: a standby always follows the pool")
+                report.note(location, f"{gate} has no effect: a standby always follows the pool")
     return set(on)
