@@ -123,8 +123,15 @@ def test_unusual_methods_that_do_work_are_accepted(load):
             lambda self, request, endpoints: method(self, request, endpoints, "west")
         )
 
+    class RateLimiter:
+        def admit(self, tenant):
+            """A shared object is never an admitter, whatever its methods are called."""
+
     class Theirs:
         filter = generator
+
+        def __init__(self, context):
+            context.shared("limits", RateLimiter)
 
         @supplies_zone
         def score(self, request, endpoints, zone):

@@ -31,6 +31,7 @@ from epp.plugin import (
     Ordering,
     Picker,
     Predictor,
+    ProfileHandler,
     SaturationDetector,
     Scorer,
     SessionSource,
@@ -50,6 +51,8 @@ _UNUSED_REASONS: Mapping[type, str] = {
 }
 """The roles that work only where the config refers to the plugin, and the note for when it does not."""
 _ACTIVE_ONCE_DECLARED = tuple(role for role in ROLES if role not in _UNUSED_REASONS)
+_ACTIVE_ONCE_SHARED = tuple(role for role in _ACTIVE_ONCE_DECLARED if role not in (Admitter, ProfileHandler))
+"""The roles that an object in `context.shared` can play."""
 
 
 def build(
@@ -180,8 +183,10 @@ def _check_fields(document: Document, gates: set[str], report: Report) -> None:
 
 def _check_declared(plugins: Plugins, shared: Sequence[Named[object]], report: Report) -> None:
     """Checks the roles that work with no reference to the plugin, and notes each entry that has no effect."""
-    for name, plugin in [*plugins.items(), *((each.name, each.plugin) for each in shared)]:
-        for role in _ACTIVE_ONCE_DECLARED:
+    to_check = [(name, plugin, _ACTIVE_ONCE_DECLARED) for name, plugin in plugins.items()]
+    to_check += [(each.name, each.plugin, _ACTIVE_ONCE_SHARED) for each in shared]
+    for name, plugin, roles in to_check:
+        for role in roles:
             if isinstance(plugin, role):
                 plugins.check(name, plugin, role)
     for name, plugin in plugins.items():

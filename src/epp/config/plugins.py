@@ -76,7 +76,7 @@ class Plugins(dict[str, object]):
         """The plugins whose constructors are running, outermost first."""
 
     def __getitem__(self, name: str) -> object:
-        """Builds the plugin if a constructor is asking. A default producer is declared when it is first asked for."""
+        """For a constructor, builds the plugin first, declaring it if it is a default producer."""
         if not self._stack:
             return super().__getitem__(name)
         if name in self._stack:
@@ -109,7 +109,7 @@ class Plugins(dict[str, object]):
         return built
 
     def check(self, name: str, plugin: object, role: Any) -> None:
-        """Reports a method that the picker could not call for this role. `plugin` may be one of `name`'s shared objects."""
+        """Reports methods that could not be called for the role. `plugin` may be a shared object of `name`."""
         declaration = self.declared[name]
         for problem in check_role(plugin, role):
             self._report.problem(declaration.location, f"{declaration.type}: {problem}")

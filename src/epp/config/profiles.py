@@ -47,7 +47,7 @@ def _default(name: str, plugins: Plugins, role: Any, what: str) -> Named[Any]:
 
 
 def _default_profile(plugins: Plugins) -> ProfileEntry:
-    """The profile of a config that has none: every filter, scorer and picker, but for a detector added by default."""
+    """For a config with no profile: every filter, scorer and picker, except a detector added by default."""
     names = [
         name
         for name in _declared(plugins, Filter, Scorer, Picker)

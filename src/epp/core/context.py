@@ -92,7 +92,8 @@ class Context:
         plugin = self.plugins[name]
         if not isinstance(plugin, cast(type[T], role)):
             raise ValueError(f"{name!r} is not {what or f'a plugin with the role {role.__name__}'}")
-        self._check(name, plugin, role)
+        if not self._constructed:
+            self._check(name, plugin, role)
         return plugin
 
     def declared(self, *types: str) -> list[str]:
