@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from epp.apis.table import enabled_by
 from epp.config.document import Document
 from epp.config.plugins import Plugins
 from epp.config.report import Location, Report

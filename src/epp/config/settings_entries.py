@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
+from epp.apis.table import enabled_by
 from epp.config.report import suggest
 from epp.config.resolved import EngineSpec, FileDiscovery, ScrapeSettings, parse_metric_spec
 from epp.plugin import Context, Duration, Params
@@ -33,25 +34,25 @@ class Parser(SettingsEntry):
 class OpenAiParser(Parser):
     """Parses OpenAI's APIs."""
 
-    apis = ("completions", "chat", "responses", "conversations", "embeddings", "images")
+    apis = enabled_by("openai-parser")
 
 
 class AnthropicParser(Parser):
     """Parses Anthropic's Messages API."""
 
-    apis = ("messages", "count_tokens")
+    apis = enabled_by("anthropic-parser")
 
 
 class VllmParser(Parser):
     """Parses vLLM's token-in API."""
 
-    apis = ("vllm_generate",)
+    apis = enabled_by("vllmhttp-parser")
 
 
 class SglangParser(Parser):
     """Parses SGLang's token-in API."""
 
-    apis = ("sglang_generate",)
+    apis = enabled_by("sglanghttp-parser")
 
 
 class PassthroughParser(Parser):
