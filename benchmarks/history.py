@@ -100,7 +100,6 @@ async def filled(endpoints: int) -> None:
         request.id = str(uuid4())
         full.routed(booking)
         full.finished(booking)
-    full.settle()
     size = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     whole = sum(entry.runs is not None for entry in full.recent)

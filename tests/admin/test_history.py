@@ -98,7 +98,6 @@ def test_a_rejection_is_explained_and_outlasts_a_flood_of_good_requests():
     assert "Sent to           nowhere" in explain(found)
     for _ in range(50):
         rig.send()
-    rig.history.settle()
     assert len(rig.history.recent) == 20
     assert [entry.id for entry in rig.history.newest_first()][-1] == "unlucky"
 
@@ -116,8 +115,6 @@ def test_nothing_of_a_prompt_header_or_query_is_kept():
     rig.send(status=500, **private)
     rig.router.refused(rig.request(**private), Rejected(Code.BAD_REQUEST, "no"))
     held = held_by(rig.history)
-    rig.history.settle()
-    held += held_by(rig.history)
     assert "/v1/completions" in held
     assert not [x for x in held if isinstance(x, (Request, Booking, Lease, Decision, Rejected))]
     assert not [x for x in held if isinstance(x, (str, bytes)) and "SECRET" in str(x)]
@@ -129,8 +126,7 @@ def test_memory_is_bounded_whatever_the_pool_and_the_names(endpoints):
     for i in range(80):
         huge = f"{i}" + "x" * 100_000
         rig.send(huge, model=huge, path=huge)
-    # Up to one batch has yet to be packed.
-    assert sum(map(sys.getsizeof, held_by(rig.history))) < 100_000 + 50 * 2000 + 250_000
+    assert sum(map(sys.getsizeof, held_by(rig.history))) < 100_000 + 50 * 2000 + 150_000
     assert len(rig.latest()["profiles"][0]["candidates"]) == endpoints
     oldest = rig.history.recent[0]
     assert (oldest.runs is None) == (endpoints == 500)
@@ -141,7 +137,6 @@ def test_tallies_follow_the_pool_and_credit_the_endpoint_that_served():
     rig = Rig()
     a, b, _ = rig.endpoints
     rig.send(to=[a], served=b.address, cached=250)
-    rig.history.settle()
     tally = rig.history.tallies[b]
     assert (tally.requests, tally.cached_tokens / tally.prompt_tokens, tally.ttft) == (1, 0.25, 0.25)
     booking = route(rig.router, rig.request(to=[a]))
@@ -160,8 +155,8 @@ def lines(*args, **options):
     return [" ".join(line.split()) for line in brief(decided(*args, **options))]
 
 
-@pytest.mark.parametrize("terms", [{"short": [1]}, {"words": "abc"}, {"wild": [math.inf, math.nan, 1e300]}])
-def test_a_plugins_bad_working_loses_no_decision(terms):
+@pytest.mark.parametrize("terms", [{"short": [1]}, {"words": "abc"}, {"wild": [math.inf, math.nan, 1e300]}, ["no mapping"]])
+def test_a_plugins_invalid_terms_lose_no_decision(terms):
     rig = Rig()
     decision = decided(A, Column("mine", 1, Scores([1, 0, 0], terms, {"ttft": [1, 2, 3]})))
     rig.history.rejected(rig.request(), Rejected(Code.INTERNAL, "no"), decision)

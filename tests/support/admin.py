@@ -61,7 +61,6 @@ class Rig:
         return booking
 
     def latest(self):
-        self.history.settle()
         return json.loads(
             json.dumps(detail(self.history.recent[-1], self.now), default=list, allow_nan=False)
         )

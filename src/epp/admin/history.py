@@ -19,8 +19,6 @@ _NAME = 128
 _MESSAGE = 300
 _RUN_BYTES = 500
 """The objects around one run's figures."""
-_BATCH = 400
-"""The work that may be put off, in candidates. A request itself counts as ten."""
 _MEMORY = 0.98
 """An endpoint's averages are over about its last 50 requests."""
 
@@ -57,8 +55,6 @@ class Entry(Struct, eq=False):
     pool: Sequence[Endpoint]
     """All that there were, if the gateway allowed only some."""
     excluded: Sequence[tuple[str, Sequence[Endpoint]]]
-    unpacked: Sequence[ProfileRun]
-    """Until the history next settles."""
     runs: list[Run] | None = None
     """None again once it has made room for newer ones."""
     size: int = 0
@@ -108,11 +104,7 @@ class Tally:
 
 
 class History(RouterObserver):
-    """Call `settle` before reading it.
-
-    Code that runs once for each request runs from a cold cache, at several times the cost, so most of the
-    work is put off and done for many requests at once.
-    """
+    """Records each request for the status page and `epp explain`, within a limit on entries and on bytes."""
 
     def __init__(
         self, store: Datastore, clock: Clock, *, entries: int = 5000, figure_bytes: int = 16 << 20
@@ -124,8 +116,6 @@ class History(RouterObserver):
         self.requests = self.rejections = self.completions = 0
         self._store = store
         self._clock = clock
-        self._new: list[Entry] = []
-        self._ended: list[tuple[Entry, Endpoint]] = []
         self._detailed: deque[Entry] = deque()
         self._entries = entries
         self._room = figure_bytes
@@ -140,7 +130,8 @@ class History(RouterObserver):
         entry.booking, entry.targets = booking, route.targets
         if route.stages:
             entry.stages = tuple(route.stages.items())
-        self._keep(entry)
+        _copy_predictions(entry, booking.decision)
+        self._keep(entry, booking.decision)
 
     def rejected(self, request: Request, error: Rejected, decision: Decision) -> None:
         entry = self._begin(request, decision, self._clock())
@@ -148,13 +139,13 @@ class History(RouterObserver):
         entry.ended = entry.decided
         self.rejections += 1
         self.troubled.append(entry)
-        self._keep(entry)
+        self._keep(entry, decision)
 
     def abandoned(self, request: Request) -> None:
         """Its client left while it was queued."""
         entry = self._begin(request, Decision(), self._clock())
         entry.state, entry.ended = "aborted", entry.decided
-        self._keep(entry)
+        self._keep(entry, Decision())
 
     def waiting(self, request: Request) -> Entry:
         """How a queued request stands. It is not kept, and so has no serial of its own yet."""
@@ -169,26 +160,9 @@ class History(RouterObserver):
         entry.state = lease.outcome.value if lease.outcome else "open"
         if entry.status >= 400 or entry.faults or entry.moved:
             self.troubled.append(entry)
-        self._ended.append((entry, lease.endpoint))
-
-    def settle(self) -> None:
-        new, ended, self._new, self._ended = self._new, self._ended, [], []
-        self.recent += new
-        self._detailed += new
-        for entry in new:
-            if entry.targets:
-                _predict(entry)
-            entry.runs, entry.unpacked = list(map(pack, entry.unpacked)), ()
-            entry.size = _size(entry, entry.runs)
-            self._room -= entry.size
-        while self._room < 0 or len(self._detailed) > self._entries:
-            oldest = self._detailed.popleft()
-            oldest.runs, oldest.pool, oldest.excluded = None, (), ()
-            self._room += oldest.size
-        for entry, endpoint in ended:
-            self.completions += entry.state == "completed"
-            if (tally := self.tallies.get(endpoint)) is not None:
-                _count(tally, entry)
+        self.completions += entry.state == "completed"
+        if (tally := self.tallies.get(lease.endpoint)) is not None:
+            _count(tally, entry)
 
     def endpoint_added(self, endpoint: Endpoint) -> None:
         self.tallies[endpoint] = Tally()
@@ -212,14 +186,20 @@ class History(RouterObserver):
             [call.name for call in decision.faults] if decision.faults else (),
             () if request.subset is None else self._store.endpoints,
             decision.excluded or (),
-            decision.runs,
         )
 
-    def _keep(self, entry: Entry) -> None:
+    def _keep(self, entry: Entry, decision: Decision) -> None:
+        """Adds the entry. To stay within the limit on bytes, the oldest entries lose their candidates."""
         self.requests += 1
-        self._new.append(entry)
-        if len(self._new) * (len(self._store.endpoints) + 10) >= _BATCH:
-            self.settle()
+        entry.runs = list(map(pack, decision.runs))
+        entry.size = _size(entry, entry.runs)
+        self.recent.append(entry)
+        self._detailed.append(entry)
+        self._room -= entry.size
+        while self._room < 0 or len(self._detailed) > self._entries:
+            oldest = self._detailed.popleft()
+            oldest.runs, oldest.pool, oldest.excluded = None, (), ()
+            self._room += oldest.size
 
 
 def _size(entry: Entry, runs: list[Run]) -> int:
@@ -238,7 +218,7 @@ def _size(entry: Entry, runs: list[Run]) -> int:
 def pack(run: ProfileRun) -> Run:
     try:
         return _pack_columns(run, working=True)
-    except (struct.error, TypeError, OverflowError):
+    except Exception:
         # The scheduler checks a plugin's scores, but not its terms and facts.
         return _pack_columns(run, working=False)
 
@@ -267,20 +247,22 @@ def _layout(scorers: tuple[_Scorer, ...], size: int) -> tuple[tuple[_Scorer, ...
     return scorers, struct.Struct(f"{size}f").pack
 
 
-def _predict(entry: Entry) -> None:
+def _copy_predictions(entry: Entry, decision: Decision) -> None:
+    """Keeps what the scorers predicted for the pick, to show beside what then happened."""
     target = entry.targets[0]
-    for run in entry.unpacked:
+    for run in decision.runs:
         if not run.picked or run.picked[0] is not target:
             continue
         for column in run.columns:
-            if isinstance(scores := column.scores, Scores) and (facts := scores.facts):
-                at = run.scored.index(target)
+            if isinstance(scores := column.scores, Scores):
+                facts, at = scores.facts, run.scored.index(target)
                 try:
                     if "ttft" in facts:
                         entry.predicted_ttft = float(facts["ttft"][at])
                     if "cached_tokens" in facts:
                         entry.predicted_cached = float(facts["cached_tokens"][at])
-                except (LookupError, TypeError, ValueError, OverflowError):
+                except Exception:
+                    # Nothing checks a plugin's facts, and bad ones must not lose the entry.
                     continue
 
 

@@ -59,7 +59,6 @@ class PoolView:
         """The long lists are iterators, to be used up in order and a few rows at a time."""
         store, now, config = self.router.store, self.router.clock(), self.config
         served: Counter[str] = Counter()
-        self.history.settle()
         return {
             "name": store.name,
             "namespace": store.namespace,

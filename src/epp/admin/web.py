@@ -94,7 +94,6 @@ class _Api:
         if only not in (None, "troubled"):
             return await _reply({"error": "only must be 'troubled', or be left out"}, 400)
         async with self._turn:
-            self._history.settle()
             entries = list(
                 islice(reversed(self._history.troubled if only else self._history.recent), int(limit))
             )
@@ -108,7 +107,6 @@ class _Api:
                 for ticket in reversed(self._view.router.flow.waiting):
                     if ticket.request.id[:128] == wanted:
                         return await _reply(detail(self._history.waiting(ticket.request), self._clock()))
-            self._history.settle()
             for entry in self._history.newest_first():
                 if entry.id == wanted and serial in (None, str(entry.serial)):
                     return await _reply(detail(entry, self._clock()))
