@@ -122,7 +122,7 @@ def test_nothing_of_a_prompt_header_or_query_is_kept():
 
 @pytest.mark.parametrize("endpoints", [3, 500])
 def test_memory_is_bounded_whatever_the_pool_and_the_names(endpoints):
-    rig = Rig(map(str, range(endpoints)), entries=50, figure_bytes=100_000)
+    rig = Rig(map(str, range(endpoints)), entries=50, max_bytes=100_000)
     for i in range(80):
         huge = f"{i}" + "x" * 100_000
         rig.send(huge, model=huge, path=huge)
@@ -133,16 +133,16 @@ def test_memory_is_bounded_whatever_the_pool_and_the_names(endpoints):
     assert summary(oldest, rig.now)["ttft_seconds"]["predicted"] > 0
 
 
-def test_tallies_follow_the_pool_and_credit_the_endpoint_that_served():
+def test_endpoint_stats_follow_the_pool_and_credit_the_endpoint_that_served():
     rig = Rig()
     a, b, _ = rig.endpoints
     rig.send(to=[a], served=b.address, cached=250)
-    tally = rig.history.tallies[b]
-    assert (tally.requests, tally.cached_tokens / tally.prompt_tokens, tally.ttft) == (1, 0.25, 0.25)
+    stats = rig.history.endpoint_stats[b]
+    assert (stats.requests, stats.cached_tokens / stats.prompt_tokens, stats.ttft) == (1, 0.25, 0.25)
     booking = route(rig.router, rig.request(to=[a]))
     rig.store.set_endpoints([b])
     booking.release(complete=True)
-    assert list(rig.history.tallies) == [b]
+    assert list(rig.history.endpoint_stats) == [b]
 
 
 def decided(picked, *columns, scored=POOL, dropped=()):
@@ -155,7 +155,9 @@ def lines(*args, **options):
     return [" ".join(line.split()) for line in brief(decided(*args, **options))]
 
 
-@pytest.mark.parametrize("terms", [{"short": [1]}, {"words": "abc"}, {"wild": [math.inf, math.nan, 1e300]}, ["no mapping"]])
+@pytest.mark.parametrize(
+    "terms", [{"short": [1]}, {"words": "abc"}, {"wild": [math.inf, math.nan, 1e300]}, ["no mapping"]]
+)
 def test_a_plugins_invalid_terms_lose_no_decision(terms):
     rig = Rig()
     decision = decided(A, Column("mine", 1, Scores([1, 0, 0], terms, {"ttft": [1, 2, 3]})))

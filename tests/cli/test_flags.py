@@ -32,6 +32,77 @@ def test_every_spelling_of_a_value(line):
     assert settings(line).v == 4
 
 
+@pytest.mark.parametrize("dashes", ["-", "--"])
+@pytest.mark.parametrize("separator", ["=", " "])
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("pool-name", "a=b", "a=b"),
+        ("pool-name", "-x", "-x"),
+        ("grpc-port", "1234", 1234),
+        ("drain-timeout", "1m30s", 90),
+        ("upload-timeout", "250ms", 0.25),
+        ("drain-delay", "0", 0),
+        ("max-request-bytes", "2Mi", 2 << 20),
+        ("metric-names", "llm-d,gie", ("llm-d", "gie")),
+        ("config-file", "a.yaml", Path("a.yaml")),
+    ],
+)
+def test_each_kind_of_value_in_each_of_gos_forms(dashes, separator, name, text, value):
+    assert getattr(settings(f"{dashes}{name}{separator}{text}"), name.replace("-", "_")) == value
+
+
+@pytest.mark.parametrize(
+    ("texts", "value"), [("1 t T true True TRUE", True), ("0 f F false False FALSE", False)]
+)
+def test_each_of_gos_booleans(texts, value):
+    for text in texts.split():
+        assert settings(f"-emit-endpoint-scores={text}").emit_endpoint_scores is value
+
+
+@pytest.mark.parametrize(
+    "line", ["-emit-endpoint-scores", "--emit-endpoint-scores --v=3", "--emit-endpoint-scores --"]
+)
+def test_a_bare_boolean_is_true(line):
+    assert (settings("").emit_endpoint_scores, settings(line).emit_endpoint_scores) == (False, True)
+
+
+def test_a_repeated_list_adds_up_and_any_other_flag_keeps_its_last_value():
+    s = settings("--metric-names v0.5 -metric-names=gie,v0.5, --grpc-port 1 -grpcPort=2")
+    assert (s.metric_names, s.grpc_port) == (("v0.5", "gie"), 2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "text"),
+    [
+        ("poolName", "pool-name", "p"),
+        ("poolNamespace", "pool-namespace", "n"),
+        ("configFile", "config-file", "c"),
+        ("configText", "config-text", "t"),
+        ("destinationEndpointHintKey", "destination-endpoint-hint-key", "x-key"),
+        ("DestinationEndpointHintMetadataNamespace", "destination-endpoint-hint-metadata-namespace", "n"),
+        ("grpcPort", "grpc-port", "1"),
+        ("grpcHealthPort", "grpc-health-port", "1"),
+        ("metricsPort", "metrics-port", "1"),
+        ("secureServing", "secure-serving", "false"),
+        ("certPath", "cert-path", "c"),
+        ("refreshMetricsInterval", "refresh-metrics-interval", "1s"),
+        ("modelServerMetricsPort", "model-server-metrics-port", "1"),
+        ("modelServerMetricsPath", "model-server-metrics-path", "/m"),
+        ("modelServerMetricsScheme", "model-server-metrics-scheme", "https"),
+        ("modelServerMetricsHttpsInsecureSkipVerify", "model-server-metrics-https-insecure-skip-verify", "f"),
+        ("totalQueuedRequestsMetric", "total-queued-requests-metric", "m"),
+        ("kvCacheUsagePercentageMetric", "kv-cache-usage-percentage-metric", "m"),
+        ("loraInfoMetric", "lora-info-metric", "m"),
+        ("healthChecking", "health-checking", "true"),
+        ("enablePprof", "enable-pprof", "true"),
+        ("refreshPrometheusMetricsInterval", "refresh-prometheus-metrics-interval", "1s"),
+    ],
+)
+def test_each_old_spelling_means_what_the_new_one_does(old, new, text):
+    assert settings(f"-{old}={text}") == settings(f"--{new}={text}") != settings("")
+
+
 @pytest.mark.parametrize("line", ["--secure-serving=false", "-secureServing=F", "--secure-serving=0"])
 def test_a_boolean_is_turned_off_with_an_equals_sign(line):
     assert settings(line).secure_serving is False

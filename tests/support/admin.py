@@ -39,9 +39,9 @@ class Rig:
     def clock(self):
         return self.now
 
-    def scraped(self, endpoint, **figures):
+    def scraped(self, endpoint, **metrics):
         idle = {"engine": "vllm", "waiting": 0, "running": 0, "kv_usage": 0.0, "interval": 1e6}
-        self.store.set_metrics(endpoint, Metrics(at=self.now, **idle | figures))
+        self.store.set_metrics(endpoint, Metrics(at=self.now, **idle | metrics))
 
     def request(self, id="r", prompt=b"word " * 800, to=None, **fields):
         fields = {"api": "chat", "model": "m", "path": "/v1/chat/completions", "arrived": self.now} | fields

@@ -13,10 +13,10 @@ from epp.core.types import Endpoint
 Json = dict[str, Any]
 
 FORMAT_VERSION = 1
-"""Of all that is under /api/."""
+"""The version of all the JSON under /api/."""
 SUBSET_HINT = "subset-hint"
 VISIBLE = 0.0005
-"""Half of the last digit that is shown, of a score or of a cost in seconds."""
+"""The smallest score, or cost in seconds, that shows at three decimals."""
 MEANINGS = {
     "backlog": "prompts ahead of it",
     "queue": "other waiting requests",
@@ -31,13 +31,13 @@ MEANINGS = {
 }
 
 
-def figure(value: float | None, digits: int = 5) -> float | None:
-    """JSON has no infinity, and a plugin's terms may."""
+def rounded(value: float | None, digits: int = 5) -> float | None:
+    """Rounds for JSON. Infinity and NaN, which JSON lacks and a plugin may give, become None."""
     return round(value, digits) if value is not None and math.isfinite(value) else None
 
 
 def summary(entry: Entry, now: float) -> Json:
-    entry.catch_up()
+    entry.refresh()
     return {
         "id": entry.id,
         "serial": entry.serial,
@@ -54,11 +54,11 @@ def summary(entry: Entry, now: float) -> Json:
         "endpoint": _named(entry.targets[0]) if entry.targets else None,
         "served": entry.served,
         "moved": entry.moved,
-        "wait_seconds": figure(entry.decided - entry.arrived),
-        "schedule_seconds": figure(entry.schedule_seconds, 6),
-        "duration_seconds": None if entry.ended is None else figure(entry.ended - entry.arrived),
-        "ttft_seconds": {"predicted": figure(entry.predicted_ttft), "actual": figure(entry.ttft)},
-        "cached_tokens": {"predicted": figure(entry.predicted_cached, 0), "actual": entry.cached_tokens},
+        "wait_seconds": rounded(entry.decided - entry.arrived),
+        "schedule_seconds": rounded(entry.schedule_seconds, 6),
+        "duration_seconds": None if entry.ended is None else rounded(entry.ended - entry.arrived),
+        "ttft_seconds": {"predicted": rounded(entry.predicted_ttft), "actual": rounded(entry.ttft)},
+        "cached_tokens": {"predicted": rounded(entry.predicted_cached, 0), "actual": entry.cached_tokens},
         "prompt_tokens": entry.prompt_tokens,
         "output_tokens": entry.output_tokens,
         "plugin_faults": list(entry.faults),
@@ -66,7 +66,7 @@ def summary(entry: Entry, now: float) -> Json:
 
 
 def detail(entry: Entry, now: float) -> Json:
-    """Each profile's `candidates` is an iterator, since a large pool's are written a few at a time."""
+    """The summary with every candidate. `candidates` are iterators, so that a large pool is written in batches."""
     return summary(entry, now) | {
         "fallbacks": [_named(endpoint) for endpoint in entry.targets[1:]],
         "stages": {stage: _named(endpoint) for stage, endpoint in entry.stages},
@@ -77,8 +77,8 @@ def detail(entry: Entry, now: float) -> Json:
 
 
 @dataclass(frozen=True, slots=True)
-class _Figures:
-    """Each column lines up with the run's `scored`."""
+class _Columns:
+    """A run's scores, unpacked. Each column has one value for each of its `scored` endpoints."""
 
     totals: list[float]
     scores: dict[str, Sequence[float]]
@@ -89,52 +89,52 @@ class _Figures:
         return sum(column[at] for column in self.terms.values())
 
 
-def _unpack(run: Run) -> _Figures:
-    values, size = memoryview(run.figures).cast("f"), len(run.scored)
-    columns = (values[start : start + size].tolist() for start in range(0, len(values), size or 1))
-    figures = _Figures([0.0] * size, {}, {}, {})
+def _unpack(run: Run) -> _Columns:
+    values, size = memoryview(run.packed).cast("f"), len(run.scored)
+    unread = (values[start : start + size].tolist() for start in range(0, len(values), size or 1))
+    columns = _Columns([0.0] * size, {}, {}, {})
     for scorer, weight, terms, facts in run.scorers:
-        scores = figures.scores[scorer] = next(columns)
-        figures.totals[:] = [
-            total + weight * score for total, score in zip(figures.totals, scores, strict=True)
+        scores = columns.scores[scorer] = next(unread)
+        columns.totals[:] = [
+            total + weight * score for total, score in zip(columns.totals, scores, strict=True)
         ]
-        for found, names in (figures.terms, terms), (figures.facts, facts):
+        for found, names in (columns.terms, terms), (columns.facts, facts):
             for name in names:
-                found[f"{scorer}.{name}" if name in found else str(name)] = next(columns)
-    return figures
+                found[f"{scorer}.{name}" if name in found else str(name)] = next(unread)
+    return columns
 
 
 def profile(
     run: Run, excluded: Sequence[tuple[str, Sequence[Endpoint]]], pool: Sequence[Endpoint] = ()
 ) -> Json:
-    figures = _unpack(run)
-    # A cost explains the pick only if no other scorer had a say.
-    by_cost = len(run.scorers) == 1 and bool(figures.terms)
+    columns = _unpack(run)
+    # A cost explains the pick only if it came from the only scorer.
+    by_cost = len(run.scorers) == 1 and bool(columns.terms)
     return {
         "name": run.profile,
         "basis": "cost" if by_cost else "score",
-        "why": _why(run, figures, by_cost),
+        "why": _why(run, columns, by_cost),
         "scorers": [{"name": name, "weight": weight} for name, weight, _, _ in run.scorers],
-        "terms": [{"name": name, "meaning": MEANINGS.get(name)} for name in figures.terms],
-        "candidates": chain(_scored(run, figures), _unscored(run, [*run.dropped, *excluded], pool)),
+        "terms": [{"name": name, "meaning": MEANINGS.get(name)} for name in columns.terms],
+        "candidates": chain(_scored(run, columns), _unscored(run, [*run.dropped, *excluded], pool)),
     }
 
 
-def _scored(run: Run, figures: _Figures) -> Iterator[Json]:
+def _scored(run: Run, columns: _Columns) -> Iterator[Json]:
     """The picks, then the rest from best to worst."""
     ranks = {endpoint: rank for rank, endpoint in enumerate(run.picked, 1)}
     order = sorted(
-        range(len(run.scored)), key=lambda i: (ranks.get(run.scored[i], math.inf), -figures.totals[i])
+        range(len(run.scored)), key=lambda i: (ranks.get(run.scored[i], math.inf), -columns.totals[i])
     )
     for at in order:
         yield _named(run.scored[at]) | {
             "pick": ranks.get(run.scored[at]),
             "filtered_by": None,
-            "total": figure(figures.totals[at]),
-            "scores": {name: figure(column[at]) for name, column in figures.scores.items()},
-            "cost_seconds": figure(figures.cost(at)) if figures.terms else None,
-            "terms": {name: figure(column[at]) for name, column in figures.terms.items()},
-            "facts": {name: figure(column[at]) for name, column in figures.facts.items()},
+            "total": rounded(columns.totals[at]),
+            "scores": {name: rounded(column[at]) for name, column in columns.scores.items()},
+            "cost_seconds": rounded(columns.cost(at)) if columns.terms else None,
+            "terms": {name: rounded(column[at]) for name, column in columns.terms.items()},
+            "facts": {name: rounded(column[at]) for name, column in columns.facts.items()},
         }
 
 
@@ -151,13 +151,13 @@ def _unscored(
         "terms": {},
         "facts": {},
     }
-    for culprit, endpoints in dropped:
+    for reason, endpoints in dropped:
         for endpoint in endpoints:
-            yield _named(endpoint) | {"filtered_by": culprit} | unscored
+            yield _named(endpoint) | {"filtered_by": reason} | unscored
 
 
-def _why(run: Run, figures: _Figures, by_cost: bool) -> str:
-    """Sets the pick against the best of those that it beat."""
+def _why(run: Run, columns: _Columns, by_cost: bool) -> str:
+    """Explains the pick in a sentence, by comparing it with the runner-up."""
     if not run.picked:
         return (
             f"no endpoint passed {run.dropped[-1][0]}."
@@ -169,25 +169,25 @@ def _why(run: Run, figures: _Figures, by_cost: bool) -> str:
     if not run.scorers:
         return "nothing was scored."
     if by_cost:
-        parts = {name: (-1.0, column) for name, column in figures.terms.items()}
-        merits: Sequence[float] = [-sum(row) for row in zip(*figures.terms.values(), strict=True)]
+        parts = {name: (-1.0, column) for name, column in columns.terms.items()}
+        totals: Sequence[float] = [-sum(row) for row in zip(*columns.terms.values(), strict=True)]
     else:
-        parts = {name: (weight, figures.scores[name]) for name, weight, _, _ in run.scorers}
-        merits = figures.totals
-    mine = run.scored.index(run.picked[0])
-    leads = [merits[mine] - merit for merit in merits]
+        parts = {name: (weight, columns.scores[name]) for name, weight, _, _ in run.scorers}
+        totals = columns.totals
+    picked = run.scored.index(run.picked[0])
+    leads = [totals[picked] - total for total in totals]
     if min(leads) <= -VISIBLE:
         return "the config's picker does not always take the best."
     beaten = [at for at, lead in enumerate(leads) if lead >= VISIBLE]
     if not beaten:
         return "it is a tie, so any will do."
-    rival = min(beaten, key=leads.__getitem__)
-    gains = {name: weight * (column[mine] - column[rival]) for name, (weight, column) in parts.items()}
+    runner_up = min(beaten, key=leads.__getitem__)
+    gains = {name: weight * (column[picked] - column[runner_up]) for name, (weight, column) in parts.items()}
     part = max(gains, key=gains.__getitem__)
-    lead = f"{leads[rival] * 1000:,.0f} ms" if by_cost else f"{leads[rival]:.3f}"
+    lead = f"{leads[runner_up] * 1000:,.0f} ms" if by_cost else f"{leads[runner_up]:.3f}"
     tied = len(leads) - len(beaten) - 1
     tie = f"ties with {tied} other{'s' * (tied > 1)}; " if tied else ""
-    return f"{tie}beats {run.scored[rival].name} by {lead}, mainly on {part}."
+    return f"{tie}beats {run.scored[runner_up].name} by {lead}, mainly on {part}."
 
 
 def _named(endpoint: Endpoint) -> Json:

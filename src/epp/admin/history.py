@@ -1,4 +1,4 @@
-"""The latest decisions, kept small: no prompt, header or query, and each figure in four bytes."""
+"""The history of recent requests and their scores. It keeps no prompt, header or query string."""
 
 import struct
 from collections import deque
@@ -15,12 +15,13 @@ from epp.core.errors import Rejected
 from epp.core.events import RouterObserver
 from epp.core.types import Clock, Decision, Endpoint, ProfileRun, Request, Scores
 
-_NAME = 128
-_MESSAGE = 300
+MAX_NAME_LENGTH = 128
+"""Ids, paths and model names come from clients, and are cut to this."""
+_MAX_MESSAGE_LENGTH = 300
 _RUN_BYTES = 500
-"""The objects around one run's figures."""
-_MEMORY = 0.98
-"""An endpoint's averages are over about its last 50 requests."""
+"""The memory that one run takes besides its scores."""
+_DECAY = 0.98
+"""Makes an endpoint's token counts cover about its last 50 requests."""
 
 _Scorer = tuple[str, float, tuple[str, ...], tuple[str, ...]]
 """Its name, its weight, and the names of its terms and facts."""
@@ -28,18 +29,20 @@ _Scorer = tuple[str, float, tuple[str, ...], tuple[str, ...]]
 
 # These two are made for every request, and a Struct is made several times faster than a dataclass.
 class Run(Struct, gc=False):
-    """A `ProfileRun`, packed."""
+    """A `ProfileRun`, with its scores packed to save memory."""
 
     profile: str
     dropped: Sequence[tuple[str, Sequence[Endpoint]]]
     scored: Sequence[Endpoint]
     picked: Sequence[Endpoint]
     scorers: tuple[_Scorer, ...]
-    figures: bytes
-    """Columns of floats: each scorer's scores, terms and facts."""
+    packed: bytes
+    """Columns of four-byte floats: each scorer's scores, terms and facts."""
 
 
 class Entry(Struct, eq=False):
+    """One request: how it was routed, and how it ended."""
+
     serial: int
     id: str
     path: str
@@ -53,16 +56,16 @@ class Entry(Struct, eq=False):
     schedule_seconds: float
     faults: Sequence[str]
     pool: Sequence[Endpoint]
-    """All that there were, if the gateway allowed only some."""
+    """The whole pool, if the gateway's subset hint allowed only some of it."""
     excluded: Sequence[tuple[str, Sequence[Endpoint]]]
     runs: list[Run] | None = None
-    """None again once it has made room for newer ones."""
+    """None once they have been dropped to make room for newer entries."""
     size: int = 0
     """The bytes that `pool`, `excluded` and `runs` hold."""
     targets: Sequence[Endpoint] = ()
     stages: Sequence[tuple[str, Endpoint]] = ()
     booking: Booking | None = None
-    """Only while the request is open, when it is alive anyway."""
+    """Set only while the request is open, so that the history never keeps a request in memory."""
     state: str = "open"
     status: int = 0
     error: str | None = None
@@ -76,7 +79,7 @@ class Entry(Struct, eq=False):
     prompt_tokens: int | None = None
     output_tokens: int | None = None
 
-    def catch_up(self) -> None:
+    def refresh(self) -> None:
         """Copies what has happened to an open request so far."""
         if (booking := self.booking) is None:
             return
@@ -91,7 +94,7 @@ class Entry(Struct, eq=False):
 
 
 @dataclass(slots=True)
-class Tally:
+class EndpointStats:
     """What one endpoint has served. The token counts and `ttft` are moving averages."""
 
     requests: int = 0
@@ -107,77 +110,80 @@ class History(RouterObserver):
     """Records each request for the status page and `epp explain`, within a limit on entries and on bytes."""
 
     def __init__(
-        self, store: Datastore, clock: Clock, *, entries: int = 5000, figure_bytes: int = 16 << 20
+        self, store: Datastore, clock: Clock, *, entries: int = 5000, max_bytes: int = 16 << 20
     ) -> None:
         self.recent: deque[Entry] = deque(maxlen=entries)
         self.troubled: deque[Entry] = deque(maxlen=entries // 10)
-        """Kept apart too, so that a flood of good requests does not hide them."""
-        self.tallies = {endpoint: Tally() for endpoint in store.endpoints}
+        """Requests that failed or were served elsewhere. Kept apart, so that good ones do not push them out."""
+        self.endpoint_stats = {endpoint: EndpointStats() for endpoint in store.endpoints}
         self.requests = self.rejections = self.completions = 0
         self._store = store
         self._clock = clock
         self._detailed: deque[Entry] = deque()
-        self._entries = entries
-        self._room = figure_bytes
+        self._max_entries = entries
+        self._bytes_left = max_bytes
 
     def newest_first(self) -> Iterator[Entry]:
-        """An entry may come twice. Use it up before the next request is recorded."""
+        """Every entry, some twice. The iterator is valid only until the next request is recorded."""
         return chain(reversed(self.recent), reversed(self.troubled))
 
     def routed(self, booking: Booking) -> None:
         request, route = booking.request, booking.route
-        entry = request.state[self] = self._begin(request, booking.decision, booking.lease.started)
+        entry = request.state[self] = self._new_entry(request, booking.decision, booking.lease.started)
         entry.booking, entry.targets = booking, route.targets
         if route.stages:
             entry.stages = tuple(route.stages.items())
         _copy_predictions(entry, booking.decision)
-        self._keep(entry, booking.decision)
+        self._store_entry(entry, booking.decision)
 
     def rejected(self, request: Request, error: Rejected, decision: Decision) -> None:
-        entry = self._begin(request, decision, self._clock())
-        entry.state, entry.status, entry.error = "rejected", error.code.status, str(error)[:_MESSAGE]
+        entry = self._new_entry(request, decision, self._clock())
+        entry.state, entry.status, entry.error = (
+            "rejected",
+            error.code.status,
+            str(error)[:_MAX_MESSAGE_LENGTH],
+        )
         entry.ended = entry.decided
         self.rejections += 1
         self.troubled.append(entry)
-        self._keep(entry, decision)
+        self._store_entry(entry, decision)
 
     def abandoned(self, request: Request) -> None:
-        """Its client left while it was queued."""
-        entry = self._begin(request, Decision(), self._clock())
+        entry = self._new_entry(request, Decision(), self._clock())
         entry.state, entry.ended = "aborted", entry.decided
-        self._keep(entry, Decision())
+        self._store_entry(entry, Decision())
 
     def waiting(self, request: Request) -> Entry:
-        """How a queued request stands. It is not kept, and so has no serial of its own yet."""
-        entry = self._begin(request, Decision(), self._clock())
+        """An entry that describes a queued request. It is not stored, so it has no serial."""
+        entry = self._new_entry(request, Decision(), self._clock())
         entry.serial, entry.state, entry.runs = 0, "waiting", []
         return entry
 
     def finished(self, booking: Booking) -> None:
         entry: Entry = booking.request.state.pop(self)
-        entry.catch_up()
+        entry.refresh()
         lease, entry.booking = booking.lease, None
         entry.state = lease.outcome.value if lease.outcome else "open"
         if entry.status >= 400 or entry.faults or entry.moved:
             self.troubled.append(entry)
         self.completions += entry.state == "completed"
-        if (tally := self.tallies.get(lease.endpoint)) is not None:
-            _count(tally, entry)
+        if (stats := self.endpoint_stats.get(lease.endpoint)) is not None:
+            _update_stats(stats, entry)
 
     def endpoint_added(self, endpoint: Endpoint) -> None:
-        self.tallies[endpoint] = Tally()
+        self.endpoint_stats[endpoint] = EndpointStats()
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
-        self.tallies.pop(endpoint, None)
+        self.endpoint_stats.pop(endpoint, None)
 
-    def _begin(self, request: Request, decision: Decision, now: float) -> Entry:
+    def _new_entry(self, request: Request, decision: Decision, now: float) -> Entry:
         return Entry(
             self.requests + 1,
-            request.id[:_NAME],
-            request.path[:_NAME].partition("?")[0],
+            request.id[:MAX_NAME_LENGTH],
+            request.path[:MAX_NAME_LENGTH].partition("?")[0],
             request.api,
-            request.model[:_NAME],
-            request.target_model[:_NAME],
+            request.model[:MAX_NAME_LENGTH],
+            request.target_model[:MAX_NAME_LENGTH],
             request.rewrite_rule,
             request.priority,
             request.arrived,
@@ -188,27 +194,27 @@ class History(RouterObserver):
             decision.excluded or (),
         )
 
-    def _keep(self, entry: Entry, decision: Decision) -> None:
+    def _store_entry(self, entry: Entry, decision: Decision) -> None:
         """Adds the entry. To stay within the limit on bytes, the oldest entries lose their candidates."""
         self.requests += 1
         entry.runs = list(map(pack, decision.runs))
         entry.size = _size(entry, entry.runs)
         self.recent.append(entry)
         self._detailed.append(entry)
-        self._room -= entry.size
-        while self._room < 0 or len(self._detailed) > self._entries:
+        self._bytes_left -= entry.size
+        while self._bytes_left < 0 or len(self._detailed) > self._max_entries:
             oldest = self._detailed.popleft()
             oldest.runs, oldest.pool, oldest.excluded = None, (), ()
-            self._room += oldest.size
+            self._bytes_left += oldest.size
 
 
 def _size(entry: Entry, runs: list[Run]) -> int:
-    """Lists of endpoints are mostly shared between decisions, but are counted as if they never were."""
+    """An upper bound on the entry's bytes: lists of endpoints count in full, though most are shared."""
     size, listed = 0, len(entry.pool)
     for _, endpoints in entry.excluded:
         listed += len(endpoints)
     for run in runs:
-        size += _RUN_BYTES + len(run.figures)
+        size += _RUN_BYTES + len(run.packed)
         listed += len(run.scored) + len(run.picked)
         for _, endpoints in run.dropped:
             listed += len(endpoints)
@@ -217,18 +223,18 @@ def _size(entry: Entry, runs: list[Run]) -> int:
 
 def pack(run: ProfileRun) -> Run:
     try:
-        return _pack_columns(run, working=True)
+        return _pack_columns(run, with_terms=True)
     except Exception:
         # The scheduler checks a plugin's scores, but not its terms and facts.
-        return _pack_columns(run, working=False)
+        return _pack_columns(run, with_terms=False)
 
 
-def _pack_columns(run: ProfileRun, working: bool) -> Run:
+def _pack_columns(run: ProfileRun, with_terms: bool) -> Run:
     columns: list[Sequence[float]] = []
     scorers: tuple[_Scorer, ...] = ()
     for column in run.columns:
         columns.append(scores := column.scores)
-        if working and isinstance(scores, Scores):
+        if with_terms and isinstance(scores, Scores):
             columns += scores.terms.values()
             columns += scores.facts.values()
             scorers += ((column.scorer, column.weight, tuple(scores.terms), tuple(scores.facts)),)
@@ -237,13 +243,13 @@ def _pack_columns(run: ProfileRun, working: bool) -> Run:
     scorers, write = _layout(scorers, len(run.scored))
     # Several terms are usually zero throughout.
     zeros = bytes(4 * len(run.scored))
-    figures = b"".join([write(*column) if any(column) else zeros for column in columns])
-    return Run(run.profile, run.dropped or (), run.scored, run.picked, scorers, figures)
+    packed = b"".join([write(*column) if any(column) else zeros for column in columns])
+    return Run(run.profile, run.dropped or (), run.scored, run.picked, scorers, packed)
 
 
 @lru_cache(maxsize=256)
 def _layout(scorers: tuple[_Scorer, ...], size: int) -> tuple[tuple[_Scorer, ...], Callable[..., bytes]]:
-    """The copy of `scorers` that all such runs share, and what packs one of their columns."""
+    """One shared copy of `scorers`, to save memory, and a function that packs a column of `size` floats."""
     return scorers, struct.Struct(f"{size}f").pack
 
 
@@ -266,13 +272,13 @@ def _copy_predictions(entry: Entry, decision: Decision) -> None:
                     continue
 
 
-def _count(tally: Tally, entry: Entry) -> None:
-    tally.requests += 1
-    tally.failures += entry.state == "failed"
+def _update_stats(stats: EndpointStats, entry: Entry) -> None:
+    stats.requests += 1
+    stats.failures += entry.state == "failed"
     if entry.ttft is not None:
-        tally.ttft = entry.ttft if tally.ttft is None else 0.9 * tally.ttft + 0.1 * entry.ttft
+        stats.ttft = entry.ttft if stats.ttft is None else 0.9 * stats.ttft + 0.1 * entry.ttft
     cached = entry.predicted_cached if entry.cached_tokens is None else entry.cached_tokens
     if entry.prompt_tokens and cached is not None:
-        tally.prompt_tokens = tally.prompt_tokens * _MEMORY + entry.prompt_tokens
-        tally.cached_tokens = tally.cached_tokens * _MEMORY + min(cached, entry.prompt_tokens)
-        tally.estimated = entry.cached_tokens is None
+        stats.prompt_tokens = stats.prompt_tokens * _DECAY + entry.prompt_tokens
+        stats.cached_tokens = stats.cached_tokens * _DECAY + min(cached, entry.prompt_tokens)
+        stats.estimated = entry.cached_tokens is None

@@ -8,9 +8,9 @@ from operator import attrgetter
 from typing import Protocol
 
 from epp import __version__
-from epp.admin.decisions import Json, figure
+from epp.admin.decisions import Json, rounded
 from epp.admin.gateway import GatewayWatch
-from epp.admin.history import History, Tally
+from epp.admin.history import EndpointStats, History
 from epp.config.options import Settings
 from epp.core.model_rules import Rule
 from epp.core.roles import Predictor
@@ -19,7 +19,7 @@ from epp.core.types import Endpoint
 
 _TRAFFIC_REQUESTS = 1000
 _TRAFFIC_ROWS = 100
-_MODELS_EACH = 50
+_MAX_MODELS_PER_ENDPOINT = 50
 """An endpoint may list thousands of adapters. `served_models` has them all, once."""
 
 
@@ -56,7 +56,7 @@ class PoolView:
     """How bookings are being shared with other replicas, if they are."""
 
     def pool(self) -> Json:
-        """The long lists are iterators, to be used up in order and a few rows at a time."""
+        """The document at /api/pool. Its long lists are iterators, which must be read in order."""
         store, now, config = self.router.store, self.router.clock(), self.config
         served: Counter[str] = Counter()
         return {
@@ -94,10 +94,10 @@ class PoolView:
                 speed = self.router.guard.call(
                     "Predictor", predictor, _speed, (predictor.plugin, endpoint), None
                 )
-            tally = self.history.tallies.get(endpoint) or Tally()
+            stats = self.history.endpoint_stats.get(endpoint) or EndpointStats()
             served.update(iter(endpoint.models or ()))
             yield (
-                self._endpoint(endpoint) | _tally(tally) | {"speed": speed, "health": self._health(endpoint)}
+                self._endpoint(endpoint) | _stats(stats) | {"speed": speed, "health": self._health(endpoint)}
             )
 
     def _endpoint(self, endpoint: Endpoint) -> Json:
@@ -121,31 +121,33 @@ class PoolView:
             "fresh": metrics.fresh(now, self.settings.metrics_staleness_threshold),
             "scrape_age_seconds": round(now - metrics.at, 3) if metrics.engine else None,
             "scrape_error": self.scrape_error(endpoint),
-            "models": None if endpoint.models is None else list(islice(endpoint.models, _MODELS_EACH)),
+            "models": None
+            if endpoint.models is None
+            else list(islice(endpoint.models, _MAX_MODELS_PER_ENDPOINT)),
         }
 
     def _health(self, endpoint: Endpoint) -> Json | None:
-        health = self.router.outliers
-        if health is None or (record := health.records.get(endpoint)) is None:
+        outliers = self.router.outliers
+        if outliers is None or (record := outliers.records.get(endpoint)) is None:
             return None
         return {
-            "state": health.state(endpoint).value,
+            "state": outliers.state(endpoint).value,
             "cause": record.cause or None,
             "ejections": record.ejections,
-            "seconds_left": figure(max(0.0, record.ejected_until - self.router.clock()), 1)
+            "seconds_left": rounded(max(0.0, record.ejected_until - self.router.clock()), 1)
             if record.ejections
             else 0,
         }
 
     def _queues(self, now: float) -> Json | None:
-        """Flows are only counted: their names come from headers, and may be keys."""
+        """The state of flow control. Flows are only counted: their names come from headers, and may be secrets."""
         flow = self.router.flow
         if flow.spec is None:
             return None
         oldest = next(iter(flow.waiting), None)
         return {
-            "saturation": figure(flow.saturation()["effective"], 3),
-            "oldest_seconds": oldest and figure(now - oldest.enqueued, 3),
+            "saturation": rounded(flow.saturation()["effective"], 3),
+            "oldest_seconds": oldest and rounded(now - oldest.enqueued, 3),
             "bands": [
                 {
                     "priority": priority,
@@ -178,7 +180,7 @@ class PoolView:
 
 
 def _pool_flags(settings: Settings) -> list[str]:
-    """What `epp doctor` must know of the command line of a picker that watches Kubernetes."""
+    """The flags that `epp doctor` needs in order to check this picker's Kubernetes objects."""
     values = {
         "pool-name": "" if settings.endpoint_selector else settings.pool_name,
         "pool-namespace": settings.pool_namespace,
@@ -197,9 +199,9 @@ def _speed(predictor: Predictor, endpoint: Endpoint) -> Json | None:
         return None
     return {
         "prefill_tokens_per_second": round(speed.prefill_tokens_per_s),
-        "seconds_per_output_token": figure(speed.time_per_token_s),
-        "prefill_vs_pool": figure(speed.prefill_vs_pool, 2),
-        "decode_vs_pool": figure(speed.decode_vs_pool, 2),
+        "seconds_per_output_token": rounded(speed.time_per_token_s),
+        "prefill_vs_pool": rounded(speed.prefill_vs_pool, 2),
+        "decode_vs_pool": rounded(speed.decode_vs_pool, 2),
     }
 
 
@@ -208,15 +210,15 @@ def _served_models(served: Counter[str]) -> Iterator[Json]:
         yield {"name": name, "endpoints": endpoints}
 
 
-def _tally(tally: Tally) -> Json:
+def _stats(stats: EndpointStats) -> Json:
     return {
-        "requests": tally.requests,
-        "failures": tally.failures,
-        "ttft_seconds": figure(tally.ttft),
-        "cache_hit_ratio": figure(tally.cached_tokens / tally.prompt_tokens, 3)
-        if tally.prompt_tokens
+        "requests": stats.requests,
+        "failures": stats.failures,
+        "ttft_seconds": rounded(stats.ttft),
+        "cache_hit_ratio": rounded(stats.cached_tokens / stats.prompt_tokens, 3)
+        if stats.prompt_tokens
         else None,
-        "cache_hit_estimated": tally.estimated,
+        "cache_hit_estimated": stats.estimated,
     }
 
 

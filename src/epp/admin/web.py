@@ -13,6 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from epp.admin.decisions import FORMAT_VERSION, Json, detail, summary
+from epp.admin.history import MAX_NAME_LENGTH
 from epp.admin.pool_view import PoolView
 from epp.core.errors import SetupError
 
@@ -27,14 +28,14 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_BATCH = 16
+_BATCH_ROWS = 16
 """Rows written in one turn of the event loop, which token streams share."""
 _MAX_LIMIT = 1000
 _encode = partial(json.dumps, separators=(",", ":"))
 
 
 async def serve_admin(view: PoolView, port: int) -> Callable[[], Awaitable[None]]:
-    """Returns the function that stops it."""
+    """Starts the admin server, and returns the function that stops it."""
     api = _Api(view)
     app = web.Application(middlewares=[_local_only])
     app.on_response_prepare.append(_add_headers)
@@ -80,11 +81,11 @@ class _Api:
         self._view = view
         self._history = view.history
         self._clock = view.router.clock
-        self._turn = asyncio.Lock()
-        """However many pages are open, streams wait for one batch at a time."""
+        self._lock = asyncio.Lock()
+        """Serves one reply at a time, so that many open pages delay tokens no more than one does."""
 
     async def pool(self, _: web.Request) -> web.Response:
-        async with self._turn:
+        async with self._lock:
             return await _reply(self._view.pool())
 
     async def decisions(self, request: web.Request) -> web.Response:
@@ -93,19 +94,19 @@ class _Api:
             return await _reply({"error": f"limit must be a number from 0 to {_MAX_LIMIT}"}, 400)
         if only not in (None, "troubled"):
             return await _reply({"error": "only must be 'troubled', or be left out"}, 400)
-        async with self._turn:
+        async with self._lock:
             entries = list(
                 islice(reversed(self._history.troubled if only else self._history.recent), int(limit))
             )
             return await _reply({"decisions": (summary(entry, self._clock()) for entry in entries)})
 
     async def decision(self, request: web.Request) -> web.Response:
-        """Clients choose ids, and may repeat one. That gives the newest, unless `serial` says which."""
-        wanted, serial = request.match_info["id"][:128], request.query.get("serial")
-        async with self._turn:
+        """One request by its id. If clients repeated the id it is the newest, unless `serial` says which."""
+        wanted, serial = request.match_info["id"][:MAX_NAME_LENGTH], request.query.get("serial")
+        async with self._lock:
             if serial is None:
                 for ticket in reversed(self._view.router.flow.waiting):
-                    if ticket.request.id[:128] == wanted:
+                    if ticket.request.id[:MAX_NAME_LENGTH] == wanted:
                         return await _reply(detail(self._history.waiting(ticket.request), self._clock()))
             for entry in self._history.newest_first():
                 if entry.id == wanted and serial in (None, str(entry.serial)):
@@ -116,7 +117,7 @@ class _Api:
 
 
 async def _reply(document: Json, status: int = 200) -> web.Response:
-    """An iterator in the document becomes a list, which is written a batch at a time."""
+    """Encodes the document. Each iterator in it becomes a list, encoded in batches with pauses for other work."""
     slots: list[Iterator[Json]] = []
     mark = uuid4().hex
 
@@ -129,7 +130,7 @@ async def _reply(document: Json, status: int = 200) -> web.Response:
     for rows, rest in zip(slots, rests, strict=True):
         batches = []
         await asyncio.sleep(0)
-        while batch := list(islice(rows, _BATCH)):
+        while batch := list(islice(rows, _BATCH_ROWS)):
             batches.append(_encode(batch)[1:-1])
             await asyncio.sleep(0)
         pieces += "[", ",".join(batches), "]", rest

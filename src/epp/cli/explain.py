@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
         raise SetupError(f"--admin-port: {error}") from None
     if not (wanted := args.id.strip()):
         raise SetupError("REQUEST_ID is empty; the gateway's access log and the status page have the ids")
-    # An id of dots must not be taken for a step in the path.
+    # Dots are escaped, or the id `..` would be read as the parent directory.
     decision = ask(port, "decisions/" + quote(wanted, safe="", errors="replace").replace(".", "%2E"))
     if args.json:
         print(json.dumps(decision, indent=2))

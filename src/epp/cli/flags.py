@@ -24,7 +24,7 @@ _METRIC_FIELDS = {
     "lora-info-metric": "lora",
     "cache-info-metric": "cache_info",
 }
-_INERT_VARIABLES: dict[tuple[str, ...], str] = {
+_UNUSED_VARIABLES: dict[tuple[str, ...], str] = {
     ("PREDICTION_SERVER_URL", "TRAINING_SERVER_URL", "LATENCY_"): "there is no latency-predictor client",
     ("ENABLE_EXPERIMENTAL_DATALAYER_V2",): "there is only one scraper",
 }
@@ -46,12 +46,12 @@ _EXCLUSIVE = (
 
 def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     values, warnings = scan(argv, FLAGS)
-    _preset(values, environ, warnings)
-    _check(values)
+    _read_environment(values, environ, warnings)
+    _check_combinations(values)
     exporter = environ.get("OTEL_TRACES_EXPORTER")
     values["tracing"] = values.get("tracing", bool(exporter)) and exporter != "none"
-    notes = _take_inert(values, environ)
-    scrape = _take_scrape(values)
+    notes = _pop_unused(values, environ)
+    scrape = _pop_scrape_settings(values)
     values["pool-namespace"] = values.get("pool-namespace") or environ.get("NAMESPACE") or "default"
     if values.get("endpoint-selector"):
         # A Deployment's pods are named after it, with two suffixes.
@@ -62,7 +62,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     )
 
 
-def _preset(values: dict[str, Any], environ: Mapping[str, str], warnings: list[str]) -> None:
+def _read_environment(values: dict[str, Any], environ: Mapping[str, str], warnings: list[str]) -> None:
     for flag in FLAGS:
         if flag.env and (text := environ.get(flag.env)) and flag.name not in values:
             if flag.name == "pool-name" and values.get("endpoint-selector"):
@@ -74,7 +74,7 @@ def _preset(values: dict[str, Any], environ: Mapping[str, str], warnings: list[s
                 warnings.append(f"${flag.env} is ignored: {error}")
 
 
-def _check(values: Mapping[str, Any]) -> None:
+def _check_combinations(values: Mapping[str, Any]) -> None:
     for first, second in _EXCLUSIVE:
         if values.get(first) and values.get(second):
             raise SetupError(f"--{first} and --{second} exclude each other; keep one")
@@ -83,8 +83,8 @@ def _check(values: Mapping[str, Any]) -> None:
             raise SetupError(f"--{name} needs --{needed}")
 
 
-def _take_inert(values: dict[str, Any], environ: Mapping[str, str]) -> list[str]:
-    """Removes the flags that mean nothing here, and says why each setting without effect has none."""
+def _pop_unused(values: dict[str, Any], environ: Mapping[str, str]) -> list[str]:
+    """Removes the flags that do nothing here. Returns a note for each flag or variable that has no effect."""
     reasons = {}
     for flag in FLAGS:
         if flag.inert and flag.name in values:
@@ -101,17 +101,17 @@ def _take_inert(values: dict[str, Any], environ: Mapping[str, str]) -> list[str]
         reasons |= {f"--{name}": "--secure-serving is false" for name in unused if values.get(name)}
     if "enable-cert-reload" in values and not (values.get("cert-path") or values.get("metrics-cert-dir")):
         reasons["--enable-cert-reload"] = "it goes with --cert-path"
-    idle = _INERT_VARIABLES | ({} if values["tracing"] else {("OTEL_",): "tracing is off"})
-    for prefixes, reason in idle.items():
+    unused_variables = _UNUSED_VARIABLES | ({} if values["tracing"] else {("OTEL_",): "tracing is off"})
+    for prefixes, reason in unused_variables.items():
         if names := sorted(name for name in environ if name.startswith(prefixes)):
             reasons[", ".join(f"${name}" for name in names)] = reason
     return [f"{what} has no effect: {reason}" for what, reason in reasons.items()]
 
 
-def _take_scrape(values: dict[str, Any]) -> ScrapeSettings:
+def _pop_scrape_settings(values: dict[str, Any]) -> ScrapeSettings:
     fields = {field: values.pop(name) for name, field in _SCRAPE_FIELDS.items() if name in values}
     overrides = {field: values.pop(name) for name, field in _METRIC_FIELDS.items() if name in values}
-    # Upstream's way to say "the default".
+    # As in the Go picker, port 0 and an empty path mean the default.
     fields |= {field: fields.get(field) or None for field in ("port", "path")}
     return ScrapeSettings(**fields, overrides=overrides)
 

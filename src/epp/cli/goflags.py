@@ -29,7 +29,7 @@ class Flag:
     old: str = ""
     """Its spelling in GIE 0.5."""
     env: str = ""
-    """A variable that presets it."""
+    """An environment variable that gives its default."""
     repeats: bool = False
     """Several uses add up to one comma-separated list."""
     inert: str = ""
@@ -57,7 +57,8 @@ def scan(argv: Sequence[str], flags: Sequence[Flag]) -> tuple[dict[str, Any], li
                 f"unknown flag --{name}; " + (f"did you mean --{close[0]}?" if close else "see --help")
             )
         if not equals and flag.convert is boolean:
-            # An image swap must never turn TLS or authentication off, so this keeps Go's meaning.
+            # In Go, `--flag false` means true. Reading it as false would turn TLS or authentication off
+            # for someone who only changed the image.
             text = "true"
             if args and not args[-1].startswith("-") and not _BOOLEANS.get(word := args.pop()):
                 right = f"--{name}={word if word in _BOOLEANS else 'false'}"

@@ -37,7 +37,7 @@ def main(argv: list[str]) -> int:
 
 
 def _raise_file_limit() -> None:
-    """Each endpoint keeps a socket open for scrapes, and the usual soft limit is 1,024."""
+    """Raises the limit on open files. Each endpoint keeps a socket open for scrapes, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
     if 0 <= soft < wanted:
