@@ -107,7 +107,7 @@ async def test_names_stay_text_and_every_trouble_is_shown(browser):
         await page.shows("#banners", "going round the picker")
         banners = "\n".join(await page.each("#banners .banner"))
         assert f"old one is in force. {MARKUP}" in banners
-        assert f"own books and scrapes. {MARKUP}" in banners
+        assert f"own requests and scrapes. {MARKUP}" in banners
         assert "<s>:1 (not in the pool)" in banners
         assert f"not answering about {MARKUP}" in banners
         assert await page.each("h1") == [f"default / {MARKUP}"]

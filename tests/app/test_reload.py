@@ -53,33 +53,33 @@ async def test_a_config_that_is_refused_at_the_last_step_takes_no_state_with_it(
 
     (path := tmp_path / "c.yaml").write_text(config_of("cost-scorer"))
     live, router = follow(path)
-    books = router.policy.observers
+    observers = router.policy.observers
     following = asyncio.create_task(live.follow(apply))
     path.write_text(config_of("random-picker"))
     await eventually(lambda: live.error, "the refusal")
     path.write_text(config_of("cost-scorer", "random-picker"))
     await eventually(lambda: live.generation == 2, "the reload")
     following.cancel()
-    assert router.policy.observers == books != []
+    assert router.policy.observers == observers != []
 
 
 @pytest.mark.parametrize("gone", ["pod", "policy"])
-def test_an_open_request_does_not_keep_the_cache_picture_of_what_has_gone(gone):
+def test_an_open_request_does_not_keep_the_cache_model_of_what_has_gone(gone):
     configured, router = with_one_pod()
     done, still_open = (
         route(router, Request(api="chat", prompts=[text * 4096], body_bytes=4096)) for text in (b"x", b"y")
     )
     done.release(complete=True)
-    (books,) = (named.plugin for named in router.policy.observers)
-    (account,) = books.accounts.values()
-    assert account.picture.free
+    (cost_model,) = (named.plugin for named in router.policy.observers)
+    (load,) = cost_model.loads.values()
+    assert load.memory.cache.free
     if gone == "pod":
         router.store.set_endpoints([])
     else:
         configured.reload(config_of("random-picker"))
-    assert (len(account.picture.free), account.picture.free_bytes) == (0, 0)
+    assert (len(load.memory.cache.free), load.memory.cache.free_bytes) == (0, 0)
     still_open.release(complete=True)
-    assert (account.seats, account.picture.pinned_bytes) == (0, 0)
+    assert (load.sequences, load.memory.cache.pinned_bytes) == (0, 0)
 
 
 def test_an_index_that_sat_out_a_config_holds_no_pod_that_left_meanwhile():

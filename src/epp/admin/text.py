@@ -107,8 +107,7 @@ def _overview(decision: Json) -> Iterator[str]:
         "Upload and queue": _ms(decision["wait_seconds"]),
         "First token": with_prediction(decision["ttft_seconds"], _ms),
         "Cached tokens": with_prediction(decision["cached_tokens"], _count),
-        "Tokens": decision["prompt_tokens"]
-        and f"{_count(decision['prompt_tokens'])} in, {_count(decision['output_tokens'])} out",
+        "Tokens": prompt_tokens and f"{_count(prompt_tokens)} in, {_count(decision['output_tokens'])} out",
     }
     yield from (f"{name:<18}{text}" for name, text in lines.items() if text)
 

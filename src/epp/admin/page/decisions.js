@@ -109,7 +109,7 @@ function profile(p, titled) {
     scored.length > 0 && charts.map((chart) => breakdown(chart, scored.slice(0, 4))));
 }
 
-/** The bars' key, with the figures of the pick and its nearest rivals. */
+/** The bars' key, with the values of the pick and the runners-up. */
 function breakdown({heading: title, shown, format}, leaders) {
   const heading = (c) => h("th.number", {class: c.pick === 1 && "good"}, named(c.name, 16));
   return shown.length > 0 && h("div.scroll.breakdown", table([title.split(":")[0] + ", part by part", ...leaders.map(heading)], shown.map((part) => h("tr",

@@ -68,7 +68,7 @@ const COLUMNS = [
     (e) => h("td.number", duration(e.speed?.seconds_per_output_token), e.speed && h("small", "/tok"))],
   ["Served", "Requests that have ended, and those that got a 5xx", (e) => e.requests,
     (e) => h("td.number", e.failures > 0 && h("small.bad", `${count(e.failures)} failed \u00b7 `), count(e.requests))],
-  ["Scraped", "The age of its figures", (e) => e.scrape_age_seconds,
+  ["Scraped", "The age of its metrics", (e) => e.scrape_age_seconds,
     (e) => h("td.number", {class: e.fresh ? "dim" : "warn"}, duration(e.scrape_age_seconds))],
 ];
 const TEXT_COLUMNS = 3;

@@ -63,7 +63,7 @@ async function attempt(...jobs) {
     await Promise.all(jobs.map((job) => job()));
     $("offline").hidden = true;
   } catch (error) {
-    render($("offline"), `The picker does not answer, so these figures are old. Is the port-forward up? (${error.message})`);
+    render($("offline"), `The picker does not answer, so these values are old. Is the port-forward up? (${error.message})`);
     $("offline").hidden = false;
   }
   document.body.classList.toggle("offline", !$("offline").hidden);

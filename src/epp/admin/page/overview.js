@@ -1,4 +1,4 @@
-// The header, warnings, headline figures, models, queues and sources.
+// The header, warnings, headline numbers, models, queues and sources.
 
 import {clip, compact, count, duration, empty, h, meter, named, percent, pill, plural, sum, table} from "./dom.js";
 import {state} from "./endpoints.js";
@@ -31,7 +31,7 @@ export function banners({picker, gateway, config, watches, endpoints, synced}) {
       `${gateway.served.elsewhere} of the last ${sum(Object.values(gateway.served))} answers came from ${where.join(", ")}.`);
   }
   if (config.error) add("bad", "The new config was refused, and the old one is in force.", config.error);
-  if (picker.sharing?.state === "alone") add("warn", "This replica is routing on its own books and scrapes.", picker.sharing.error);
+  if (picker.sharing?.state === "alone") add("warn", "This replica is routing on its own requests and scrapes.", picker.sharing.error);
   if (synced && !endpoints.length) add("bad", "The pool has no ready pod.", "Every request gets 503.");
   const blind = watches.filter((w) => w.state === "failing");
   if (blind.length) add("warn", `Kubernetes is not answering about ${blind.map((w) => w.kind).join(", ")}.`, blind[0].detail);
