@@ -59,7 +59,7 @@ async def test_a_departed_endpoint_frees_its_scraper():
 @pytest.mark.parametrize(
     ("plugins", "state"),
     [
-        (["cost-scorer"], "Picture"),
+        (["cost-scorer"], "CacheModel"),
         (["prefix-cache-scorer", "no-hit-lru-scorer", "token-load-scorer"], "PrefixIndex"),
     ],
 )

@@ -74,7 +74,7 @@ def loads(replica):
     ]
 
 
-def test_the_cost_policy_keeps_the_same_books_on_both():
+def test_the_cost_policy_keeps_the_same_loads_on_both():
     a, b = pair()
     a.serve(prompt("first"), to=0)
     longer = a.route(prompt("first", 9000), to=0, max_tokens=7)
@@ -164,7 +164,7 @@ def test_a_prefill_stage_that_ends_with_the_headers_ends_for_peers(lost):
         b.hear(a)
     booking.respond(200)
     booking.prefilled()
-    (b.hear if lost == "nothing" else b.check)(a)
+    (b.hear if lost == "nothing" else b.reconcile)(a)
     assert b.inflight == a.inflight == [0, 1, 0]
 
 
@@ -176,7 +176,7 @@ def test_a_batch_that_is_sent_again_says_how_long_it_has_waited():
     assert (after.waited, after.number, after.events) == (1.5, before.number, before.events)
 
 
-def test_a_reload_away_from_the_cost_policy_drops_its_books_and_one_back_opens_new_ones():
+def test_a_reload_away_from_the_cost_policy_drops_its_model_and_one_back_opens_new_ones():
     a = Replica("a")
     old, open_ = observer(a, CostModel), a.route(to=0)
     a.configured.reload(config_of("queue-scorer"))
@@ -236,7 +236,7 @@ def test_a_queue_waits_for_the_others_requests_and_moves_when_they_end():
 
 
 @pytest.mark.parametrize(("age", "learns"), [(0.01, True), (5.0, False)])
-def test_only_prompt_news_teaches_speeds(age, learns):
+def test_only_timely_events_teaches_speeds(age, learns):
     now = [0.0]
     a, b = pair(clock=lambda: now[0])
     booking = a.route(prompt("x"))
@@ -280,7 +280,7 @@ def test_no_text_leaves_the_replica():
         fairness_id="SECRET",
     )
     a.router.responses.remember("SECRET", a.store.endpoints[0])
-    sent = b"".join([*a.batches(), a.outbox.roll(), a.outbox.open_bookings()])
+    sent = b"".join([*a.batches(), a.outbox.snapshot(), a.outbox.open_bookings()])
     assert len(sent) > 500 and b"SECRET" not in sent
 
 
@@ -300,7 +300,7 @@ def test_a_pod_that_reuses_an_address_inherits_nothing():
     b.store.set_endpoints(pods)
     a.route(to=0)
     b.hear(a)
-    b.check(a)
+    b.reconcile(a)
     assert b.inflight == [0, 0, 0]
 
 
@@ -310,41 +310,41 @@ def test_a_booking_waits_for_discovery():
     a.route(to=2)
     b.hear(a)
     b.store.set_endpoints(endpoints())
-    b.check(a)
+    b.reconcile(a)
     assert b.inflight == [0, 0, 1]
 
 
-def test_bookings_last_exactly_as_long_as_the_roll():
+def test_bookings_last_exactly_as_long_as_the_snapshot():
     now = [0.0]
     a, b = pair(clock=lambda: now[0])
     a.route(to=1)
     b.hear(a)
     now[0] = 1e6
-    b.check(a)
-    assert b.inflight == [0, 1, 0] and not b.mirror.mended
-    b.mirror.check("a", None)
-    assert b.inflight == [0, 0, 0] and b.mirror.holders() == []
-    b.check(a)
+    b.reconcile(a)
+    assert b.inflight == [0, 1, 0] and not b.mirror.reconciled
+    b.mirror.reconcile("a", None)
+    assert b.inflight == [0, 0, 0] and b.mirror.peers_with_state() == []
+    b.reconcile(a)
     assert b.inflight == [0, 1, 0]
 
 
-def test_a_stale_roll_neither_revives_nor_ends_a_booking():
+def test_a_stale_snapshot_neither_revives_nor_ends_a_booking():
     a, b = pair()
     old = a.route(to=0)
-    roll, bookings = a.outbox.roll(), a.outbox.open_bookings()
+    snapshot, bookings = a.outbox.snapshot(), a.outbox.open_bookings()
     old.release(complete=True)
     a.route(to=1)
     b.hear(a)
     for _ in range(2):
-        assert not b.mirror.check("a", roll)
+        assert not b.mirror.reconcile("a", snapshot)
         b.mirror.restore("a", bookings)
         assert b.inflight == [0, 1, 0]
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_lost_repeated_and_reordered_messages_heal_with_one_roll(seed):
+def test_lost_repeated_and_reordered_messages_heal_with_one_snapshot(seed):
     rng, (a, b) = Random(seed), pair(config_of("cost-scorer", "token-load-scorer"))
-    open_, sent, rolls = [], [], []
+    open_, sent, snapshots = [], [], []
     for step in range(300):
         match rng.randrange(7):
             case 0 | 1:
@@ -354,29 +354,32 @@ def test_lost_repeated_and_reordered_messages_heal_with_one_roll(seed):
             case 3 if open_:
                 open_.pop(rng.randrange(len(open_))).release(complete=rng.random() < 0.8)
             case 4:
-                rolls.append((a.outbox.roll(), a.outbox.open_bookings()))
-            case 5 if rolls and b.mirror.check("a", rng.choice([None, rolls[-1][0], rng.choice(rolls)[0]])):
-                b.mirror.restore("a", rng.choice(rolls)[1])
+                snapshots.append((a.outbox.snapshot(), a.outbox.open_bookings()))
+            case 5 if snapshots and b.mirror.reconcile(
+                "a", rng.choice([None, snapshots[-1][0], rng.choice(snapshots)[0]])
+            ):
+                b.mirror.restore("a", rng.choice(snapshots)[1])
             case 6 if rng.random() < 0.1:
-                b.mirror.let_go()
+                b.mirror.release_all()
         sent += a.batches()
         for batch in rng.choices(sent[-3:], k=rng.randrange(3)) if sent else ():
             b.mirror.apply(batch, rng.choice([0, 9]))
-    b.check(a)
+    b.reconcile(a)
     assert b.inflight == a.inflight and b.mirror.bookings == len(open_)
     assert [load[:2] for load in loads(b)] == [load[:2] for load in loads(a)]
     for booking in open_:
         booking.release(complete=True)
-    b.check(a)
+    b.reconcile(a)
     assert b.inflight == [0, 0, 0] and not observer(b, LoadProducer).tokens
-    assert b.mirror.holders() == []
+    assert b.mirror.peers_with_state() == []
 
 
 def test_a_later_release_may_add_fields_and_kinds():
     a, b = pair()
     a.route(to=1)
     batch = msgspec.msgpack.decode(a.outbox.take())
-    batch["events"] = [[99, {"new": "kind"}], [*batch["events"][0], "a new field"]]
+    no_states = []
+    batch["events"] = [[99, {"new": "kind"}], [*batch["events"][0], no_states, "a new field"]]
     b.mirror.apply(encode(batch | {"new": 1}), 0)
     assert b.inflight == [0, 1, 0] and not b.mirror.refused.total()
 
@@ -412,7 +415,7 @@ def test_damaged_messages_never_raise():
     rng, (a, b) = Random(0), pair(config_of("cost-scorer", "prefix-cache-scorer", "token-load-scorer"))
     a.serve(prompt("x", 300))
     a.route(prompt("y", 300))
-    batch, roll, bookings = a.outbox.take(), a.outbox.roll(), a.outbox.open_bookings()
+    batch, snapshot, bookings = a.outbox.take(), a.outbox.snapshot(), a.outbox.open_bookings()
 
     def damaged(data):
         data = bytearray(data)
@@ -422,9 +425,9 @@ def test_damaged_messages_never_raise():
     for _ in range(2000):
         fresh = mirror.Mirror("b", b.router)
         fresh.apply(damaged(batch), 0)
-        fresh.check("a", damaged(roll))
+        fresh.reconcile("a", damaged(snapshot))
         fresh.restore("a", damaged(bookings))
-        fresh.let_go()
+        fresh.release_all()
     assert b.inflight == [0, 0, 0]
     for data in b"", b"\x91" * 100_000, b"\x81\xa1x" + b"\x91" * 100_000, bytes(messages.MAX_BYTES + 1):
         b.mirror.apply(data, 0)
@@ -433,7 +436,7 @@ def test_damaged_messages_never_raise():
 
 def test_what_is_held_is_bounded(monkeypatch):
     monkeypatch.setattr(outbox, "MAX_QUEUED_BYTES", 2000)
-    monkeypatch.setattr(outbox, "_MAX_HASH_BYTES", 2000)
+    monkeypatch.setattr(outbox, "_MAX_DETAILED_BYTES", 2000)
     monkeypatch.setattr(mirror, "MAX_BOOKINGS", 90)
     monkeypatch.setattr(mirror, "MAX_PEERS", 3)
     a, b = pair()
@@ -441,10 +444,10 @@ def test_what_is_held_is_bounded(monkeypatch):
         a.route(prompt(i))
     assert a.outbox.dropped > 80 and len(b"".join(a.batches())) < 2100
     assert len(a.outbox.open_bookings()) < 10_000
-    b.check(a)
+    b.reconcile(a)
     assert sum(b.inflight) == 90
     for name in "xyz":
-        b.mirror.check(name, None)
+        b.mirror.reconcile(name, None)
     assert sum(b.inflight) == 0
 
 

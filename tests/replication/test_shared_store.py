@@ -27,10 +27,10 @@ STREAM = "epp:default:pool:events"
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(sharing, "BEAT", 0.05)
-    monkeypatch.setattr(sharing, "_RETRY", 0.05)
-    monkeypatch.setattr(valkey, "TIMEOUT", 30.0)
-    monkeypatch.setattr(valkey, "ROLL_TTL", 60.0)
+    monkeypatch.setattr(sharing, "HEARTBEAT_S", 0.05)
+    monkeypatch.setattr(sharing, "_RETRY_S", 0.05)
+    monkeypatch.setattr(valkey, "TIMEOUT_S", 30.0)
+    monkeypatch.setattr(valkey, "SNAPSHOT_TTL_S", 60.0)
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ async def test_a_newcomer_has_the_history_and_the_open_bookings_when_it_is_ready
     a, witness = await join(store.url), await join(store.url)
     a.route(prompt("trimmed"), to=1)
     await sees(witness, [0, 1, 0])
-    await eventually(lambda: len(store.client.get("epp:default:pool:open:replica-0")) > 100, "the roll")
+    await eventually(lambda: len(store.client.get("epp:default:pool:open:replica-0")) > 100, "the snapshot")
     store.client.xtrim(STREAM, 0, approximate=False)
     for home in range(3):
         a.serve(prompt(f"talk {home}"), to=home)
@@ -95,7 +95,7 @@ async def test_a_newcomer_has_the_history_and_the_open_bookings_when_it_is_ready
 
 
 async def test_a_newcomer_that_cannot_catch_up_in_time_skips_ahead(store, join, monkeypatch, caplog):
-    monkeypatch.setattr(sharing, "CATCH_UP", 0.0)
+    monkeypatch.setattr(sharing, "CATCH_UP_S", 0.0)
     gone = Replica("gone")
     for _ in range(200):
         gone.serve()
@@ -112,11 +112,11 @@ async def test_what_a_long_dead_replica_left_open_is_gone_before_a_newcomer_is_r
 
 
 async def test_bookings_outlive_the_expiry_time_but_not_their_replica(store, join, monkeypatch):
-    monkeypatch.setattr(valkey, "ROLL_TTL", 0.3)
+    monkeypatch.setattr(valkey, "SNAPSHOT_TTL_S", 0.3)
     async with Relay(store.port) as relay:
         a, b = await join(f"redis://127.0.0.1:{relay.port}"), await join(store.url)
         a.route(to=2)
-        await asyncio.sleep(2 * valkey.ROLL_TTL)
+        await asyncio.sleep(2 * valkey.SNAPSHOT_TTL_S)
         await sees(b, [0, 0, 1])
         relay.cut()
         await sees(b, [0, 0, 0])
@@ -136,7 +136,7 @@ async def test_a_replica_that_stops_says_so_at_once(store, join):
 
 @pytest.mark.parametrize("trouble", ["restarted empty", "frozen", "full"])
 async def test_replicas_route_on_without_the_store_and_rejoin(store, join, monkeypatch, caplog, trouble):
-    monkeypatch.setattr(valkey, "TIMEOUT", 0.5 if trouble == "frozen" else 30)
+    monkeypatch.setattr(valkey, "TIMEOUT_S", 0.5 if trouble == "frozen" else 30)
     begin, end = {
         "restarted empty": (store.stop, store.start),
         "frozen": (
@@ -155,7 +155,7 @@ async def test_replicas_route_on_without_the_store_and_rejoin(store, join, monke
     begin()
     await is_(a, "alone")
     await is_(b, "alone")
-    assert "routes on its own books" in caplog.text and b.status()["error"]
+    assert "routes on its own bookings" in caplog.text and b.status()["error"]
     if trouble != "full":
         await sees(b, [0, 0, 0])
     ending.release(complete=True)

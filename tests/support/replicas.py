@@ -62,6 +62,6 @@ class Replica:
         for batch in other.batches():
             self.mirror.apply(batch, age)
 
-    def check(self, other):
-        if self.mirror.check(other.name, other.outbox.roll()):
+    def reconcile(self, other):
+        if self.mirror.reconcile(other.name, other.outbox.snapshot()):
             self.mirror.restore(other.name, other.outbox.open_bookings())

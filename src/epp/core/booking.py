@@ -12,10 +12,10 @@ class Booking:
 
     __slots__ = (
         "_clock",
-        "_events",
         "_store",
         "_wake_queue",
         "decision",
+        "events",
         "lease",
         "request",
         "response_bytes",
@@ -41,7 +41,8 @@ class Booking:
         self.served: str | None = None
         """The address that answered, if the gateway reports it."""
         self._store = store
-        self._events = events
+        self.events = events
+        """The observers and the policy that it began with, which a reload does not change."""
         self._clock = clock
         self._wake_queue = wake_queue
         self.lease = self._acquire(route.targets[0], "", clock())
@@ -56,7 +57,7 @@ class Booking:
             self._move_to(self.served)
         self.lease.status = status
         headers: dict[str, str] = {}
-        self._events.responded(self.lease, served, headers)
+        self.events.responded(self.lease, served, headers)
         # Nothing more can be booked, and the prompts and scores would be most of a long stream's memory.
         self.request._drop_prompts()
         self.decision = Decision(route=self.route, seconds=self.decision.seconds)
@@ -80,7 +81,7 @@ class Booking:
         lease = self.lease
         if lease.first_token_at is None and lease.outcome is None:
             lease.first_token_at = self._clock()
-            self._events.first_token(lease)
+            self.events.first_token(lease)
             self._end_stages(Outcome.COMPLETED)
             self._wake_queue()
 
@@ -103,7 +104,7 @@ class Booking:
             outcome = Outcome.COMPLETED if complete else Outcome.ABORTED
         self._end_stages(outcome)
         self._end(lease, outcome)
-        self._events.finished(self)
+        self.events.finished(self)
         self._wake_queue()
 
     def _move_to(self, address: str) -> None:
@@ -119,13 +120,13 @@ class Booking:
     def _acquire(self, endpoint: Endpoint, stage: str, started: float) -> Lease:
         endpoint.inflight += 1
         lease = Lease(self.request, endpoint, started, stage)
-        self._events.booked(lease)
+        self.events.booked(lease)
         return lease
 
     def _end(self, lease: Lease, outcome: Outcome) -> None:
         lease.endpoint.inflight -= 1
         lease.outcome, lease.ended_at = outcome, self._clock()
-        self._events.released(lease)
+        self.events.released(lease)
 
     def _end_stages(self, outcome: Outcome) -> None:
         while self.stages:

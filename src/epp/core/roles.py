@@ -5,7 +5,7 @@ The rest of the picker asks for plugins by role, and never by class.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from epp.core.types import Endpoint, Request, Route, Ticket
 
@@ -145,3 +145,30 @@ class Predictor(Protocol):
 
     def speed(self, endpoint: Endpoint) -> Speed | None:
         """The speeds that the predictions rest on; None if they are unknown."""
+
+
+# What a plugin shares with other replicas
+
+
+@dataclass(slots=True)
+class ReplicatedState:
+    """What a plugin tells its counterparts in other replicas about one request."""
+
+    data: Any
+    """Numbers, text, bytes, lists and dicts, in a shape of the plugin's choosing. At most 8 KiB."""
+    endpoints: Sequence[Endpoint | None] = ()
+    """Up to 16 endpoints that `data` refers to. Each arrives as the reader's own object, or None if it has none."""
+
+
+@runtime_checkable
+class Replicated(Protocol):
+    """Shares state with the plugin of the same name and `state_format` in each other replica."""
+
+    state_format: str
+    """Names the shape of the state, as in `tenant/1`. Change it when an older reader would misread it."""
+
+    def export_state(self, request: Request, endpoints: Sequence[Endpoint]) -> ReplicatedState | None:
+        """The state to send with a request that was just booked on `endpoints`, the destination first."""
+
+    def import_state(self, request: Request, state: ReplicatedState, age_s: float) -> None:
+        """Takes what was exported `age_s` ago, just before the request is booked here. Unknown is infinite."""

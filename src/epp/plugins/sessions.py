@@ -14,7 +14,18 @@ from typing import Literal, Self
 from pydantic import NonNegativeFloat, model_validator
 from xxhash import xxh3_128_intdigest
 
-from epp.plugin import Context, Endpoint, Lease, Observer, Params, Request, Route, SessionSource, register
+from epp.plugin import (
+    Context,
+    Endpoint,
+    Lease,
+    Observer,
+    Params,
+    ReplicatedState,
+    Request,
+    Route,
+    SessionSource,
+    register,
+)
 from epp.plugins.handlers import Picks
 from epp.plugins.identity import FromHeaders
 from epp.plugins.params import HeaderName, existing_profile
@@ -133,7 +144,7 @@ class _TableStrategy:
         self._bind(turn.key, turn.bound or endpoint)
 
     def answered(self, turn: _Turn, endpoint: Endpoint, headers: dict[str, str]) -> None:
-        """Moves the binding if the gateway last_used a fallback endpoint."""
+        """Moves the binding if the gateway used a fallback endpoint."""
         if endpoint is not turn.picked:
             self._bind(turn.key, endpoint)
 
@@ -168,9 +179,10 @@ class _TableStrategy:
 class Affinity(Observer):
     """What the scorer and the filter share: finding a session's endpoint, and recording where it went."""
 
+    state_format = "session-binding/1"
+
     def __init__(self, params: SessionParams, context: Context) -> None:
         _warn_of_unused(params, context)
-        self.name = context.name
         self._profile = params.profile_name and existing_profile(context, params.profile_name, "profileName")
         self._strategy = (
             _TableStrategy(params.session_id_config or IdConfig(), context)
@@ -178,16 +190,18 @@ class Affinity(Observer):
             else _TokenStrategy(params.encoded_endpoint_header_config or TokenConfig())
         )
 
-    def binding(self, request: Request) -> tuple[int, Endpoint | None] | None:
-        """The hash of the request's session id and its endpoint, for other replicas to `adopt`."""
+    def export_state(self, request: Request, endpoints: Sequence[Endpoint]) -> ReplicatedState | None:
+        """The hash of the request's session id, with the session's endpoint if it has one."""
         turn: _Turn | None = request.state.get(self)
         if turn and turn.picked and turn.key is not None and isinstance(self._strategy, _TableStrategy):
-            return turn.key, self._strategy.endpoint_of(turn.key)
+            bound = self._strategy.endpoint_of(turn.key)
+            return ReplicatedState(turn.key.to_bytes(16), [bound] if bound else [])
         return None
 
-    def adopt(self, key: int, endpoint: Endpoint | None, age_s: float) -> None:
-        if isinstance(self._strategy, _TableStrategy):
-            self._strategy.adopt(key, endpoint, age_s)
+    def import_state(self, request: Request, state: ReplicatedState, age_s: float) -> None:
+        # A binding to an endpoint that this replica has not discovered changes nothing.
+        if isinstance(self._strategy, _TableStrategy) and None not in state.endpoints:
+            self._strategy.adopt(int.from_bytes(state.data), next(iter(state.endpoints), None), age_s)
 
     def _bound_endpoint(self, request: Request, endpoints: Sequence[Endpoint]) -> Endpoint | None:
         turn: _Turn = request.state.setdefault(self, _Turn())

@@ -8,6 +8,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
+from msgspec.structs import astuple
 
 from epp.core.types import Endpoint
 
@@ -18,21 +19,24 @@ MAX_NAME = 256
 MAX_COUNT = 1 << 40
 MAX_BLOCKS = 16384
 MAX_PARTS = 16
+"""The most endpoints, prompts or plugins in one booking."""
+MAX_STATE_BYTES = 8 << 10
+"""The most that one plugin may add to a booking, once it is encoded."""
 
 Name = Annotated[str, Meta(max_length=MAX_NAME)]
 Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 Hash = Annotated[int, Meta(ge=0)]
 Hashes = Annotated[list[Hash], Meta(max_length=MAX_BLOCKS)]
-Place = tuple[str, str]
+EndpointRef = tuple[str, str]
 """An endpoint's address and UID."""
 
 
-def place_of(endpoint: Endpoint) -> Place:
+def ref_of(endpoint: Endpoint) -> EndpointRef:
     return endpoint.address, endpoint.uid
 
 
-class Keys(Struct, array_like=True):
-    """One prompt, as the cost policy cuts it."""
+class PromptKeys(Struct, array_like=True):
+    """One prompt's hashes in the cost model, and the bytes that each stands for."""
 
     keys: Hashes
     sizes: list[Annotated[int, Meta(ge=0, le=1 << 24)]]
@@ -43,7 +47,7 @@ class Keys(Struct, array_like=True):
 
 
 class Blocks(Struct, array_like=True):
-    """A request, as one of upstream's prefix producers cuts it."""
+    """A request's block hashes in one of upstream's prefix producers."""
 
     plugin: str
     block_bytes: Count
@@ -54,14 +58,27 @@ class Claim(Struct, array_like=True):
     """One endpoint that works on a request, and how much of it the sender believed to be cached there."""
 
     stage: Name
-    place: Place
+    place: EndpointRef
     cached_bytes: Count | None
     held_blocks: list[Count]
     """One for each of `Booked.blocks`."""
 
 
+class PluginState(Struct, array_like=True):
+    """What a plugin exported, in a format that has no fields of its own in `Booked`."""
+
+    plugin: Name
+    format: Name
+    data: Annotated[bytes, Meta(max_length=MAX_STATE_BYTES)]
+    """MessagePack, which is decoded only for a plugin of this name and format."""
+    endpoints: Annotated[list[EndpointRef | None], Meta(max_length=MAX_PARTS)]
+
+
 class Booked(Struct, array_like=True, tag=0):
+    """The sender routed a request."""
+
     serial: Count
+    """Counts the sender's bookings. Later events name the booking by it."""
     claims: Annotated[list[Claim], Meta(min_length=1, max_length=MAX_PARTS)]
     """The destination is first."""
     api: Name
@@ -72,8 +89,10 @@ class Booked(Struct, array_like=True, tag=0):
     max_tokens: Count | None
     tokenized: bool
     has_media: bool
-    chains: Annotated[list[Keys], Meta(max_length=MAX_PARTS)]
+    chains: Annotated[list[PromptKeys], Meta(max_length=MAX_PARTS)]
     blocks: Annotated[list[Blocks], Meta(max_length=MAX_PARTS)]
+    states: Annotated[list[PluginState], Meta(max_length=MAX_PARTS)] = []
+    """The first release of version 1 has no such field, and ignores it."""
 
 
 class FirstToken(Struct, array_like=True, tag=1):
@@ -91,15 +110,19 @@ class Ended(Struct, array_like=True, tag=2):
 
 
 class Session(Struct, array_like=True, tag=3):
+    """A session, named by the hash of its id, is bound to an endpoint."""
+
     plugin: str
     key: Annotated[bytes, Meta(min_length=16, max_length=16)]
-    place: Place | None
-    """None takes a binding back."""
+    place: EndpointRef | None
+    """None removes the binding."""
 
 
 class StoredResponse(Struct, array_like=True, tag=4):
+    """An endpoint holds the stored response whose id has this hash."""
+
     key: Hash
-    place: Place
+    place: EndpointRef
 
 
 class Prefilled(Struct, array_like=True, tag=5):
@@ -121,13 +144,13 @@ class Batch(Message):
 
     sender: Annotated[str, Meta(min_length=1, max_length=64)]
     number: Count
-    """Counts the sender's batches, so that a repeat is known for one."""
+    """Counts the sender's batches, so that a reader can tell a repeat."""
     waited: Annotated[float, Meta(ge=0, le=MAX_COUNT)]
-    """How long its first event had waited when it was sent."""
+    """The seconds that its first event had waited when it was sent."""
     events: list[Raw]
 
 
-class Roll(Message):
+class Snapshot(Message):
     """The sender's open bookings. Any other with a serial below `issued` has ended."""
 
     issued: Count
@@ -138,7 +161,7 @@ class Roll(Message):
 
 
 class OpenBookings(Message):
-    """The `Booked` event of each booking in a `Roll`, for a reader that has missed some."""
+    """The `Booked` event of each booking in a `Snapshot`, for a reader that has missed some."""
 
     events: list[Raw]
 
@@ -157,7 +180,15 @@ _events = msgspec.msgpack.Decoder[Event](Event)
 _ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
+def encode_event(event: Event) -> Raw:
+    """Leaves out an empty `Booked.states`, which msgspec would write."""
+    if isinstance(event, Booked) and not event.states:
+        return Raw(encode((Booked.__struct_config__.tag, *astuple(event)[:-1])))
+    return Raw(encode(event))
+
+
 def decode(data: bytes, kind: type[M]) -> M:
+    """Validates a message, or raises `BadMessage`."""
     if len(data) > MAX_BYTES:
         raise BadMessage("invalid", f"it has {len(data)} bytes")
     try:
@@ -169,7 +200,7 @@ def decode(data: bytes, kind: type[M]) -> M:
 
 
 def decode_event(data: Raw) -> Event | None:
-    """None is a kind that a later release added."""
+    """Validates an event, or raises `BadMessage`. Returns None for a kind that a later release added."""
     try:
         try:
             return _events.decode(data)

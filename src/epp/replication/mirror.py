@@ -1,10 +1,12 @@
-"""Other replicas' bookings, held as ordinary ones that no listener hears of. There is no I/O here.
+"""Holds other replicas' bookings as ordinary ones, which plugins hear of but metrics and logs do not.
 
-Events keep the mirror current. Each peer's roll of open bookings, read about once a second, mends whatever
-was lost. A roll may be older or newer than the events applied so far, and the result is the same.
+Events keep the mirror current. About once a second it is reconciled with each peer's snapshot of its open
+bookings, in case events were lost. A snapshot may be older or newer than the events applied so far, and the
+result is the same. There is no I/O here.
 """
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,8 +15,8 @@ from msgspec import Raw
 
 from epp.core.booking import Booking
 from epp.core.router import Router
-from epp.core.types import Endpoint, Route, Usage
-from epp.plugins.sessions import Affinity
+from epp.core.types import Route, Usage
+from epp.replication.codec import decode_booking, decode_session, find
 from epp.replication.messages import (
     BadMessage,
     Batch,
@@ -24,20 +26,17 @@ from epp.replication.messages import (
     FirstToken,
     M,
     OpenBookings,
-    Place,
     Prefilled,
-    Roll,
-    Session,
+    Snapshot,
     StoredResponse,
     decode,
     decode_event,
 )
-from epp.replication.notes import rebuild
 
 log = logging.getLogger(__name__)
 
-LATE = 0.25
-"""Seconds. Older news says what is where, but not how fast an engine is."""
+LATE_S = 0.25
+"""An event that is older than this still updates the bookings, but its timing says nothing of the engine."""
 MAX_PEERS = 1024
 MAX_BOOKINGS = 200_000
 
@@ -48,52 +47,59 @@ class _Peer:
     """The number of the last one applied."""
     bookings: dict[int, Booking] = field(default_factory=dict)
     ended: set[int] = field(default_factory=set)
-    """Serials that have ended, and that a roll may yet list."""
+    """Serials that have ended, and that a snapshot may yet list."""
     missing: dict[int, bool] = field(default_factory=dict)
-    """Serials that only the last roll told of, and whether each is streaming."""
+    """Serials that only the last snapshot told of, and whether each is streaming."""
     prefilled: set[int] = field(default_factory=set)
-    """Serials whose earlier stages were over in the last roll."""
+    """Serials whose earlier stages were over in the last snapshot."""
 
 
 class Mirror:
     def __init__(self, name: str, router: Router) -> None:
         self.bookings = 0
         self.applied = 0
-        self.mended = 0
+        self.reconciled = 0
+        """Bookings opened or ended from a snapshot, because their event was lost."""
         self.refused: Counter[str] = Counter(version=0, invalid=0)
         self._name = name
         self._router = router
         self._peers: dict[str, _Peer] = {}
 
-    def holders(self) -> list[str]:
-        """The peers that anything is held for, and whose rolls are therefore wanted."""
+    def peers_with_state(self) -> list[str]:
+        """The peers that anything is held for, and whose snapshots are therefore wanted."""
         return [name for name, peer in self._peers.items() if peer.bookings or peer.ended]
 
-    def apply(self, data: bytes, age: float) -> None:
-        """A batch that has been in the store for so many seconds."""
+    def apply(self, data: bytes, age_s: float) -> None:
+        """Applies the events of a batch that has been in the store for `age_s`."""
         if (batch := self._decode(data, Batch)) is None or batch.sender == self._name:
             return
         peer = self._peer(batch.sender)
         if batch.number <= peer.batch:
             return
         peer.batch = batch.number
-        age += batch.waited
+        age_s += batch.waited
         for event in self._read(batch.events):
-            self._apply(peer, event, age)
+            self._apply(peer, event, age_s)
             self.applied += 1
         self._router.flow.dispatch()
 
-    def check(self, name: str, data: bytes | None) -> bool:
-        """Takes a peer's roll, or None if that has expired. True asks for its open bookings, to `restore`."""
+    def reconcile(self, name: str, data: bytes | None) -> bool:
+        """Corrects a peer's bookings from its snapshot, which is None if it has expired.
+
+        Returns whether the snapshot lists bookings that we lack. If so, fetch them and call `restore`.
+        """
         peer = self._peer(name)
-        roll = None if data is None else self._decode(data, Roll)
-        listed = dict.fromkeys(roll.waiting, False) | dict.fromkeys(roll.streaming, True) if roll else {}
-        for serial in [s for s in peer.bookings if s not in listed and (roll is None or s < roll.issued)]:
-            # A live peer's request has probably been answered. A dead one's were cut.
-            self._end(peer, Ended(serial, complete=roll is not None), late=True)
-            self.mended += 1
-        peer.ended = {s for s in peer.ended if s in listed or s >= roll.issued} if roll else set()
-        peer.missing, peer.prefilled = {}, set(roll.prefilled if roll else ())
+        snapshot = None if data is None else self._decode(data, Snapshot)
+        listed: dict[int, bool] = {}
+        if snapshot:
+            listed = dict.fromkeys(snapshot.waiting, False) | dict.fromkeys(snapshot.streaming, True)
+        issued = snapshot.issued if snapshot else math.inf
+        for serial in [s for s in peer.bookings if s not in listed and s < issued]:
+            # A live peer's request has probably been answered. A dead peer's requests were cut off.
+            self._end(peer, Ended(serial, complete=snapshot is not None), late=True)
+            self.reconciled += 1
+        peer.ended = {s for s in peer.ended if s in listed or s >= issued}
+        peer.missing, peer.prefilled = {}, set(snapshot.prefilled if snapshot else ())
         for serial, streaming in listed.items():
             if (booking := peer.bookings.get(serial)) is None:
                 if serial not in peer.ended:
@@ -107,62 +113,63 @@ class Mirror:
         return bool(peer.missing)
 
     def restore(self, name: str, data: bytes | None) -> None:
+        """Books those of a peer's `OpenBookings` that the last `reconcile` found missing."""
         peer = self._peer(name)
         found = None if data is None else self._decode(data, OpenBookings)
         for event in self._read(found.events if found else ()):
             if (
                 isinstance(event, Booked)
                 and event.serial in peer.missing
-                and self._book(peer, event, late=True)
+                and self._book(peer, event, math.inf)
             ):
-                self.mended += 1
+                self.reconciled += 1
                 if peer.missing[event.serial]:
                     peer.bookings[event.serial].first_token()
                 elif event.serial in peer.prefilled:
                     peer.bookings[event.serial].prefilled()
         peer.missing = {}
 
-    def let_go(self) -> None:
-        """Without the store nobody will say when they end. Scrapes show them from now on."""
+    def release_all(self) -> None:
+        """Ends every remote booking, because without the store we would not hear of its end. Scrapes still show it."""
         for peer in self._peers.values():
-            self._release_all(peer)
+            self._release_peer(peer)
         self._router.flow.dispatch()
 
-    def _apply(self, peer: _Peer, event: Event, age: float) -> None:
+    def _apply(self, peer: _Peer, event: Event, age_s: float) -> None:
         if isinstance(event, Booked):
-            self._book(peer, event, late=age > LATE)
+            self._book(peer, event, age_s)
         elif isinstance(event, FirstToken):
             if booking := peer.bookings.get(event.serial):
-                booking.request.late |= age > LATE
+                booking.request.late |= age_s > LATE_S
                 booking.first_token()
         elif isinstance(event, Prefilled):
             if booking := peer.bookings.get(event.serial):
                 booking.prefilled()
         elif isinstance(event, Ended):
-            self._end(peer, event, late=age > LATE)
+            self._end(peer, event, late=age_s > LATE_S)
             if len(peer.ended) < MAX_BOOKINGS:
                 peer.ended.add(event.serial)
         elif isinstance(event, StoredResponse):
-            if endpoint := self._find(event.place):
+            if endpoint := find(self._router.store, event.place):
                 self._router.responses.adopt(event.key, endpoint)
         else:
-            self._bind(event, age)
+            decode_session(event, self._router, age_s)
 
-    def _book(self, peer: _Peer, event: Booked, *, late: bool) -> bool:
-        """An endpoint that discovery has yet to show here is tried again with the next roll."""
+    def _book(self, peer: _Peer, event: Booked, age_s: float) -> bool:
+        """Returns whether it was booked. One on an endpoint not yet discovered is tried again with the next snapshot."""
         router, serial = self._router, event.serial
         if serial in peer.bookings or serial in peer.ended or self.bookings >= MAX_BOOKINGS:
             return False
-        if (destination := self._find(event.claims[0].place)) is None:
+        if (destination := find(router.store, event.claims[0].place)) is None:
             return False
-        claims, stages = {destination: event.claims[0]}, {}
-        for claim in event.claims[1:]:
-            if claim.stage and (endpoint := self._find(claim.place)):
-                claims[endpoint], stages[claim.stage] = claim, endpoint
-        request = rebuild(event, claims, [named.plugin for named in router.policy.observers])
-        request.late, request.arrived = late, router.clock()
-        route = Route([destination], stages)
-        peer.bookings[serial] = router.book_remote(request, route)
+        stages = {
+            claim.stage: endpoint
+            for claim in event.claims[1:]
+            if claim.stage and (endpoint := find(router.store, claim.place))
+        }
+        request = decode_booking(event, router, age_s)
+        request.late = age_s > LATE_S
+        peer.bookings[serial] = router.book_remote(request, Route([destination], stages))
         self.bookings += 1
         return True
 
@@ -174,26 +181,15 @@ class Mirror:
             usage = Usage(event.prompt_tokens, event.output_tokens, event.cached_tokens)
             booking.release(complete=event.complete, usage=usage)
 
-    def _release_all(self, peer: _Peer) -> None:
+    def _release_peer(self, peer: _Peer) -> None:
         for serial in list(peer.bookings):
             self._end(peer, Ended(serial, complete=True), late=True)
 
-    def _bind(self, event: Session, age: float) -> None:
-        home = self._find(event.place) if event.place else None
-        if home or not event.place:
-            for observer in (named.plugin for named in self._router.policy.observers):
-                if isinstance(observer, Affinity) and observer.name == event.plugin:
-                    observer.adopt(int.from_bytes(event.key), home, age)
-
-    def _find(self, place: Place) -> Endpoint | None:
-        endpoint = self._router.store.find(place[0])
-        return endpoint if endpoint is not None and endpoint.uid == place[1] else None
-
     def _peer(self, name: str) -> _Peer:
-        """A dead peer is remembered, so that its batches do not count again if the stream is read anew."""
+        """Finds or adds a peer. A dead one is kept, so that its batches do not count again if the stream is reread."""
         peer = self._peers[name] = self._peers.pop(name) if name in self._peers else _Peer()
         if len(self._peers) > MAX_PEERS:
-            self._release_all(self._peers.pop(next(iter(self._peers))))
+            self._release_peer(self._peers.pop(next(iter(self._peers))))
         return peer
 
     def _decode(self, data: bytes, kind: type[M]) -> M | None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from epp.core.booking import Booking
 from epp.core.events import RouterObserver
 from epp.core.types import Clock, Endpoint, Lease, Outcome, Request
-from epp.plugins.sessions import Affinity
+from epp.replication.codec import encode_booking, encode_sessions, plausible
 from epp.replication.messages import (
     MAX_BYTES,
     VERSION,
@@ -21,26 +21,28 @@ from epp.replication.messages import (
     FirstToken,
     OpenBookings,
     Prefilled,
-    Roll,
-    Session,
+    Snapshot,
     StoredResponse,
     decode,
     encode,
-    place_of,
+    encode_event,
+    ref_of,
 )
-from epp.replication.notes import describe, plausible
 
-PACE = 0.01
+MIN_INTERVAL_S = 0.01
 """The least time between two writes, and between two reads. It bounds what they cost, however busy we are."""
 BATCH_BYTES = 32 << 10
 """A batch ends with the event that takes it past this size."""
 MAX_QUEUED_BYTES = 2 << 20
 """While the store is away, the oldest events are dropped beyond this."""
-_MAX_HASH_BYTES = MAX_BYTES // 4
+_MAX_DETAILED_BYTES = MAX_BYTES // 4
+"""How much of `open_bookings` may be events that have their plugins' state."""
 
 
 @dataclass(slots=True)
-class _Open:
+class _OpenBooking:
+    """A booking that other replicas have been told of, and that has not ended."""
+
     event: Booked
     encoded: Raw
     booking: Booking
@@ -58,7 +60,7 @@ class Outbox(RouterObserver):
         self._clock = clock
         self._queue: deque[tuple[float, Raw]] = deque()
         self._queued_bytes = 0
-        self._open: dict[Request, _Open] = {}
+        self._open: dict[Request, _OpenBooking] = {}
         self._issued = 0
         self._batches = 0
 
@@ -67,6 +69,7 @@ class Outbox(RouterObserver):
         self._tell_sessions(booking)
 
     def responded(self, lease: Lease, served: str | None, headers: dict[str, str]) -> None:
+        """Reports a move to another endpoint, and any change that the response made to a session."""
         moved = (entry := self._open[lease.request]).lease is not lease
         if moved:
             self._add(Ended(entry.event.serial, complete=False))
@@ -92,7 +95,7 @@ class Outbox(RouterObserver):
         self._add(Ended(serial, complete, plausible(lease.status) or 0, lease.chunks, *counts))
 
     def response_stored(self, key: int, endpoint: Endpoint) -> None:
-        self._add(StoredResponse(key, place_of(endpoint)))
+        self._add(StoredResponse(key, ref_of(endpoint)))
 
     @property
     def pending(self) -> bool:
@@ -109,41 +112,42 @@ class Outbox(RouterObserver):
         self._batches += 1
         return encode(Batch(VERSION, self.name, self._batches, waited, events))
 
-    def roll(self) -> bytes:
-        roll = Roll(VERSION, self._issued, [], [])
+    def snapshot(self) -> bytes:
+        """The serial and the phase of each open booking."""
+        snapshot = Snapshot(VERSION, self._issued, [], [])
         for entry in self._open.values():
-            (roll.waiting if entry.lease.first_token_at is None else roll.streaming).append(
-                entry.event.serial
-            )
+            phase = snapshot.waiting if entry.lease.first_token_at is None else snapshot.streaming
+            phase.append(entry.event.serial)
             if entry.prefilled:
-                roll.prefilled.append(entry.event.serial)
-        return encode(roll)
+                snapshot.prefilled.append(entry.event.serial)
+        return encode(snapshot)
 
     def open_bookings(self) -> bytes:
-        """When they are very many or very long, the later ones go without their hashes, and the last not at all."""
+        """The events of the open bookings, for a reader that has missed some.
+
+        If they are very many or very long, the later ones lose their plugins' state and the last are left out.
+        """
         events, size = [], 0
         for entry in self._open.values():
             event = entry.encoded
-            if size + len(event) > _MAX_HASH_BYTES:
-                event = Raw(encode(replace(entry.event, chains=[], blocks=[])))
+            if size + len(event) > _MAX_DETAILED_BYTES:
+                event = encode_event(replace(entry.event, chains=[], blocks=[], states=[]))
             if (size := size + len(event)) > MAX_BYTES - 64:
                 break
             events.append(event)
         return encode(OpenBookings(VERSION, events))
 
     def _book(self, booking: Booking) -> None:
-        event = describe(self._issued, booking.request, {"": booking.lease.endpoint, **booking.route.stages})
+        event = encode_booking(self._issued, booking)
         self._issued += 1
-        self._open[booking.request] = _Open(event, self._add(event), booking, booking.lease)
+        self._open[booking.request] = _OpenBooking(event, self._add(event), booking, booking.lease)
 
     def _tell_sessions(self, booking: Booking) -> None:
-        for owner in booking.request.state:
-            if isinstance(owner, Affinity) and (found := owner.binding(booking.request)):
-                key, home = found
-                self._add(Session(owner.name, key.to_bytes(16), place_of(home) if home else None))
+        for event in encode_sessions(booking):
+            self._add(event)
 
     def _add(self, event: Event) -> Raw:
-        queue, encoded = self._queue, Raw(encode(event))
+        queue, encoded = self._queue, encode_event(event)
         queue.append((self._clock(), encoded))
         self._queued_bytes += len(encoded)
         if len(queue) == 1:
@@ -155,6 +159,6 @@ class Outbox(RouterObserver):
 
 
 def delayed(data: bytes, seconds: float) -> bytes:
-    """A batch that has waited so much longer since it was taken."""
+    """Adds `seconds` to the time that a batch has waited, before it is sent again."""
     batch = decode(data, Batch)
     return encode(replace(batch, waited=batch.waited + seconds))

@@ -11,13 +11,15 @@ from urllib.parse import quote, unquote, urlsplit
 from epp.core.errors import SetupError
 from epp.core.types import join_address
 
-TIMEOUT = 2.0
+TIMEOUT_S = 2.0
 """A store that takes longer to answer counts as down."""
-ROLL_TTL = 5.0
-"""How long a replica's bookings outlive its last sign of life."""
-HISTORY_TTL = 3600.0
+SNAPSHOT_TTL_S = 5.0
+"""How long a replica's bookings outlive its last heartbeat."""
+HISTORY_TTL_S = 3600.0
 """How long the stream outlives the last replica."""
 MAX_ENTRIES = 100_000
+_SNAPSHOT_KEY = "roll"
+"""Replicas of other releases look for snapshots under this name."""
 _FORM = "write redis://[USER:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS"
 
 Command = Sequence[bytes | str | int]
@@ -46,7 +48,7 @@ class Location:
 
     @classmethod
     def parse(cls, url: str, password_file: Path | None = None, ca_file: Path | None = None) -> Self:
-        """No error quotes the URL: any part of a malformed one may be the password."""
+        """Reads `--shared-state-url`. No error quotes it, because any part of a malformed URL may be the password."""
         try:
             parts = urlsplit(url.strip())
             port, db = parts.port, parts.path.strip("/") or "0"
@@ -75,7 +77,7 @@ class Location:
         return location
 
     def secret(self) -> str:
-        """The file is read for each connection, so the password can be rotated."""
+        """The password. Its file is read for each connection, so that it can be rotated."""
         if not self.password_file:
             return self.password
         try:
@@ -100,13 +102,15 @@ def _check_ca(path: Path, tls: bool) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class PeerSnapshots:
+    """The other replicas' snapshots, and where the stream had got to when they were read."""
+
     now: float
     """On the store's clock."""
     last: EntryId
     """The stream's newest entry."""
-    rolls: dict[str, bytes | None]
-    """None has expired."""
+    by_peer: dict[str, bytes | None]
+    """None if the peer's snapshot has expired."""
 
 
 class Store:
@@ -130,14 +134,15 @@ class Store:
         await self._call(
             *(("XADD", self._stream, "MAXLEN", "~", MAX_ENTRIES, "*", "m", b) for b in batches),
             # This write may be the one that makes the stream.
-            ("PEXPIRE", self._stream, int(HISTORY_TTL * 1000)),
+            ("PEXPIRE", self._stream, int(HISTORY_TTL_S * 1000)),
         )
 
-    async def renew(self, name: str, roll: bytes, bookings: bytes) -> None:
-        ttl, keep = int(ROLL_TTL * 1000), int(HISTORY_TTL * 1000)
+    async def heartbeat(self, name: str, snapshot: bytes, bookings: bytes) -> None:
+        """Writes a replica's snapshot and open bookings, and keeps the pool's keys from expiring."""
+        ttl, keep = int(SNAPSHOT_TTL_S * 1000), int(HISTORY_TTL_S * 1000)
         await self._call(
             ("SET", self._key("open", name), bookings, "PX", ttl),
-            ("SET", self._key("roll", name), roll, "PX", ttl),
+            ("SET", self._key(_SNAPSHOT_KEY, name), snapshot, "PX", ttl),
             ("SADD", self._members, name),
             ("PEXPIRE", self._members, keep),
             ("PEXPIRE", self._stream, keep),
@@ -145,11 +150,11 @@ class Store:
 
     async def leave(self, name: str) -> None:
         await self._call(
-            ("DEL", self._key("roll", name), self._key("open", name)), ("SREM", self._members, name)
+            ("DEL", self._key(_SNAPSHOT_KEY, name), self._key("open", name)), ("SREM", self._members, name)
         )
 
-    async def read(self, after: EntryId, count: int, wait: float = 0.0) -> list[tuple[EntryId, bytes]]:
-        block: Command = ("BLOCK", max(1, int(wait * 1000))) if wait > 0 else ()
+    async def read(self, after: EntryId, count: int, wait_s: float = 0.0) -> list[tuple[EntryId, bytes]]:
+        block: Command = ("BLOCK", max(1, int(wait_s * 1000))) if wait_s > 0 else ()
         command: Command = (
             "XREAD",
             "COUNT",
@@ -159,22 +164,22 @@ class Store:
             self._stream,
             f"{after[0]}-{after[1]}",
         )
-        (reply,) = await self._call(command, wait=max(0.0, wait))
+        (reply,) = await self._call(command, wait_s=max(0.0, wait_s))
         return [(_entry_id(entry), fields[1]) for entry, fields in reply[0][1]] if reply else []
 
-    async def survey(self, me: str, known: Sequence[str]) -> Survey:
-        """The rolls of the pool's other replicas, and of any more that are `known`."""
+    async def snapshots(self, me: str, known: Sequence[str]) -> PeerSnapshots:
+        """The snapshots of the pool's other replicas, and of any more that are `known`."""
         (members,) = await self._call(("SMEMBERS", self._members))
         listed = {member.decode(errors="replace") for member in members}
         names = sorted(listed.union(known) - {me})
-        *rolls, newest, (seconds, micros) = await self._call(
-            *(("GET", self._key("roll", name)) for name in names),
+        *snapshots, newest, (seconds, micros) = await self._call(
+            *(("GET", self._key(_SNAPSHOT_KEY, name)) for name in names),
             ("XREVRANGE", self._stream, "+", "-", "COUNT", 1),
             ("TIME",),
         )
-        found = dict(zip(names, rolls, strict=True))
+        found = dict(zip(names, snapshots, strict=True))
         last = _entry_id(newest[0][0]) if newest else (0, 0)
-        return Survey(int(seconds) + int(micros) / 1e6, last, found)
+        return PeerSnapshots(int(seconds) + int(micros) / 1e6, last, found)
 
     async def open_bookings(self, name: str) -> bytes | None:
         found: bytes | None = (await self._call(("GET", self._key("open", name))))[0]
@@ -193,9 +198,9 @@ class Store:
     def _key(self, kind: str, name: str) -> str:
         return f"{self._prefix}:{kind}:{name}"
 
-    async def _call(self, *commands: Command, wait: float = 0.0) -> list[Any]:
+    async def _call(self, *commands: Command, wait_s: float = 0.0) -> list[Any]:
         try:
-            async with asyncio.timeout(TIMEOUT + wait):
+            async with asyncio.timeout(TIMEOUT_S + wait_s):
                 connection = self._current()
                 await connection.send_packed_command(connection.pack_commands(commands))
                 return [await connection.read_response() for _ in commands]
@@ -204,14 +209,17 @@ class Store:
             await self.close()
             if not isinstance(error, self._errors):
                 raise
-            text = f"no answer within {TIMEOUT:g}s" if isinstance(error, TimeoutError) else str(error)
+            text = f"no answer within {TIMEOUT_S:g}s" if isinstance(error, TimeoutError) else str(error)
             # A server that does not know a command quotes its arguments.
             secret = self._location.secret()
             kind = StoreFull if isinstance(error, self._full) else StoreError
             raise kind(text.replace(secret, "***") if secret else text) from None
 
     def _current(self) -> Any:
-        """A new connection loads the system's certificates, which stalls the loop. So only new files make one."""
+        """The connection object, which is replaced only if the password or the CA file has changed.
+
+        Making one loads the system's certificates, and that stalls the event loop.
+        """
         at = self._location
         if self._connection is not None and self._connection.is_connected:
             return self._connection

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epp.plugins.cost.cache_model import Picture, PromptHashes
+from epp.plugins.cost.cache_model import CacheModel, PromptHashes
 
 
 def holding(*prompts, capacity=10**9):
-    cache = Picture()
+    cache = CacheModel()
     for prompt in prompts:
         cache.pin(hashes := PromptHashes(prompt, 0))
         cache.unpin(hashes, computed=True)
@@ -22,7 +22,7 @@ def holding(*prompts, capacity=10**9):
 def test_a_later_turn_matches_the_whole_of_the_one_before(size):
     text = Random(size).randbytes(size + 9000)
     for more in (0, 1, 50, 9000):
-        assert PromptHashes(text[: size + more], 0).match([holding(text[:size]), Picture()]) == (
+        assert PromptHashes(text[: size + more], 0).match([holding(text[:size]), CacheModel()]) == (
             [size // 32 * 32, 0],
             [0, 0],
         )
@@ -55,7 +55,7 @@ def test_a_huge_prompt_takes_few_entries():
 @given(st.integers(0, 10**6))
 def test_matches_agree_with_comparing_the_prompts_themselves(seed):
     rng, texts = Random(seed), [b""]
-    caches, sent, running = [Picture() for _ in range(4)], [[] for _ in range(4)], []
+    caches, sent, running = [CacheModel() for _ in range(4)], [[] for _ in range(4)], []
     for _ in range(40):
         parent = rng.choice(texts)
         texts.append(

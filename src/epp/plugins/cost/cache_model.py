@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Container, Sequence
 from itertools import compress, pairwise
 from math import isqrt
+from typing import Self
 
 from xxhash import xxh3_64_intdigest
 
@@ -44,11 +45,18 @@ class PromptHashes:
                 keys.append(seed := xxh3_64_intdigest(text[start : start + size], seed))
                 start += size
 
+    @classmethod
+    def from_keys(cls, keys: list[int], sizes: list[int]) -> Self:
+        """A prompt that another replica hashed. It can be pinned, but without its text it matches nothing."""
+        hashes = cls(b"", 0)
+        hashes.keys, hashes.sizes = keys, sizes
+        return hashes
+
     def drop_text(self) -> None:
         """Frees the prompt itself, which only `match` needs."""
         self._text = memoryview(b"")
 
-    def match(self, caches: Sequence["Picture"]) -> tuple[list[int], list[int]]:
+    def match(self, caches: Sequence["CacheModel"]) -> tuple[list[int], list[int]]:
         """How many leading bytes each cache holds, and how many of those belong to requests in progress."""
         cached, pinned = [0] * len(caches), [0] * len(caches)
         if not self.blocks:
@@ -82,7 +90,7 @@ class PromptHashes:
             return guess
         return bisect_left(keys, True, low + 1, high, key=lambda key: key not in held)
 
-    def _refine(self, caches: Sequence["Picture"], cached: list[int], depth: int) -> None:
+    def _refine(self, caches: Sequence["CacheModel"], cached: list[int], depth: int) -> None:
         """Follows the longest match past its last whole block."""
         text, start, seed = self._text, _ENDS[depth], self.keys[depth - 1]
         key = seed ^ 1
@@ -99,7 +107,7 @@ class PromptHashes:
             size >>= 1
 
 
-class Picture:
+class CacheModel:
     """Imitates an engine's cache: requests in progress pin their blocks, and the rest go oldest first.
 
     A prompt is freed from its tail, so whatever is held, all that comes before it is held too.

@@ -3,7 +3,7 @@
 import math
 
 from epp.plugin import Metrics
-from epp.plugins.cost.cache_model import Picture
+from epp.plugins.cost.cache_model import CacheModel
 
 ASSUMED_CAPACITY_TOKENS = 250_000
 """The size of a KV cache that we can neither read nor infer."""
@@ -28,7 +28,7 @@ class KvMemory:
     )
 
     def __init__(self) -> None:
-        self.cache = Picture()
+        self.cache = CacheModel()
         self.capacity_tokens = 0.0
         """Zero if it is unknown."""
         self.cache_limit_tokens: float = ASSUMED_CAPACITY_TOKENS

@@ -1,8 +1,10 @@
 """The cost model: follows the router's events, and keeps each endpoint's load and what the pool has taught us."""
 
+from collections.abc import Sequence
 from itertools import count
 
-from epp.plugin import CacheMatch, Context, Endpoint, Lease, Observer, Outcome, Request
+from epp.plugin import CacheMatch, Context, Endpoint, Lease, Observer, Outcome, ReplicatedState, Request
+from epp.plugins.cost.cache_model import PromptHashes
 from epp.plugins.cost.endpoint_load import MAX_MODELS, EndpointLoad, RecentNames
 from epp.plugins.cost.estimate import Lengths, RequestEstimate, output_tokens_of
 from epp.plugins.cost.prefill_queue import LeaseLoad
@@ -14,6 +16,8 @@ _AGEING_INTERVAL_S = 10
 
 class CostModel(Observer):
     """All of a config's cost scorers share one, and it outlives a reload."""
+
+    state_format = "cost-estimate/1"
 
     def __init__(self, context: Context) -> None:
         self.speeds = Speeds()
@@ -53,6 +57,35 @@ class CostModel(Observer):
 
     def cache_blocks(self) -> int:
         return sum(len(load.memory.cache.pins) + len(load.memory.cache.free) for load in self.loads.values())
+
+    # The role Replicated. Other replicas book the request too, and they have no prompt to hash or to match.
+
+    def export_state(self, request: Request, endpoints: Sequence[Endpoint]) -> ReplicatedState | None:
+        estimate: RequestEstimate | None = request.state.get(self)
+        if estimate is None:
+            return None
+        matches = [
+            estimate.remembered_match(load) if load else None for load in map(self.loads.get, endpoints)
+        ]
+        data = {
+            "sequences": estimate.sequences,
+            "hashes": [(hashes.keys, hashes.sizes) for hashes in estimate.hashes],
+            "cached_bytes": [
+                None if tokens is None else round(tokens * estimate.bytes_per_token) for tokens in matches
+            ],
+        }
+        return ReplicatedState(data, endpoints)
+
+    def import_state(self, request: Request, state: ReplicatedState, age_s: float) -> None:
+        estimate = self.estimate(request)
+        estimate.sequences = state.data["sequences"]
+        estimate.hashes = [PromptHashes.from_keys(keys, sizes) for keys, sizes in state.data["hashes"]]
+        cached_tokens = {
+            load: min((cached_bytes or 0) / estimate.bytes_per_token, estimate.prompt_tokens - 1)
+            for endpoint, cached_bytes in zip(state.endpoints, state.data["cached_bytes"], strict=True)
+            if endpoint and (load := self.loads.get(endpoint))
+        }
+        estimate.remember_matches(list(cached_tokens), list(cached_tokens.values()))
 
     # Events of endpoints
 

@@ -21,6 +21,7 @@ from epp.plugin import (
     Observer,
     Outcome,
     Params,
+    ReplicatedState,
     Request,
     register,
 )
@@ -94,12 +95,12 @@ def _warn_of_overridden(params: PrefixParams, context: Context) -> None:
 class PrefixProducer(Observer):
     """Remembers which blocks of which prompts each endpoint was sent."""
 
+    state_format = "prefix-blocks/1"
     _hashes_partial_block = True
 
     def __init__(self, params: PrefixParams, context: Context) -> None:
         _warn_of_overridden(params, context)
-        self.name = context.name
-        self._index = context.shared((PrefixIndex, self.name), PrefixIndex)
+        self._index = context.shared((PrefixIndex, context.name), PrefixIndex)
         self._unconfirmed: dict[Lease, list[int]] = {}
         """The blocks that each request added. They are removed again if the engine refuses or fails it."""
         self._auto_tune = params.auto_tune
@@ -171,6 +172,17 @@ class PrefixProducer(Observer):
 
     def cache_blocks(self) -> int:
         return len(self._index)
+
+    def export_state(self, request: Request, endpoints: Sequence[Endpoint]) -> ReplicatedState:
+        match = self.match(request)
+        held = [match.held.get(endpoint, 0) for endpoint in endpoints]
+        return ReplicatedState(
+            {"block_bytes": match.block_bytes, "hashes": match.hashes, "held_blocks": held}, endpoints
+        )
+
+    def import_state(self, request: Request, state: ReplicatedState, age_s: float) -> None:
+        held = {e: blocks for e, blocks in zip(state.endpoints, state.data["held_blocks"], strict=True) if e}
+        request.state[self] = Match(state.data["hashes"], state.data["block_bytes"], held)
 
 
 class GiePrefixParams(PrefixParams):

@@ -11,7 +11,7 @@ from epp.core.events import Observer
 from epp.core.router import Router
 from epp.core.types import Endpoint, Lease
 from epp.replication.mirror import Mirror
-from epp.replication.outbox import PACE, Outbox
+from epp.replication.outbox import MIN_INTERVAL_S, Outbox
 from epp.tools.sim.simulation import Build, Setup, Simulation
 
 
@@ -55,7 +55,9 @@ class Fleet(Simulation, Observer):
         return self._gateway.choice(self.routers)
 
     def _wake(self, outbox: Outbox) -> None:
-        self.call_at(max(self.now, self._written_at.get(outbox, -math.inf) + PACE), self._write, outbox)
+        self.call_at(
+            max(self.now, self._written_at.get(outbox, -math.inf) + MIN_INTERVAL_S), self._write, outbox
+        )
 
     def _write(self, outbox: Outbox) -> None:
         self._written_at[outbox] = self.now
