@@ -1,4 +1,4 @@
-"""The cases, and runs of them that are made only once."""
+"""The benchmark's cases, and a cache of their simulated runs."""
 
 import gc
 import json
@@ -22,7 +22,7 @@ ENGINE = ENGINES[DEFAULT_ENGINE]
 LOOSE = 3
 TRACED = ("conversation", "mixed-speeds")
 _REQUESTS = 6000
-_WHOLE = (*TRACED, "decode-heavy")
+_FULL_LENGTH = (*TRACED, "decode-heavy")
 """These are not cut to `_REQUESTS`. Decode-heavy traffic takes minutes to fill the KV caches."""
 CASES = {
     "conversation": (3.0, 5.4),
@@ -56,7 +56,7 @@ class Lab:
 
     def run(self, case, policy, seed, rate, *, contender=None, requests=None, replicas=8, **changes):
         """`policy` names the run, so it must differ wherever `contender` or `changes` do."""
-        requests = self.requests or requests or (None if case in _WHOLE else _REQUESTS)
+        requests = self.requests or requests or (None if case in _FULL_LENGTH else _REQUESTS)
         name = f"{policy}/{case}-{requests or 'all'}-{seed}-{rate:.6g}.json"
         path = self.cache and self.cache / name
         if path and path.exists():

@@ -18,26 +18,26 @@ def _goodputs(lab, title, seeds, slack):
     return to_gie, to_best, {case: max(row.values()) for case, row in found.items()}
 
 
-def _latencies(lab, rates, responses, figures):
-    """Returns each figure's geometric mean ratio to GIE's and to the best peer's.
+def _latencies(lab, rates, responses, metrics):
+    """Returns each metric's geometric mean ratio to GIE's and to the best peer's.
 
     No peer is run again without streaming: GIE's and llm-d's scorers do not watch responses, and the
     others are proxies, which are always shown first tokens.
     """
     label = "default" if responses == "streamed" else f"default-{responses}"
-    rows, ratios = [], {figure: [] for figure in figures}
+    rows, ratios = [], {metric: [] for metric in metrics}
     for case, rate in rates.items():
         ours = lab.mean(case, label, SEEDS, rate, contender=POLICIES["default"], responses=responses)
         theirs = {peer: lab.mean(case, peer, SEEDS, rate) for peer in PEERS}
-        for figure in figures:
-            best = min(run[figure] for run in theirs.values())
-            ratios[figure].append((ours[figure] / theirs["gie"][figure], ours[figure] / best))
-        cells = ("{:.2f} / {:.2f}".format(*ratios[figure][-1]) for figure in figures)
+        for metric in metrics:
+            best = min(run[metric] for run in theirs.values())
+            ratios[metric].append((ours[metric] / theirs["gie"][metric], ours[metric] / best))
+        cells = ("{:.2f} / {:.2f}".format(*ratios[metric][-1]) for metric in metrics)
         rows.append([case, f"{rate:g}", f"{ours['ttft_mean']:.3f}", *cells])
-    means = {figure: [*map(geometric_mean, zip(*pairs, strict=True))] for figure, pairs in ratios.items()}
-    rows.append(["Geometric mean", "", "", *("{:.3f} / {:.3f}".format(*means[figure]) for figure in figures)])
+    means = {metric: [*map(geometric_mean, zip(*pairs, strict=True))] for metric, pairs in ratios.items()}
+    rows.append(["Geometric mean", "", "", *("{:.3f} / {:.3f}".format(*means[metric]) for metric in metrics)])
     title = f"At 90% of capacity, {responses} responses: default / GIE and default / best peer"
-    show(title, ["Workload", "Rate", "Our mean TTFT, s", *figures], rows)
+    show(title, ["Workload", "Rate", "Our mean TTFT, s", *metrics], rows)
     return means
 
 
@@ -45,8 +45,8 @@ def strict(lab):
     """Returns whether every target was met."""
     to_gie, to_best, capacity = _goodputs(lab, "Goodput under strict limits", SEEDS, 1)
     rates = {case: float(f"{0.9 * rate:.3g}") for case, rate in capacity.items()}
-    figures = ["ttft_mean", "ttft_p50", "ttft_p99", "tpot_p90", "latency_mean"]
-    ttft = _latencies(lab, rates, "streamed", figures)["ttft_mean"]
+    metrics = ["ttft_mean", "ttft_p50", "ttft_p99", "tpot_p90", "latency_mean"]
+    ttft = _latencies(lab, rates, "streamed", metrics)["ttft_mean"]
     latency = _latencies(lab, rates, "whole", ["ttft_mean", "ttft_p99", "latency_mean"])["latency_mean"]
     _latencies(lab, rates, "hidden", ["ttft_mean", "ttft_p99", "latency_mean"])
     targets = [

@@ -90,18 +90,19 @@ def test_each_stage_gets_its_rate_within_its_time():
 
 
 @pytest.mark.parametrize(
-    "source",
-    [partial(generate, name, 1) for name in WORKLOADS] + [p.source(name, 1) for name, p in PROFILES.items()],
+    "make_workload",
+    [partial(generate, name, 1) for name in WORKLOADS]
+    + [p.workload_maker(name, 1) for name, p in PROFILES.items()],
 )
-def test_a_denser_tokenizer_shortens_the_prompts_and_nothing_else(source):
-    plain, dense = (make_plan(source, [Stage(10, 3)], tokens_per_word=ratio).shots for ratio in (1, 2))
+def test_a_denser_tokenizer_shortens_the_prompts_and_nothing_else(make_workload):
+    plain, dense = (make_plan(make_workload, [Stage(10, 3)], tokens_per_word=ratio).shots for ratio in (1, 2))
     assert [(s.at, s.output_tokens) for s in plain] == [(s.at, s.output_tokens) for s in dense]
     assert [s.prompt.tokens / 2 for s in plain] == pytest.approx([s.prompt.tokens for s in dense], 0.02, 1)
 
 
 def test_profiles_keep_upstreams_sizes():
     def jobs(name):
-        return PROFILES[name].source(name, 0)(count=1500, scale=1).jobs
+        return PROFILES[name].workload_maker(name, 0)(count=1500, scale=1).jobs
 
     for name, most in {"prefill-heavy": (2048, 128), "decode-heavy": (1024, 2048)}.items():
         assert (max(j.prompt.tokens for j in jobs(name)), max(j.output_tokens for j in jobs(name))) == most

@@ -97,6 +97,16 @@ def test_a_split_request_waits_for_one_prefill_and_for_the_transfer():
     assert moved.ttft - free.ttft == pytest.approx(8000 * MODEL.transfer)
 
 
+def test_blocks_that_the_decode_server_has_are_not_transferred():
+    writer, slow_network = Writer(0), replace(MODEL, transfer=1e-3)
+    first = writer.write(8192)
+    jobs = [Job(0, first, 5), Job(100, writer.write(2048, first), 5)]
+    simulation = Simulation(Setup([slow_network] * 2, labels=ROLES), find_policy(SPLIT).build, 0)
+    cold, warm = simulation.run(jobs, 1)
+    assert 8.192 < cold.ttft < 9 and 2.048 < warm.ttft < 2.5
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, 8192)
+
+
 @pytest.mark.parametrize("responses", ["streamed", "hidden", "whole"])
 def test_the_prefill_lease_ends_when_the_picker_could_know(responses):
     (sample, _), (decode, prefill, short) = split(responses)

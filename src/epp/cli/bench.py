@@ -22,7 +22,7 @@ from epp.core.units import parse_duration
 from epp.tools.bench import display
 from epp.tools.bench.client import Target
 from epp.tools.bench.local import ROUTERS, Starter, find_router
-from epp.tools.bench.plan import PROFILES, Plan, Source, Stage, make_plan, ramp, request_count
+from epp.tools.bench.plan import PROFILES, MakeWorkload, Plan, Stage, make_plan, ramp, request_count
 from epp.tools.bench.results import Json, document
 from epp.tools.bench.run import Run, allow_many_connections, play, prepare
 from epp.tools.sim import report
@@ -92,7 +92,7 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _settle(args: argparse.Namespace) -> None:
+def _check_flags(args: argparse.Namespace) -> None:
     """Refuses flags that would do nothing, and fills in the defaults that depend on others."""
     for name in _LOCAL_ONLY if args.url else ("model", "header"):
         if getattr(args, name) is not None:
@@ -105,7 +105,7 @@ def _settle(args: argparse.Namespace) -> None:
     if args.tolerance and args.baseline is None:
         raise SetupError("--tolerance does nothing without --baseline; name the target to compare with")
     if args.out:
-        # Before a long run is wasted.
+        # Try the directory now, so that the results of a long run are not lost.
         with _writing(args.out):
             TemporaryFile(dir=args.out).close()
 
@@ -118,18 +118,18 @@ def _stages(rates: Sequence[float], durations: Sequence[float]) -> list[Stage]:
     return list(map(Stage, rates, durations))
 
 
-def _load(args: argparse.Namespace) -> tuple[Source, list[Stage]]:
+def _load(args: argparse.Namespace) -> tuple[MakeWorkload, list[Stage]]:
     pool, durations = args.replicas * fmean(args.speed), args.duration or [60.0]
     if args.profile:
         profile = PROFILES[args.profile]
         peak, *more = args.rate or [profile.peak * pool]
         if more or durations[1:]:
             raise SetupError("a --profile has its own stages; give one --rate, the peak, and one --duration")
-        return profile.source(args.profile, args.seed), ramp(peak, durations[0])
+        return profile.workload_maker(args.profile, args.seed), ramp(peak, durations[0])
     if not args.trace:
         name = args.workload or "prefill-heavy"
-        source = partial(generate, name, args.seed, replicas=args.replicas)
-        return source, _stages(args.rate or [WORKLOADS[name].rate * pool], durations)
+        make_workload = partial(generate, name, args.seed, replicas=args.replicas)
+        return make_workload, _stages(args.rate or [WORKLOADS[name].rate * pool], durations)
     trace = read_trace(args.trace)
     if not (args.rate or trace.rate):
         raise SetupError(f"all requests in {args.trace} have the same timestamp; give a --rate")
@@ -178,7 +178,7 @@ async def _send(targets: Sequence[Target], plan_for: Callable[[float], Plan], ti
     quiet = not console.is_terminal
     with Progress(*columns, console=console, transient=True, disable=quiet, refresh_per_second=1) as progress:
         bar = progress.add_task("Requests", total=sum(len(run.plan.shots) for run in runs))
-        # Two URLs may well lead to the same GPUs.
+        # URLs take turns, because two of them may lead to the same GPUs.
         for together in [runs] if targets[0].simulated else [[run] for run in runs]:
             await play(together, timeout, lambda _: progress.advance(bar))
     return runs
@@ -186,8 +186,8 @@ async def _send(targets: Sequence[Target], plan_for: Callable[[float], Plan], ti
 
 def measure(args: argparse.Namespace, routers: Mapping[str, Starter] = ROUTERS) -> Json:
     """Runs the benchmark that the flags describe. `routers` are the names that `--policies` knows."""
-    _settle(args)
-    source, stages = _load(args)
+    _check_flags(args)
+    make_workload, stages = _load(args)
     if request_count(stages) > _MAX_REQUESTS:
         raise SetupError(f"that is over {_MAX_REQUESTS:,} requests; lower --rate or --duration")
     targets = _remote(args) if args.url else []
@@ -200,7 +200,7 @@ def measure(args: argparse.Namespace, routers: Mapping[str, Starter] = ROUTERS) 
     with Stack() as stack:
         for name, start in starters.items():
             targets.append(Target(name, start(stack, stack.servers(args.replicas, *flags)), simulated=True))
-        plan_for = cache(partial(make_plan, source, stages, args.scale))
+        plan_for = cache(partial(make_plan, make_workload, stages, args.scale))
         runs = uvloop.run(_send(targets, plan_for, args.timeout))
         stack.check()
     setup = {"seed": args.seed, "scale": args.scale, "simulated": pool if starters else None}

@@ -20,11 +20,11 @@ from epp.config.options import Settings
 from epp.core.errors import SetupError
 from epp.core.units import parse_duration
 from epp.discovery.kube import Json
-from epp.tools.doctor import Patient, examine
+from epp.tools.doctor import Inputs, examine
 from epp.tools.doctor.findings import Finding, Level, counted
 
 FORMAT_VERSION = 1
-_SOURCES = {"pool-name", "endpoint-selector", "endpoints"}
+_DISCOVERY_FLAGS = {"pool-name", "endpoint-selector", "endpoints"}
 
 
 def main(argv: list[str]) -> int:
@@ -61,7 +61,7 @@ def main(argv: list[str]) -> int:
     logging.getLogger("epp").addHandler(logging.NullHandler())
 
     settings, picker, notes = _find_picker(rest)
-    findings = [*asyncio.run(examine(Patient(settings, picker, args.service_account, bypass_after))), *notes]
+    findings = [*asyncio.run(examine(Inputs(settings, picker, args.service_account, bypass_after))), *notes]
     healthy = all(finding.level != "fault" for finding in findings)
     if args.json:
         report = {"version": FORMAT_VERSION, "healthy": healthy, "findings": list(map(asdict, findings))}
@@ -72,7 +72,10 @@ def main(argv: list[str]) -> int:
 
 
 def _find_picker(argv: list[str]) -> tuple[Settings, Json | None, list[Finding]]:
-    """With no flag that says where the endpoints are, a running picker's own flags apply."""
+    """Returns the settings to check, a running picker's /api/pool if one answers, and findings about it.
+
+    With no flag that says where the endpoints are, that picker's own flags apply.
+    """
     given, settings = scan(argv, FLAGS)[0], flags.parse(argv, os.environ)
     port, unasked = (
         given.get("admin-port", USUAL_PORT),
@@ -98,7 +101,7 @@ def _find_picker(argv: list[str]) -> tuple[Settings, Json | None, list[Finding]]
             [Finding("warning", "picker", message, "Forward a port to this pool's picker.")],
         )
     own = picker["picker"]["flags"]
-    if _SOURCES & given.keys():
+    if _DISCOVERY_FLAGS & given.keys():
         own = [flag for flag in own if flag.startswith(("--ha-", "--metrics-"))]
     return replace(flags.parse([*own, *argv], os.environ), admin_port=port), picker, []
 

@@ -25,7 +25,7 @@ _PATH = "/v1/completions"
 class Target:
     name: str
     url: str
-    """What stands before `/v1/completions`."""
+    """The base URL, without `/v1/completions`."""
     model: str = ""
     simulated: bool = False
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class Result:
     stage: int
     sample: Sample
     late: float
-    """How long after its time the request left."""
+    """Seconds by which the request was sent later than planned."""
     error: str | None = None
     reports_cache: bool = False
 

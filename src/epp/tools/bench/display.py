@@ -51,8 +51,8 @@ def verdict(results: Json) -> list[str]:
 def tables(results: Json) -> list[Table]:
     """By stage, if there are several, and then the whole run."""
 
-    def cells(figures: Json) -> list[str]:
-        return [show(figures[key]) for key, (_, show) in _COLUMNS.items()]
+    def cells(summary: Json) -> list[str]:
+        return [show(summary[key]) for key, (_, show) in _COLUMNS.items()]
 
     header, targets = [heading for heading, _ in _COLUMNS.values()], results["targets"].items()
     by_stage = [

@@ -7,12 +7,14 @@ from functools import partial
 from epp.tools.sim.text import Prompt
 from epp.tools.sim.workloads import Requests, Workload, Writer, poisson
 
-Source = Callable[..., Workload]
-"""Takes `count` and `scale` by keyword. Its draws do not depend on `scale`."""
+MakeWorkload = Callable[..., Workload]
+"""Takes `count` and `scale` by keyword. At any `scale` it makes the same requests, with other lengths."""
 
 
 @dataclass(frozen=True, slots=True)
 class Stage:
+    """A period of steady load."""
+
     rate: float
     seconds: float
 
@@ -40,13 +42,16 @@ def request_count(stages: Sequence[Stage]) -> int:
 
 
 def make_plan(
-    source: Source, stages: Sequence[Stage], scale: float = 1.0, tokens_per_word: float = 1.0
+    make_workload: MakeWorkload, stages: Sequence[Stage], scale: float = 1.0, tokens_per_word: float = 1.0
 ) -> Plan:
-    """`tokens_per_word` is what the server's tokenizer makes of our text; prompts are shortened to suit."""
-    # Arrivals are random, so there must be some to spare.
+    """Gives each request of a workload its time and its stage.
+
+    `tokens_per_word` is what the server's tokenizer makes of our text. Prompts are shortened by that factor.
+    """
+    # Arrivals are random, so the stages may take more requests than their mean.
     count = request_count(stages) * 5 // 4 + 50
-    workload = source(count=count, scale=scale)
-    worded = workload if tokens_per_word == 1 else source(count=count, scale=scale / tokens_per_word)
+    workload = make_workload(count=count, scale=scale)
+    worded = workload if tokens_per_word == 1 else make_workload(count=count, scale=scale / tokens_per_word)
     shots = []
     index, began, expected = 0, 0.0, 0.0
     for job, text in zip(workload.jobs, worded.jobs, strict=True):
@@ -96,9 +101,9 @@ def _groups(writer: Writer, groups: int, prefix: int, question: int, output: int
 class Profile:
     requests: Callable[[Writer], Requests]
     peak: float
-    """The last stage's requests a second for each replica, which keeps the default engine busy."""
+    """The last stage's requests a second for each model server, which keeps the default engine busy."""
 
-    def source(self, name: str, seed: int) -> Source:
+    def workload_maker(self, name: str, seed: int) -> MakeWorkload:
         def workload(*, count: int, scale: float) -> Workload:
             writer = Writer(f"profile/{name}/{seed}", scale)
             return Workload(name, poisson(self.requests(writer), count, writer.rng))

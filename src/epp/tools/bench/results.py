@@ -16,7 +16,7 @@ Json = dict[str, Any]
 VERSION = 1
 _JUDGED = {"ttft_mean": "mean TTFT", "ttft_p90": "p90 TTFT", "tpot_mean": "mean TPOT"}
 _TRUSTED_LATENESS = 0.1
-"""The client's p90 lateness, as a share of the median TTFT, beyond which it blurs the figures."""
+"""The client's p90 lateness, as a share of the median TTFT, beyond which it distorts the results."""
 
 
 def document(runs: Sequence[Run], setup: Json, baseline: str | None, tolerance: float) -> Json:
@@ -42,7 +42,7 @@ def _target(run: Run) -> Json:
     return {
         "model": run.target.model,
         "tokens_per_word": run.tokens_per_word,
-        "overall": _figures(run.results, run.plan),
+        "overall": _summary(run.results, run.plan),
         "stages": list(_stages(run)),
         "ttft_percentiles": [percentile(ttfts, rank / 100) for rank in range(101)] if ttfts else [],
     }
@@ -60,21 +60,21 @@ def _stages(run: Run) -> Iterator[Json]:
                 share = (min(last, end) - max(first, begin)) / (last - first) if last > first else 1
                 tokens += share * result.sample.output_tokens
                 requests += last < end
-        yield _figures([result for result in run.results if result.stage == index], run.plan) | {
+        yield _summary([result for result in run.results if result.stage == index], run.plan) | {
             "requests_per_second": requests / stage.seconds,
             "output_tokens_per_second": tokens / stage.seconds,
         }
 
 
-def _figures(results: Sequence[Result], plan: Plan) -> Json:
-    figures: Json = summarize([result.sample for result in results], plan.ttft_limit, plan.tpot_limit)
+def _summary(results: Sequence[Result], plan: Plan) -> Json:
+    summary: Json = summarize([result.sample for result in results], plan.ttft_limit, plan.tpot_limit)
     if not any(result.reports_cache for result in results):
-        figures["hit_ratio"] = None
+        summary["hit_ratio"] = None
     late = sorted(result.late for result in results)
     for name, share in (("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)):
-        figures[f"late_{name}"] = percentile(late, share) if late else None
-    figures["error_kinds"] = dict(Counter(result.error for result in results if result.error).most_common())
-    return figures
+        summary[f"late_{name}"] = percentile(late, share) if late else None
+    summary["error_kinds"] = dict(Counter(result.error for result in results if result.error).most_common())
+    return summary
 
 
 def _warnings(targets: Mapping[str, Json]) -> Iterator[str]:

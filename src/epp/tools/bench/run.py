@@ -12,13 +12,15 @@ from time import perf_counter
 from epp.tools.bench.client import Client, Result, Target
 from epp.tools.bench.plan import Plan
 
-_PROBE_TIMEOUT = 60.0
-_STAGGER = 0.23
+_PROBE_TIMEOUT_S = 60.0
+_STAGGER_S = 0.23
 """Seconds between the targets' starts, so that copies of one request do not compete for the CPU."""
 
 
 @dataclass(slots=True)
 class Run:
+    """One target's plan, and its results so far."""
+
     target: Target
     plan: Plan
     tokens_per_word: float = 1.0
@@ -28,7 +30,7 @@ class Run:
 
 async def prepare(target: Target, plan_for: Callable[[float], Plan], timeout: float) -> Run:
     """Tries the target, and fits the plan to its tokenizer."""
-    timeout = min(timeout, _PROBE_TIMEOUT)
+    timeout = min(timeout, _PROBE_TIMEOUT_S)
     if not target.model:
         async with Client(target, timeout) as client:
             target = replace(target, model=await client.first_model())
@@ -55,13 +57,13 @@ async def play(runs: Sequence[Run], timeout: float, ended: Callable[[Result], No
     gc.freeze()
     try:
         start = perf_counter()
-        await asyncio.gather(*(one(run, start + _STAGGER * index) for index, run in enumerate(runs)))
+        await asyncio.gather(*(one(run, start + _STAGGER_S * index) for index, run in enumerate(runs)))
     finally:
         gc.unfreeze()
 
 
 def allow_many_connections() -> None:
-    """Each open request is a file, and the usual soft limit is 1,024 or less. Children inherit the change."""
+    """Raises the limit on open files, here and in child processes, since each open request takes one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
     if 0 <= soft < wanted:

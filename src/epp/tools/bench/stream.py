@@ -5,11 +5,11 @@ import msgspec
 from epp.tools.sim.stats import Sample
 from epp.tools.testbed.replies import output_text
 
-_MAX_LINE = 1 << 20
+_MAX_LINE_BYTES = 1 << 20
 
 
 class Damaged(Exception):
-    """The message is one of a fixed few, so that failures can be counted by it."""
+    """The stream did not arrive whole. The message is one of a fixed few, so that failures can be counted by it."""
 
 
 class _Choice(msgspec.Struct):
@@ -52,7 +52,7 @@ class Stream:
 
     def feed(self, data: bytes, now: float) -> None:
         *lines, self._rest = (self._rest + data).split(b"\n")
-        if len(self._rest) > _MAX_LINE:
+        if len(self._rest) > _MAX_LINE_BYTES:
             raise Damaged("malformed event")
         for line in lines:
             if line.startswith(b"data:"):

@@ -23,20 +23,22 @@ from epp.tools.doctor.access import check_access
 from epp.tools.doctor.cluster import Survey
 from epp.tools.doctor.findings import Finding, some
 from epp.tools.doctor.running import check_gateway, check_picker
-from epp.tools.doctor.servers import Seen, check_servers, check_targets, probe
+from epp.tools.doctor.servers import EndpointStatus, check_servers, check_targets, probe
 
 
 @dataclass(frozen=True, slots=True)
-class Patient:
+class Inputs:
+    """What the doctor has been told of the deployment."""
+
     settings: Settings
     picker: Json | None
     """A running picker's /api/pool."""
     service_account: str
-    bypass_after: float
+    bypass_after_s: float
 
 
-async def examine(patient: Patient) -> list[Finding]:
-    settings, picker = patient.settings, patient.picker
+async def examine(inputs: Inputs) -> list[Finding]:
+    settings, picker = inputs.settings, inputs.picker
     resolved = _build_config(settings)
     findings: list[Finding] = []
     rules: list[Rule] = []
@@ -49,29 +51,29 @@ async def examine(patient: Patient) -> list[Finding]:
             Finding("skipped", "cluster", "Found no Kubernetes cluster to ask.", "Give --kubeconfig FILE.")
         )
     elif in_kubernetes:
-        survey = await _survey(patient, findings)
+        survey = await _survey(inputs, findings)
         rules, endpoints = survey.rules, survey.endpoints or []
     elif not picker:
         endpoints = await _listed_endpoints(settings, resolved)
 
-    # What counts is whether the picker can reach the pods, and a laptop mostly cannot.
+    # Prefer what the running picker sees: it must reach the pods, which this machine often cannot.
     if picker:
-        seen = list(map(Seen.of, picker["endpoints"]))
+        statuses = list(map(EndpointStatus.of, picker["endpoints"]))
         served = {model["name"] for model in picker["served_models"]}
         rules = rules or list(map(_rule, [*picker["models"], *picker["rewrites"]]))
     else:
-        seen = await probe(endpoints, resolved, settings.environ.get(API_KEY_VARIABLE, "").strip())
+        statuses = await probe(endpoints, resolved, settings.environ.get(API_KEY_VARIABLE, "").strip())
         served = {name for endpoint in endpoints for name in endpoint.models or ()}
     outside = in_kubernetes and not picker and "KUBERNETES_SERVICE_HOST" not in settings.environ
-    findings += check_servers(seen, from_afar=outside)
-    findings += check_targets(rules, seen, served)
+    findings += check_servers(statuses, outside_cluster=outside)
+    findings += check_targets(rules, statuses, served)
     if picker:
-        findings += [*check_picker(picker), *check_gateway(picker["gateway"], patient.bypass_after)]
+        findings += [*check_picker(picker), *check_gateway(picker["gateway"], inputs.bypass_after_s)]
     return findings
 
 
-async def _survey(patient: Patient, findings: list[Finding]) -> Survey:
-    settings, picker = patient.settings, patient.picker
+async def _survey(inputs: Inputs, findings: list[Finding]) -> Survey:
+    settings, picker = inputs.settings, inputs.picker
     try:
         if settings.endpoint_selector:
             check_selector(settings.endpoint_selector)
@@ -84,9 +86,9 @@ async def _survey(patient: Patient, findings: list[Finding]) -> Survey:
     )
     try:
         await survey.run()
-        findings += [finding async for finding in check_access(survey, patient.service_account, pod, name)]
+        findings += [finding async for finding in check_access(survey, inputs.service_account, pod, name)]
         if picker and picker["synced"] and survey.endpoints is not None:
-            findings.append(await _compare(survey, picker))
+            findings.append(await _check_membership(survey, picker))
     except ApiError as error:
         fix = "Check the kubeconfig's server and credentials, for instance with `kubectl auth whoami`."
         findings.append(Finding("fault", "cluster", f"Kubernetes could not be read: {error}.", fix))
@@ -95,7 +97,7 @@ async def _survey(patient: Patient, findings: list[Finding]) -> Survey:
     return survey
 
 
-async def _compare(survey: Survey, picker: Json) -> Finding:
+async def _check_membership(survey: Survey, picker: Json) -> Finding:
     def differences(pool: Json) -> set[tuple[str, str]]:
         return {(e["name"], e["address"]) for e in pool["endpoints"]} ^ {
             (e.name, e.address) for e in survey.endpoints or ()

@@ -49,7 +49,7 @@ class Survey:
             await self._read_rules(self.pool_kind)
 
     async def read(self, kind: Kind, selector: str = "") -> list[Json] | None:
-        """None if we may not."""
+        """Returns None if we are not allowed to read it."""
         path, items = f"{kind.root}/namespaces/{self.namespace}/{kind.plural}", []
         params = {"labelSelector": selector, "limit": 200}
         while True:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from epp.discovery.kube import Json
 from epp.tools.doctor.findings import Finding, counted, some
 
-_SILENT_WATCH = 300.0
-_MANY = 0.1
-"""Fewer strays than this share come with any change of pods, which the gateway learns of a moment later."""
+_SILENT_WATCH_S = 300.0
+_FAULT_SHARE = 0.1
+"""A smaller share of requests misses its pick at any change of pods, which the gateway learns of a moment later."""
 
 
 def check_picker(pool: Json) -> Iterator[Finding]:
@@ -27,13 +27,13 @@ def check_picker(pool: Json) -> Iterator[Finding]:
         yield Finding("fault", "config", message, "Correct the file; `epp check-config FILE` tries it.")
     if (sharing := picker["sharing"]) and sharing["state"] == "alone":
         message = (
-            f"The picker shares no bookings, and routes on its own books and scrapes: {sharing['error']}"
+            f"The picker shares no bookings, and routes on its own bookings and scrapes: {sharing['error']}"
         )
         yield Finding(
             "warning", "sharing", message, f"Check that {sharing['store']} is up, and its password."
         )
     for watch in pool["watches"]:
-        silent = watch["state"] == "watching" and (watch["age_seconds"] or 0) > _SILENT_WATCH
+        silent = watch["state"] == "watching" and (watch["age_seconds"] or 0) > _SILENT_WATCH_S
         if (
             silent
             or watch["state"] == "failing"
@@ -47,7 +47,7 @@ def check_picker(pool: Json) -> Iterator[Finding]:
         if e["health"] and e["health"]["state"] != "healthy"
     ]:
         fix = "Read those pods' logs. The picker takes each back once it answers again."
-        yield Finding("warning", "ejected", f"Set aside for failing requests: {some(ejected)}.", fix)
+        yield Finding("warning", "ejected", f"Ejected for failing requests: {some(ejected)}.", fix)
 
 
 def check_gateway(gateway: Json, bypass_after: float) -> list[Finding]:
@@ -78,8 +78,8 @@ def _bypass(gateway: Json, limit: float) -> Finding:
 
 def _served(gateway: Json) -> Finding:
     counts = gateway["served"]
-    told = counts["picked"] + counts["fallback"] + counts["elsewhere"]
-    if not told:
+    known = counts["picked"] + counts["fallback"] + counts["elsewhere"]
+    if not known:
         why = (
             "The gateway does not say which pod served a request."
             if counts["unreported"]
@@ -90,17 +90,20 @@ def _served(gateway: Json) -> Finding:
         where = some(
             s["address"] + " (not in the pool)" * (not s["in_pool"]) for s in gateway["served_elsewhere"]
         )
-        message = f"The gateway served {strays} of the last {counted(told, 'request')} from other pods than were picked: {where}."
+        message = (
+            f"The gateway served {strays} of the last {counted(known, 'request')} from other pods than were "
+            f"picked: {where}."
+        )
         fix = (
             "Check that its hosts are the pool's pods and ports, and that it reads the pick from where the picker puts "
             "it (--destination-endpoint-hint-key and -metadata-namespace)."
         )
-        return Finding("fault" if strays >= _MANY * told else "warning", "served", message, fix)
-    if counts["fallback"] >= _MANY * told:
+        return Finding("fault" if strays >= _FAULT_SHARE * known else "warning", "served", message, fix)
+    if counts["fallback"] >= _FAULT_SHARE * known:
         message = (
-            f"The gateway took a fallback for {counts['fallback']} of the last {counted(told, 'request')}."
+            f"The gateway took a fallback for {counts['fallback']} of the last {counted(known, 'request')}."
         )
         return Finding(
             "warning", "served", message, "Look for a pod that the gateway does not know or cannot reach."
         )
-    return Finding("ok", "served", f"The gateway followed the pick for the last {counted(told, 'request')}.")
+    return Finding("ok", "served", f"The gateway followed the pick for the last {counted(known, 'request')}.")

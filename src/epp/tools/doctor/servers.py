@@ -1,4 +1,4 @@
-"""Checks the model servers: that they answer, give figures, and serve the models that rules send them."""
+"""Checks the model servers: that they answer, give metrics, and serve the models that rules send them."""
 
 import asyncio
 import time
@@ -18,13 +18,13 @@ from epp.scrape.models import API_KEY_VARIABLE, ModelLister
 from epp.tools.doctor.findings import Finding, counted, some
 
 _AT_ONCE = 200
-_SILENCE = ("cannot connect", "no connection", "no answer")
+_NO_ANSWER = ("cannot connect", "no connection", "no answer")
 """How the scraper's errors begin when nothing answered."""
-_FIGURES = {"waiting": "waiting requests", "running": "running requests", "kv_usage": "KV cache use"}
+_GAUGES = {"waiting": "waiting requests", "running": "running requests", "kv_usage": "KV cache use"}
 
 
 @dataclass(frozen=True, slots=True)
-class Seen:
+class EndpointStatus:
     """One endpoint, as we or a running picker found it."""
 
     title: str
@@ -34,81 +34,81 @@ class Seen:
     lists_models: bool
 
     @classmethod
-    def of(cls, found: Json) -> "Seen":
+    def of(cls, found: Json) -> "EndpointStatus":
         """Takes the fields of an endpoint in /api/pool."""
         name, address = found["name"], found["address"]
         return cls(
             name if name == address else f"{name} ({address})",
             None if found["fresh"] else found["scrape_error"] or "no answer yet",
             found["engine"],
-            tuple(words for key, words in _FIGURES.items() if found[key] is None),
+            tuple(words for key, words in _GAUGES.items() if found[key] is None),
             bool(found["models"]),
         )
 
 
-async def probe(endpoints: Sequence[Endpoint], config: Resolved, api_key: str) -> list[Seen]:
+async def probe(endpoints: Sequence[Endpoint], config: Resolved, api_key: str) -> list[EndpointStatus]:
     """Reads each endpoint once, with the picker's own pollers, which also fill in its `models`."""
     store = Datastore()
     scraper = Scraper(store, config.scrape, time.monotonic, Random(), api_key)
     lister = ModelLister(store, config.models, Random(), api_key)
 
-    async def visit(endpoint: Endpoint) -> Seen:
+    async def visit(endpoint: Endpoint) -> EndpointStatus:
         error = None
         try:
             await lister.poll(endpoint)
         except ScrapeError as failure:
             # This is the serving port, and the metrics may be on another.
-            error = str(failure) if _silence(str(failure)) else None
+            error = str(failure) if _unanswered(str(failure)) else None
         while not (endpoint.metrics.engine or scraper.last_error(endpoint)):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         error = error or scraper.last_error(endpoint)
         found = asdict(endpoint.metrics) | {"fresh": not error, "scrape_error": error}
-        return Seen.of(
+        return EndpointStatus.of(
             found | {"name": endpoint.name, "address": endpoint.address, "models": endpoint.models}
         )
 
-    seen: list[Seen] = []
+    statuses: list[EndpointStatus] = []
     scraping = asyncio.create_task(scraper.run())
     try:
         for start in range(0, len(endpoints), _AT_ONCE):
             store.set_endpoints(endpoints[start : start + _AT_ONCE])
-            seen += await asyncio.gather(*map(visit, store.endpoints))
+            statuses += await asyncio.gather(*map(visit, store.endpoints))
     finally:
         scraping.cancel()
         await asyncio.wait([scraping])
-    return seen
+    return statuses
 
 
-def _silence(error: str | None) -> bool:
-    """A failed TLS handshake is an answer, in the wrong scheme."""
-    return error is not None and error.startswith(_SILENCE) and "SSL" not in error
+def _unanswered(error: str | None) -> bool:
+    """Whether nothing answered. A failed TLS handshake is an answer, from a server with the other scheme."""
+    return error is not None and error.startswith(_NO_ANSWER) and "SSL" not in error
 
 
-def check_servers(seen: Sequence[Seen], *, from_afar: bool) -> Iterator[Finding]:
-    """`from_afar` says that we tried pods' addresses from what may be outside their network."""
-    silent = [s for s in seen if _silence(s.error)]
+def check_servers(statuses: Sequence[EndpointStatus], *, outside_cluster: bool) -> Iterator[Finding]:
+    """`outside_cluster` says that we tried pods' addresses from what may be outside their network."""
+    silent = [s for s in statuses if _unanswered(s.error)]
     if silent:
         fix = (
             "Check that the pool's ports are those that the server listens on, that it binds every "
             "interface, and that no NetworkPolicy shuts the picker out."
         )
-        if from_afar and len(silent) == len(seen):
+        if outside_cluster and len(silent) == len(statuses):
             fix += " If this machine cannot reach pods at all, run this in the picker's pod or port-forward its --admin-port."
         yield Finding(
             "fault", "ports", f"No answer from {some(s.title for s in silent)}: {silent[0].error}.", fix
         )
-    elif seen:
-        yield Finding("ok", "ports", f"{counted(len(seen), 'endpoint')} answered.")
+    elif statuses:
+        yield Finding("ok", "ports", f"{counted(len(statuses), 'endpoint')} answered.")
 
     troubles: dict[tuple[str | None, tuple[str, ...]], list[str]] = defaultdict(list)
-    answering = [s for s in seen if not _silence(s.error)]
+    answering = [s for s in statuses if not _unanswered(s.error)]
     for s in answering:
         if s.error or s.lacks:
             troubles[s.error, () if s.error else s.lacks].append(s.title)
     for (error, lacks), titles in troubles.items():
         yield _metrics_finding(some(titles), error, lacks)
     if answering and not troubles:
-        yield Finding("ok", "metrics", f"Each gives the figures of {some(str(s.engine) for s in answering)}.")
+        yield Finding("ok", "metrics", f"Each gives the metrics of {some(str(s.engine) for s in answering)}.")
 
 
 def _metrics_finding(who: str, error: str | None, lacks: Sequence[str]) -> Finding:
@@ -132,16 +132,18 @@ def _metrics_finding(who: str, error: str | None, lacks: Sequence[str]) -> Findi
     return Finding("fault", "metrics-missing", f"No metrics from {who}: {error}.", fix)
 
 
-def check_targets(rules: Sequence[Rule], seen: Sequence[Seen], served: set[str]) -> Iterator[Finding]:
+def check_targets(
+    rules: Sequence[Rule], statuses: Sequence[EndpointStatus], served: set[str]
+) -> Iterator[Finding]:
     sources: dict[str, str] = {}
     for rule in rules:
         # A target of weight 0 gets nothing, unless all are.
         drawn = [name for name, weight in rule.targets if weight] or [name for name, _ in rule.targets]
         sources |= dict.fromkeys(drawn or filter(None, [rule.model]), rule.source)
-    told = sum(s.lists_models for s in seen)
-    if not sources or not seen:
+    listing = sum(s.lists_models for s in statuses)
+    if not sources or not statuses:
         return
-    if not told:
+    if not listing:
         yield Finding(
             "skipped",
             "targets",
@@ -151,7 +153,7 @@ def check_targets(rules: Sequence[Rule], seen: Sequence[Seen], served: set[str])
         return
     for name in (unserved := [name for name in sources if name not in served]):
         message = f"{sources[name]} sends requests to {name}, which no pod serves."
-        if unsure := len(seen) - told:
+        if unsure := len(statuses) - listing:
             message += f" {counted(unsure, 'endpoint')} did not say."
         fix = f"Load that model or adapter, or correct the name. The pods serve {some(sorted(served))}."
         yield Finding("warning" if unsure else "fault", "targets", message, fix)

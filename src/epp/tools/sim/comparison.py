@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epp.tools.sim import experiment
-from epp.tools.sim.experiment import Run
+from epp.tools.sim.experiment import SimulatedRun
 from epp.tools.sim.policies import Contender
 from epp.tools.sim.report import Plot, Table, percent, seconds
 from epp.tools.sim.simulation import Setup
@@ -34,7 +34,7 @@ class Comparison:
     seed: int
     show_progress: ShowProgress
     rate: float = 0.0
-    runs: dict[str, Run] = field(default_factory=dict)
+    runs: dict[str, SimulatedRun] = field(default_factory=dict)
     goodputs: dict[str, float] = field(default_factory=dict)
     curves: dict[str, dict[float, float]] = field(default_factory=dict)
     """For each policy, the share within the limits at each rate that the search tried."""
@@ -114,8 +114,8 @@ class Comparison:
         for name, summary in self.summaries().items():
             rows.append(row(name, summary))
             rows += [row(f"  priority {p}", part) for p, part in summary.get("priorities", {}).items()]
-        replicas = len(self.setup.engines)
-        title = f"Simulated: {self.workload.name}, {self.rate:.3g} requests a second, {replicas} replicas"
+        servers = len(self.setup.engines)
+        title = f"Simulated: {self.workload.name}, {self.rate:.3g} requests a second, {servers} replicas"
         return Table(title, header, rows)
 
     def plots(self) -> list[Plot]:
@@ -146,7 +146,7 @@ class Comparison:
         del summary["requests_per_second"], summary["output_tokens_per_second"]
         return summary
 
-    def _run(self, contender: Contender, rate: float) -> Run:
+    def _run(self, contender: Contender, rate: float) -> SimulatedRun:
         jobs = self.show_progress(self.workload.jobs, f"{contender.name} at {rate:.3g} requests a second")
         return experiment.simulate(jobs, rate, self.setup, contender, self.seed)
 

@@ -22,7 +22,7 @@ _MAX_DISTANCE = math.log(256)
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class SimulatedRun:
     samples: list[Sample]
     """Without the first requests and the last, which meet a pool that is filling or draining."""
     plugin_faults: Counter[tuple[str, str, str]]
@@ -30,11 +30,11 @@ class Run:
     ejections: int
 
 
-def simulate(jobs: Iterable[Job], rate: float, setup: Setup, contender: Contender, seed: int) -> Run:
+def simulate(jobs: Iterable[Job], rate: float, setup: Setup, contender: Contender, seed: int) -> SimulatedRun:
     simulation = Simulation(contender.adapt(setup), contender.build, seed)
     samples = simulation.run(jobs, rate)
     first, last = int(len(samples) * _WARM_UP_SHARE), len(samples) - int(len(samples) * _COOL_DOWN_SHARE)
-    return Run(samples[first:last], simulation.plugin_faults(), simulation.ejections())
+    return SimulatedRun(samples[first:last], simulation.plugin_faults(), simulation.ejections())
 
 
 def run(jobs: Iterable[Job], rate: float, setup: Setup, contender: Contender, seed: int) -> list[Sample]:

@@ -42,7 +42,7 @@ class RoundRobin(Peer):
 
 
 class LeastRequest(Peer):
-    """Over all endpoints, which is better than Envoy's default of two random choices."""
+    """The fewest requests in flight among all endpoints, which is better than Envoy's default of two random choices."""
 
     def costs(self, prompt: Prompt) -> Sequence[float]:
         return [endpoint.inflight for endpoint in self._engines]
@@ -51,7 +51,7 @@ class LeastRequest(Peer):
 class CacheAware(Peer):
     """The rule of vLLM's and SGLang's routers: the best match in what was sent, unless load is lopsided."""
 
-    _HISTORY = 16_000_000 // Prompt.BLOCK_TOKENS
+    _HISTORY_BLOCKS = 16_000_000 // Prompt.BLOCK_TOKENS
 
     def __init__(self, context: Context, engines: Engines) -> None:
         super().__init__(context, engines)
@@ -71,42 +71,44 @@ class CacheAware(Peer):
         for block in reversed(_prompt(lease.request).blocks):
             sent[block] = None
             sent.move_to_end(block)
-        while len(sent) > self._HISTORY:
+        while len(sent) > self._HISTORY_BLOCKS:
             sent.popitem(last=False)
 
 
-class _Informed(Peer):
+class _KnowsCaches(Peer):
     """Knows every cache's true contents without delay, as the engines' KV events would nearly give."""
 
     def __init__(self, context: Context, engines: Engines) -> None:
         super().__init__(context, engines)
-        self._queued = dict.fromkeys(engines, 0)
-        self._charged: dict[Lease, int] = {}
+        self._queued_tokens = dict.fromkeys(engines, 0)
+        self._lease_tokens: dict[Lease, int] = {}
 
     def _prefill(self, endpoint: Endpoint, prompt: Prompt) -> int:
         """The tokens that the endpoint must prefill before this prompt's first token."""
-        return self._queued[endpoint] + max(1, prompt.tokens - self._engines[endpoint].cached(prompt.blocks))
+        return self._queued_tokens[endpoint] + max(
+            1, prompt.tokens - self._engines[endpoint].cached(prompt.blocks)
+        )
 
     def booked(self, lease: Lease) -> None:
         total = self._prefill(lease.endpoint, _prompt(lease.request))
-        self._charged[lease] = total - self._queued[lease.endpoint]
-        self._queued[lease.endpoint] = total
+        self._lease_tokens[lease] = total - self._queued_tokens[lease.endpoint]
+        self._queued_tokens[lease.endpoint] = total
 
     def first_token(self, lease: Lease) -> None:
-        self._queued[lease.endpoint] -= self._charged.pop(lease, 0)
+        self._queued_tokens[lease.endpoint] -= self._lease_tokens.pop(lease, 0)
 
     def released(self, lease: Lease) -> None:
         self.first_token(lease)
 
 
-class LMetric(_Informed):
+class LMetric(_KnowsCaches):
     """Tokens to prefill, times the batch's size."""
 
     def costs(self, prompt: Prompt) -> Sequence[float]:
         return [self._prefill(endpoint, prompt) * (endpoint.inflight + 1) for endpoint in self._engines]
 
 
-class Dynamo(_Informed):
+class Dynamo(_KnowsCaches):
     """Tokens to prefill, plus the distinct prompt tokens of the active requests and this one."""
 
     def __init__(self, context: Context, engines: Engines) -> None:

@@ -9,7 +9,7 @@ Responses = Literal["streamed", "whole", "hidden"]
 """With `whole`, clients do not stream. With `hidden` they do, but Envoy sends the picker only the headers."""
 
 
-class Response:
+class SimulatedResponse:
     __slots__ = ("_booking", "_mode")
 
     def __init__(self, booking: Booking, mode: Responses) -> None:

@@ -29,7 +29,7 @@ from epp.core.scheduler import Scheduler
 from epp.core.types import Endpoint, Request, Ticket
 from epp.plugin import Context
 from epp.tools.sim.engine import Engine, EngineModel, Generation
-from epp.tools.sim.responses import Response, Responses
+from epp.tools.sim.responses import Responses, SimulatedResponse
 from epp.tools.sim.servers import SCRAPE_DELAY_S, Server
 from epp.tools.sim.stats import Sample
 from epp.tools.sim.workloads import Job
@@ -85,7 +85,7 @@ class _OpenRequest:
     job: Job
     sample: Sample
     destination: Server
-    response: Response | None = None
+    response: SimulatedResponse | None = None
     """None if it bypassed the router."""
     prefill_server: Server | None = None
     """With split serving, the server that computes its prompt."""
@@ -223,7 +223,7 @@ class Simulation:
             # The server is busy now, so it is scraped sooner.
             server = self.servers[lease.endpoint.uid]
             server.next_scrape_at = min(server.next_scrape_at, self.now + self._scrape_intervals_s[0])
-        response = Response(result, self.setup.responses)
+        response = SimulatedResponse(result, self.setup.responses)
         request = _OpenRequest(job, sample, self.servers[result.lease.endpoint.uid], response)
         if prefill := result.route.stages.get("prefill"):
             request.prefill_server = self.servers[prefill.uid]

@@ -1,15 +1,17 @@
-"""What happened to each request, and the figures that sum a run up."""
+"""What happened to each request, and the statistics of a run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 Summary = dict[str, float | None]
-"""Times are in seconds. None means that no request gave that figure."""
+"""Times are in seconds. None means that no request gave a value."""
 
 
 @dataclass(slots=True)
 class Sample:
+    """One request's times, in seconds on the run's clock, and its token counts."""
+
     sent: float
     prompt_tokens: int
     output_tokens: int

@@ -9,7 +9,7 @@ from string import ascii_lowercase
 
 from xxhash import xxh3_64_intdigest
 
-_TOKEN = rb"\s?\S{1,8}|\s{1,8}"
+TOKEN_PATTERN = rb"\s?\S{1,8}|\s{1,8}"
 _PARAGRAPH_TOKENS = 512
 _PARAGRAPHS = 8
 
@@ -19,17 +19,17 @@ STYLES = (4.4, 4.4, 4.4, 4.0, 4.0, 5.0, 3.3, 3.3, 2.6)
 
 def tokenize(text: bytes, block_tokens: int, salt: int = 0) -> tuple[int, list[int]]:
     """The token count, and a chained key for each whole block. A token is a word, or eight bytes of one."""
-    block = re.compile(rb"(?>%b){%d}" % (_TOKEN, block_tokens))
+    block = re.compile(rb"(?>%b){%d}" % (TOKEN_PATTERN, block_tokens))
     keys, position = [], 0
     while match := block.match(text, position):
         keys.append(salt := xxh3_64_intdigest(match[0], salt))
         position = match.end()
-    return len(keys) * block_tokens + len(re.findall(_TOKEN, text[position:])), keys
+    return len(keys) * block_tokens + len(re.findall(TOKEN_PATTERN, text[position:])), keys
 
 
 @cache
 def _paragraph(style: float, index: int) -> tuple[bytes, list[int]]:
-    """Words, and where each begins."""
+    """Returns a paragraph of random words, and the offset at which each begins."""
     rng = Random(f"{style}/{index}")
     lengths = (min(8, max(1, round(rng.gauss(style - 1, 1.2)))) for _ in range(_PARAGRAPH_TOKENS))
     words = [" " + "".join(rng.choices(ascii_lowercase, k=length)) for length in lengths]
@@ -37,7 +37,7 @@ def _paragraph(style: float, index: int) -> tuple[bytes, list[int]]:
 
 
 @cache
-def _whole_but_one(style: float, index: int) -> bytes:
+def _without_last_word(style: float, index: int) -> bytes:
     text, starts = _paragraph(style, index)
     return text[: starts[-2]]
 
@@ -46,7 +46,7 @@ def passage(key: int, style: float, tokens: int) -> list[bytes]:
     """Pieces of a text that opens with a word made from `key`. A shorter passage is a prefix of a longer."""
     pieces = [b" %08x" % (key & 0xFFFFFFFF)]
     whole, rest = divmod(tokens - 1, _PARAGRAPH_TOKENS - 1)
-    pieces += [_whole_but_one(style, (key + i) % _PARAGRAPHS) for i in range(whole)]
+    pieces += [_without_last_word(style, (key + i) % _PARAGRAPHS) for i in range(whole)]
     if rest:
         text, starts = _paragraph(style, (key + whole) % _PARAGRAPHS)
         pieces.append(text[: starts[rest]])
@@ -55,7 +55,7 @@ def passage(key: int, style: float, tokens: int) -> list[bytes]:
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """Kept in pieces that prompts share, so a workload of a gigabyte of text takes a few megabytes."""
+    """A prompt's text, in pieces that prompts share, so that a gigabyte of prompts takes a few megabytes."""
 
     tokens: int = 0
     pieces: tuple[bytes, ...] = ()
@@ -65,7 +65,10 @@ class Prompt:
     BLOCK_TOKENS = 512
 
     def then(self, passages: "list[tuple[int, float, int]]") -> "Prompt":
-        """This prompt and more passages, each a key, a style and a length. A key has one place only."""
+        """Returns this prompt followed by passages, each given as a key, a style and a length in tokens.
+
+        A key must always follow the same text, because the keys of blocks are made from it.
+        """
         tokens, pieces, blocks = self.tokens, list(self.pieces), list(self.blocks)
         for key, style, length in passages:
             pieces += passage(key, style, length)

@@ -1,5 +1,6 @@
 """Recorded traffic in Mooncake's format: a JSON object a line, with a hash id for each prompt block."""
 
+import io
 import json
 import logging
 from collections.abc import Sequence
@@ -76,7 +77,7 @@ class Trace:
                 if (place := (key, hash_id)) not in known:
                     known[place] = writer.key(), style, length
                 key, kept, size = known[place]
-                # A conversation keeps its kind of text, but the system prompt that opens it sets none.
+                # A conversation keeps one style of text. Its first block does not set it, since many share that.
                 if depth and not self.block_bytes:
                     style = kept
                 passages.append((key, kept, min(size, left)))
@@ -97,9 +98,10 @@ def read_trace(path: Path) -> Trace:
     except UnicodeDecodeError:
         raise SetupError(f"the trace {path} is not UTF-8 text; unpack it if it is compressed") from None
     decoder, records, block_bytes = msgspec.json.Decoder(Record, strict=False), [], 0
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
         try:
             # Files that were joined with `cat` each bring their own byte-order mark.
+            # Files that were joined have a byte-order mark at the start of each part.
             if not (line := line.strip().removeprefix("\ufeff")):
                 continue
             if '"epp-trace"' in line and '"timestamp"' not in line:
@@ -129,7 +131,7 @@ def _read_header(line: str, path: Path) -> int:
 
 
 def _block_tokens(records: Sequence[Record]) -> int:
-    """The format does not say how long a block is. Mooncake's are 512 tokens; others' may be shorter."""
+    """Infers the tokens in a block, which the format does not give. Mooncake's traces have 512."""
 
     def fitting(size: int) -> int:
         return sum(abs(len(r.hash_ids) - r.input_length / size) < 1 for r in records if r.hash_ids)
@@ -138,7 +140,7 @@ def _block_tokens(records: Sequence[Record]) -> int:
 
 
 def _arrivals(records: Sequence[Record], writer: Writer) -> list[float]:
-    """Times at one request a second. A coarse clock's ties are spread over one tick of it, in order."""
+    """Arrival times, rescaled to one request a second. Equal timestamps are spread over one tick of the clock."""
     ticks = [(stamp, len(list(group))) for stamp, group in groupby(r.timestamp for r in records)]
     gaps = sorted(ticks[i + 1][0] - ticks[i][0] for i in range(len(ticks) - 1)) or [1.0]
     tick = gaps[len(gaps) // 10]

@@ -11,8 +11,10 @@ from epp.tools.sim.text import STYLES, Prompt
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """One request of a workload."""
+
     at: float
-    """Its arrival when the pool gets one request a second. Divide by the rate."""
+    """Its arrival in seconds, at one request a second. Divide by the rate."""
     prompt: Prompt
     output_tokens: int
     adapter: str = ""
@@ -43,7 +45,7 @@ class Writer:
         self._key = self.rng.getrandbits(32)
 
     def length(self, median: float, sigma: float = 0.0) -> int:
-        """Log-normal, cut off at 16 times the median."""
+        """Draws a log-normal length, cut off at 16 times the median."""
         return max(1, round(self.scale * median * min(16.0, math.exp(self.rng.gauss(0, sigma)))))
 
     def style(self) -> float:
@@ -55,7 +57,7 @@ class Writer:
         return self._key * 0x9E3779B1 & 0xFFFFFFFF
 
     def write(self, tokens: int, after: Prompt | None = None, style: float | None = None) -> Prompt:
-        """So many tokens of text never seen before, alone or after another prompt."""
+        """Makes `tokens` tokens of text never seen before, alone or after another prompt."""
         return (after or Prompt()).then([(self.key(), style or self.style(), tokens)])
 
 
@@ -77,7 +79,7 @@ def shared(
     output: tuple[float, float] = (400, 0.6),
     hot: float = 0.0,
 ) -> Requests:
-    """A new question after one of a few long prefixes. The share `hot` all take the first."""
+    """A new question after one of a few long prefixes. A share `hot` of requests all use the first."""
     prefixes = [writer.write(writer.length(prefix)) for _ in range(groups)]
     while True:
         chosen = prefixes[0] if writer.rng.random() < hot else writer.rng.choice(prefixes)
@@ -85,7 +87,7 @@ def shared(
 
 
 def sessions(writer: Writer, count: int) -> Requests:
-    """So many open conversations, each of which sends its whole history with every turn."""
+    """Turns of `count` open conversations, each of which sends its whole history with every turn."""
     rng = writer.rng
     systems = [writer.write(writer.length(4096)) for _ in range(4)]
 
@@ -114,13 +116,15 @@ def poisson(requests: Requests, count: int, rng: Random) -> list[Job]:
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
+    """How to make one of the built-in workloads."""
+
     about: str
     requests: Callable[[Writer, int], Requests]
-    """Takes the number of replicas too."""
+    """Its second argument is the number of model servers."""
     count: int
     ttft_limit: float
     rate: float
-    """Requests a second for each replica of the default engine that make a busy pool."""
+    """Requests a second for each server of the default engine that make a busy pool."""
     adapters: Sequence[float] = ()
     """How popular each LoRA adapter is."""
 

@@ -1,4 +1,4 @@
-"""The demo's sample traffic, and the story that it tells of each request."""
+"""The demo's sample traffic, and its explanation of each request."""
 
 import asyncio
 import json
@@ -35,12 +35,14 @@ class _Record:
 
 
 class Recorder(RouterObserver):
+    """Queues a record of each finished request: the tour's own in `samples`, and the user's in `visitors`."""
+
     def __init__(self) -> None:
         self.samples: asyncio.Queue[_Record] = asyncio.Queue(_BURST)
         self.visitors: asyncio.Queue[_Record] = asyncio.Queue(100)
 
     def routed(self, booking: Booking) -> None:
-        # A booking lets go of its decision when the response begins.
+        # Summarise the decision now, because a booking drops it when the response begins.
         booking.request.state[self] = list(brief(booking.decision))
 
     def finished(self, booking: Booking) -> None:
@@ -68,10 +70,12 @@ def _document(key: int, tokens: int) -> str:
 
 
 class Tour:
+    """Sends the sample conversations, and prints where each request went and why."""
+
     def __init__(
         self, url: str, page: str, names: Sequence[str], recorder: Recorder, console: Console
     ) -> None:
-        """`page` is the status page, and `names` are the servers'."""
+        """`url` is Envoy's, `page` is the status page's, and `names` are the names of the servers."""
         self._page = page
         self._url = f"{url}/v1/chat/completions"
         self._names = names
@@ -116,7 +120,7 @@ class Tour:
             self._console.print(f"   {self._page}#{urlencode({'id': record.request.id})}\n")
 
     async def crowd(self) -> None:
-        """Keeps the status page alive, for ever: people who chat with one of eight assistants."""
+        """Simulates people who chat with one of eight assistants, for ever, so that the status page has traffic."""
         rng = Random(0)
 
         async def person(http: aiohttp.ClientSession) -> None:

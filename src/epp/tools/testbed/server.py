@@ -17,15 +17,15 @@ from xxhash import xxh3_64_intdigest
 from epp.core.errors import SetupError
 from epp.core.types import join_address
 from epp.tools.sim.engine import EngineModel, Generation
-from epp.tools.sim.text import _TOKEN, tokenize
+from epp.tools.sim.text import TOKEN_PATTERN, tokenize
 from epp.tools.testbed import prompts, replies
-from epp.tools.testbed.replica import Replica
+from epp.tools.testbed.live_engine import LiveEngine
 from epp.tools.testbed.replies import Json, Reply
 
 DEFAULT_MODEL = "simulated"
 
-_MAX_BODY = 128 << 20
-_MAX_UNSENT = 64 << 10
+_MAX_BODY_BYTES = 128 << 20
+_MAX_UNSENT_BYTES = 64 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class ServerSpec:
     engine: EngineModel
     pod: str = "sim"
     models: Sequence[str] = ()
-    """None at all serves every name."""
+    """If it is empty, every name is served."""
     adapters: Sequence[str] = ()
     stream_interval: int = 1
     """Tokens in each event after the first."""
@@ -57,7 +57,7 @@ class _Stream:
         self._sent = 0
 
     def take(self, count: int) -> bytes:
-        """The events up to that many tokens that have not been sent."""
+        """Returns the events that have not been sent yet, up to token number `count`."""
         reply, first, self._sent = self._reply, self._sent, count
         events = []
         if not first:
@@ -74,7 +74,7 @@ class _Stream:
         if count <= self._sent or transport is None or transport.is_closing():
             return
         # A slow reader costs no memory: its tokens are made again when it catches up.
-        if transport.get_write_buffer_size() < _MAX_UNSENT:
+        if transport.get_write_buffer_size() < _MAX_UNSENT_BYTES:
             data = self.take(count)
             transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
@@ -83,12 +83,12 @@ class _Server:
     def __init__(self, spec: ServerSpec) -> None:
         self._spec = spec
         self._models = spec.models or [DEFAULT_MODEL]
-        self._replica = Replica(spec.engine, Random(spec.seed), self._models[0], spec.adapters)
+        self._engine = LiveEngine(spec.engine, Random(spec.seed), self._models[0], spec.adapters)
         self._headers = {"x-inference-pod": spec.pod, "x-inference-port": str(spec.port)}
         self._serial = itertools.count()
 
     def application(self) -> web.Application:
-        app = web.Application(client_max_size=_MAX_BODY)
+        app = web.Application(client_max_size=_MAX_BODY_BYTES)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._list_models)
@@ -100,7 +100,7 @@ class _Server:
         return web.Response(headers=self._headers)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        return web.Response(text=self._replica.metrics(self._spec.padded_metrics))
+        return web.Response(text=self._engine.metrics(self._spec.padded_metrics))
 
     async def _list_models(self, request: web.Request) -> web.Response:
         card = {"object": "model", "created": 0, "owned_by": "vllm"}
@@ -124,7 +124,7 @@ class _Server:
             if len(texts) > 1 or body.get("n") not in (None, 1):
                 raise ValueError("the simulated server takes one prompt and gives one choice")
             if request.path == "/tokenize":
-                ids = [zlib.crc32(token) & 0x1FFFF for token in re.findall(_TOKEN, texts[0])]
+                ids = [zlib.crc32(token) & 0x1FFFF for token in re.findall(TOKEN_PATTERN, texts[0])]
                 return self._json({"count": len(ids), "max_model_len": spec.engine.kv_tokens, "tokens": ids})
             return await self._generate(request, body, model, texts[0])
         except (ValueError, RecursionError) as error:
@@ -140,8 +140,8 @@ class _Server:
         batch, endings = [self._prepare(body, model, text, 1) for text in texts], []
         with ExitStack() as submitted:
             for generation, adapter in batch:
-                endings.append(self._replica.submit(generation, adapter))
-                submitted.callback(self._replica.finish, generation)
+                endings.append(self._engine.submit(generation, adapter))
+                submitted.callback(self._engine.finish, generation)
             await asyncio.wait(endings)
         return self._json(replies.embeddings(model, [generation.prompt_tokens for generation, _ in batch]))
 
@@ -160,7 +160,7 @@ class _Server:
         reply.include_usage = isinstance(options, dict) and bool(options.get("include_usage"))
         interval = self._spec.stream_interval
         stream = _Stream(reply, generation, request, interval) if body.get("stream") else None
-        ended = self._replica.submit(generation, adapter, stream.progress if stream else None)
+        ended = self._engine.submit(generation, adapter, stream.progress if stream else None)
         try:
             if stream is None:
                 await ended
@@ -177,7 +177,7 @@ class _Server:
                 pass
             return response
         finally:
-            self._replica.finish(generation)
+            self._engine.finish(generation)
 
     def _json(self, document: Json, status: int = 200) -> web.Response:
         body = msgspec.json.encode(document)

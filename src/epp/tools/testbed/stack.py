@@ -16,6 +16,8 @@ EPP = (sys.executable, "-m", "epp")
 
 @dataclass(frozen=True, slots=True)
 class Service:
+    """A program that is running and ready."""
+
     process: Process
     ports: Sequence[int]
     """Where it takes traffic."""
@@ -31,7 +33,7 @@ class Service:
 
 
 class Stack(ExitStack[Any]):
-    """Each method returns when its program is ready. Leaving the `with` block ends them all.
+    """Starts programs, and waits until each is ready. Leaving the `with` block ends them all.
 
     Logs and Envoy's configurations go to `directory`; by default, to one that is removed at the end.
     """
@@ -42,7 +44,7 @@ class Stack(ExitStack[Any]):
         self._processes: list[Process] = []
 
     def servers(self, count: int, *flags: object) -> Service:
-        """That many simulated servers in one process. The flags are those of `epp sim-server`."""
+        """Starts `count` simulated servers in one process. The flags are those of `epp sim-server`."""
         ports = [free_port() for _ in range(count)]
         argv = [*EPP, "sim-server", "--port", ",".join(map(str, ports)), *flags]
         return Service(self.run("the model servers", argv, lambda: answers(ports[-1], "/health")), ports)
@@ -60,7 +62,7 @@ class Stack(ExitStack[Any]):
         return Service(process, [port], metrics)
 
     def envoy(self, *pickers: Service, workers: int = 1, **options: Any) -> Service:
-        """The options are the fields of `EnvoyConfig`. With no picker, give it `hosts`."""
+        """Starts Envoy. The options are the fields of `EnvoyConfig`. With no picker, give it `hosts`."""
         port, admin = free_port(), free_port()
         config = EnvoyConfig(port, [picker.ports[0] for picker in pickers], admin, **options)
         process = start_envoy(config, self.directory, workers=workers)
@@ -73,7 +75,7 @@ class Stack(ExitStack[Any]):
         ready: Callable[[], object],
         env: Mapping[str, str] | None = None,
     ) -> Process:
-        """Any other program."""
+        """Starts any other program, and waits until `ready` returns something true."""
         log = self.directory / f"{len(self._processes)}-{name.split()[-1]}.log"
         return self._adopt(Process(name, argv, log, env=env), ready)
 
@@ -83,7 +85,7 @@ class Stack(ExitStack[Any]):
             process.check()
 
     def _adopt(self, process: Process, ready: Callable[[], object]) -> Process:
-        # Nothing here has state to save, and a picker would spend its grace draining.
+        # Stop it with no grace period: nothing here has state to save, and a picker would wait to drain.
         self.callback(process.stop, 0)
         self._processes.append(process)
         return process.wait_until(ready)

@@ -13,7 +13,7 @@ from epp.tools.sim.engine import Engine, EngineModel, Generation
 
 _REAL_PAGE_BYTES = 61_000
 _STEPS_PER_TURN = 256
-"""An engine that is sped up beyond the machine must still let the event loop turn."""
+"""The most steps between two turns of the event loop, for an engine that is sped up beyond this machine."""
 
 
 @dataclass(slots=True)
@@ -23,7 +23,9 @@ class _Owner:
     progress: Callable[[int], None] | None
 
 
-class Replica:
+class LiveEngine:
+    """Steps an `Engine` from the event loop's timers."""
+
     def __init__(self, engine: EngineModel, rng: Random, model: str, adapters: Sequence[str]) -> None:
         self.engine = Engine(engine, rng)
         self._model = model
@@ -34,11 +36,14 @@ class Replica:
     def submit(
         self, generation: Generation, adapter: str, progress: Callable[[int], None] | None = None
     ) -> asyncio.Future[None]:
-        """`progress` is told the count of output tokens after each step. Always call `finish` afterwards."""
+        """Returns a future for the generation's end. Always call `finish` afterwards.
+
+        `progress` is given the count of output tokens after each step.
+        """
         ended = asyncio.get_running_loop().create_future()
         generation.owner = _Owner(adapter, ended, progress)
         self.engine.submit(generation, time.monotonic())
-        self._arm()
+        self._set_timer()
         return ended
 
     def finish(self, generation: Generation) -> None:
@@ -51,13 +56,13 @@ class Replica:
             totals["cached"] += generation.cached_tokens
             totals["output"] += self.engine.generated(generation)
 
-    def _arm(self) -> None:
+    def _set_timer(self) -> None:
         if self._timer is None and self.engine.due < math.inf:
             # uvloop rounds a delay to whole milliseconds, and would spin through one that it rounded down.
             delay = math.ceil(1000 * max(0.0, self.engine.due - time.monotonic())) / 1000
-            self._timer = asyncio.get_running_loop().call_later(delay, self._run)
+            self._timer = asyncio.get_running_loop().call_later(delay, self._take_due_steps)
 
-    def _run(self) -> None:
+    def _take_due_steps(self) -> None:
         engine, now = self.engine, time.monotonic()
         self._timer = None
         for _ in range(_STEPS_PER_TURN):
@@ -66,27 +71,30 @@ class Replica:
             for generation in engine.step():
                 if generation.done and not generation.owner.ended.done():
                     generation.owner.ended.set_result(None)
-        self._arm()
+        self._set_timer()
         for generation in engine.running:
             if progress := generation.owner.progress:
                 progress(engine.generated(generation))
 
     def metrics(self, padded: bool) -> str:
+        """The metrics page. With `padded`, it is as long as a real one."""
         engine, totals = self.engine, self._totals
         gauges = engine.gauges(time.monotonic())
-        own = f'engine="0",model_name="{_escape(self._model)}"'
+        model_labels = f'engine="0",model_name="{_escape(self._model)}"'
         blocks = engine.model.kv_tokens // engine.model.block_tokens
         cache_config = f'block_size="{engine.model.block_tokens}",engine="0",num_gpu_blocks="{blocks}"'
         families: dict[str, dict[str, float]] = {
-            "num_requests_running": {own: gauges.running},
-            "num_requests_waiting": {own: gauges.waiting},
-            "kv_cache_usage_perc": {own: gauges.kv_usage},
-            "prefix_cache_queries_total": {own: totals["prompt"]},
-            "prefix_cache_hits_total": {own: totals["cached"]},
-            "num_preemptions_total": {own: engine.preemptions},
-            "prompt_tokens_total": {own: totals["prompt"]},
-            "generation_tokens_total": {own: totals["output"]},
-            "request_success_total": {f'{own},finished_reason="{r}"': totals[r] for r in ("length", "abort")},
+            "num_requests_running": {model_labels: gauges.running},
+            "num_requests_waiting": {model_labels: gauges.waiting},
+            "kv_cache_usage_perc": {model_labels: gauges.kv_usage},
+            "prefix_cache_queries_total": {model_labels: totals["prompt"]},
+            "prefix_cache_hits_total": {model_labels: totals["cached"]},
+            "num_preemptions_total": {model_labels: engine.preemptions},
+            "prompt_tokens_total": {model_labels: totals["prompt"]},
+            "generation_tokens_total": {model_labels: totals["output"]},
+            "request_success_total": {
+                f'{model_labels},finished_reason="{r}"': totals[r] for r in ("length", "abort")
+            },
         }
         # As on a real page, the histograms stand between the load and the settings.
         head = _render(families)
