@@ -15,7 +15,7 @@ import yaml
 
 from benchmarks.live import install
 from epp.tools.bench.client import Target
-from epp.tools.bench.plan import Plan, Shot, Stage
+from epp.tools.bench.plan import Plan, PlannedRequest, Stage
 from epp.tools.bench.results import Json, document
 from epp.tools.bench.run import Run, play
 from epp.tools.sim.report import Table, print_table, seconds
@@ -55,12 +55,14 @@ def _inference_perf(program: Path, stack: Stack) -> tuple[Json, list[Json]]:
 
 
 def _replay(requests: list[Json], url: str) -> Json:
-    shots = []
+    planned = []
     for request in requests:
         body = json.loads(request["request"])
         prompt = Prompt(pieces=(body["prompt"].encode(),))
-        shots.append(Shot(request["start_time"] - requests[0]["start_time"], 0, prompt, body["max_tokens"]))
-    run = Run(Target("ours", url, "m", simulated=True), Plan("replay", [_STAGE], shots, 5, 0.05))
+        planned.append(
+            PlannedRequest(request["start_time"] - requests[0]["start_time"], 0, prompt, body["max_tokens"])
+        )
+    run = Run(Target("ours", url, "m", simulated=True), Plan("replay", [_STAGE], planned, 5, 0.05))
     uvloop.run(play([run], 300, lambda _: None))
     return document([run], {}, None, 0)["targets"]["ours"]["overall"]
 

@@ -20,7 +20,7 @@ from epp.core.errors import SetupError
 from epp.tools.bench.local import ROUTERS, Starter, find_router
 from epp.tools.bench.results import Json
 from epp.tools.sim.report import Plot, Table, percent, print_table, seconds, write_html
-from epp.tools.sim.workloads import Writer
+from epp.tools.sim.workloads import PromptWriter
 from epp.tools.testbed.process import LOOPBACK, free_port
 from epp.tools.testbed.stack import Service, Stack
 
@@ -88,7 +88,7 @@ def _healthy_workers(url: str) -> int:
 
 def affinity(start: Starter, prefixes: int = 8, rounds: int = 5) -> tuple[float, int]:
     """The share of later questions that followed their prefix, and the servers that the prefixes went to."""
-    writer = Writer("affinity")
+    writer = PromptWriter("affinity")
     openings = [writer.write(2048) for _ in range(prefixes)]
     with Stack() as stack, httpx.Client(trust_env=False, timeout=120) as client:
         url = start(stack, stack.servers(4, "--speed", 4))
@@ -119,7 +119,7 @@ def _confirm_affinity(name: str, start: Starter) -> str:
 
 def _own_delay(name: str, start: Starter, tokens: int = 7000) -> str:
     """What a router costs on this machine, apart from where it sends requests."""
-    writer, times = Writer("delay"), []
+    writer, times = PromptWriter("delay"), []
     with Stack() as stack, httpx.Client(trust_env=False, timeout=120) as client:
         url = start(stack, stack.servers(4, "--speed", "inf", "--block-tokens", 512))
         model = client.get(f"{url}/v1/models").json()["data"][0]["id"]

@@ -15,10 +15,10 @@ import psutil
 from benchmarks.replicas.simulated import COLUMNS, beside
 from epp.core.errors import SetupError
 from epp.tools.bench.client import Client, Result, Target
-from epp.tools.bench.plan import Shot
+from epp.tools.bench.plan import PlannedRequest
 from epp.tools.sim.report import Table
 from epp.tools.sim.stats import summarize
-from epp.tools.sim.workloads import Writer, generate, poisson, shared
+from epp.tools.sim.workloads import PromptWriter, generate, poisson, shared
 from epp.tools.testbed.replica_set import ReplicaSet
 
 _SERVERS = 4
@@ -42,15 +42,15 @@ class Load:
             ReplicaSet(pickers, sharing, _SERVERS, f"--speed={self.speed}", *_SERVER_FLAGS)
         )
 
-    def shots(self) -> list[Shot]:
+    def requests(self) -> list[PlannedRequest]:
         rate = _SERVERS * self.speed
         jobs = generate("agent-sessions", self.seed, count=int(rate * self.seconds), replicas=_SERVERS).jobs
-        return [Shot(job.at / rate, 0, job.prompt, job.output_tokens) for job in jobs]
+        return [PlannedRequest(job.at / rate, 0, job.prompt, job.output_tokens) for job in jobs]
 
 
 def play(
     rigs: Sequence[ReplicaSet],
-    shots: Sequence[Shot],
+    requests: Sequence[PlannedRequest],
     actions: Sequence[tuple[float, Callable[[], object]]] = (),
 ) -> list[list[Result]]:
     """Sends every rig the same requests, at the same time. Each action runs in a thread, at its time."""
@@ -58,7 +58,7 @@ def play(
     async def send(rig: ReplicaSet, start: float) -> list[Result]:
         results: list[Result] = []
         async with Client(Target("rig", rig.url, "model", simulated=True), 120) as client:
-            await client.play(shots, start, results.append)
+            await client.play(requests, start, results.append)
         return sorted(results, key=lambda result: result.sample.sent)
 
     async def act(at: float, action: Callable[[], object]) -> None:
@@ -97,7 +97,7 @@ def _table(title: str, runs: Mapping[str, Sequence[Result]], share: tuple[float,
 def routing(load: Load) -> Table:
     fleets = {"1": (1, False), "1 again": (1, False), "4, sharing": (4, True), "4, alone": (4, False)}
     with ExitStack() as stack:
-        results = play([load.rig(stack, *fleet) for fleet in fleets.values()], load.shots())
+        results = play([load.rig(stack, *fleet) for fleet in fleets.values()], load.requests())
     return _table("Live: agent-sessions", dict(zip(fleets, results, strict=True)), (0.2, 1))
 
 
@@ -116,7 +116,7 @@ def restart(load: Load, pickers: int = 4) -> Table:
 
     with ExitStack() as stack:
         rigs = [load.rig(stack, *fleet) for fleet in fleets.values()]
-        results = play(rigs, load.shots(), [(load.seconds / 4, partial(roll, rig)) for rig in rigs[1:]])
+        results = play(rigs, load.requests(), [(load.seconds / 4, partial(roll, rig)) for rig in rigs[1:]])
     # Whatever a new replica has forgotten shows at each conversation's next turn.
     window = max(took) + _TURN / load.speed
     if window > load.seconds * 3 / 4:
@@ -138,7 +138,7 @@ def kill_replica(load: Load, pickers: int = 4) -> dict[str, float]:
 
     with ExitStack() as stack:
         rig = load.rig(stack, pickers, True)
-        (results,) = play([rig], load.shots(), [(load.seconds / 3, partial(kill, rig))])
+        (results,) = play([rig], load.requests(), [(load.seconds / 3, partial(kill, rig))])
         _time(lambda: rig.total(_REMOTE) == 0)
         return {
             "requests": len(results),
@@ -161,7 +161,7 @@ def kill_store(load: Load, pickers: int = 4) -> dict[str, float]:
 
     with ExitStack() as stack:
         rig = load.rig(stack, pickers, True)
-        (results,) = play([rig], load.shots(), [(load.seconds / 3, partial(kill, rig))])
+        (results,) = play([rig], load.requests(), [(load.seconds / 3, partial(kill, rig))])
     return {"requests": len(results), "failed or cut": _failed(results)} | found
 
 
@@ -176,14 +176,16 @@ def _time(done: Callable[[], bool]) -> float:
 
 def _cores(rig: ReplicaSet, rate: float, seconds: float) -> tuple[float, float]:
     """The CPU of each replica, and of the store, under short streamed requests."""
-    writer = Writer(f"cost/{rate}")
+    writer = PromptWriter(f"cost/{rate}")
     jobs = poisson(shared(writer, 50, 1500, (500, 0), (8, 0)), int(rate * seconds), writer.rng)
-    shots = [Shot(job.at * seconds / jobs[-1].at, 0, job.prompt, job.output_tokens) for job in jobs]
+    requests = [
+        PlannedRequest(job.at * seconds / jobs[-1].at, 0, job.prompt, job.output_tokens) for job in jobs
+    ]
     services = [*rig.pickers, *filter(None, [rig.store])]
     processes = [psutil.Process(service.process.pid) for service in services]
     before = [sum(process.cpu_times()[:2]) for process in processes]
     start = time.perf_counter()
-    (results,) = play([rig], shots)
+    (results,) = play([rig], requests)
     if failed := _failed(results):
         raise SetupError(f"{failed} requests failed at {rate:g} a second")
     if (late := max(result.sample.ended or 0 for result in results) - start - seconds) > seconds / 10:

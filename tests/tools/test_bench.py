@@ -84,7 +84,7 @@ def test_the_ramp_at_full_size_is_upstreams():
 
 def test_each_stage_gets_its_rate_within_its_time():
     plan = make_plan(partial(generate, "decode-heavy", 1), [Stage(10, 30), Stage(200, 5)], scale=0.1)
-    times = [[shot.at for shot in plan.shots if shot.stage == stage] for stage in (0, 1)]
+    times = [[planned.at for planned in plan.requests if planned.stage == stage] for stage in (0, 1)]
     assert [len(t) for t in times] == pytest.approx([300, 1000], rel=0.15)
     assert 29 < max(times[0]) < 30 <= min(times[1]) < 34.9 < max(times[1]) < 35
 
@@ -95,7 +95,9 @@ def test_each_stage_gets_its_rate_within_its_time():
     + [p.workload_maker(name, 1) for name, p in PROFILES.items()],
 )
 def test_a_denser_tokenizer_shortens_the_prompts_and_nothing_else(make_workload):
-    plain, dense = (make_plan(make_workload, [Stage(10, 3)], tokens_per_word=ratio).shots for ratio in (1, 2))
+    plain, dense = (
+        make_plan(make_workload, [Stage(10, 3)], tokens_per_word=ratio).requests for ratio in (1, 2)
+    )
     assert [(s.at, s.output_tokens) for s in plain] == [(s.at, s.output_tokens) for s in dense]
     assert [s.prompt.tokens / 2 for s in plain] == pytest.approx([s.prompt.tokens for s in dense], 0.02, 1)
 

@@ -11,7 +11,7 @@ import pytest
 
 from epp.cli import main
 from epp.tools.bench.client import Client, Target
-from epp.tools.bench.plan import Shot
+from epp.tools.bench.plan import PlannedRequest
 from epp.tools.sim.text import Prompt
 from epp.tools.testbed.replies import Completion
 from epp.tools.testbed.wait import until
@@ -84,8 +84,8 @@ def test_requests_leave_while_earlier_ones_are_unanswered(server, bench):
 async def test_a_client_that_fell_behind_catches_up_at_once(server):
     results = []
     async with Client(Target("a", server.url, "m"), timeout=60) as client:
-        shots = [Shot(at, 0, Prompt(), 2) for at in range(20)]
-        playing = asyncio.create_task(client.play(shots, time.perf_counter() - 100, results.append))
+        requests = [PlannedRequest(at, 0, Prompt(), 2) for at in range(20)]
+        playing = asyncio.create_task(client.play(requests, time.perf_counter() - 100, results.append))
         for _ in range(3):
             await asyncio.sleep(0)
         three_turns_later = time.perf_counter()

@@ -18,7 +18,7 @@ from epp.tools.sim.policies import POLICIES, find_policy
 from epp.tools.sim.selection import assign_labels, select
 from epp.tools.sim.simulation import Setup, Simulation
 from epp.tools.sim.stats import summarize
-from epp.tools.sim.workloads import Job, Writer, generate
+from epp.tools.sim.workloads import Job, PromptWriter, generate
 
 ROOT = Path(__file__).parents[2]
 MODEL = ENGINES["qwen3-32b"]
@@ -70,7 +70,7 @@ def test_an_overloaded_server_is_not_taken_for_stalled(responses):
 
 def test_chunks_show_that_a_long_answer_is_not_a_stall():
     """With no scrapes, and no request that ends, they are the only sign of life."""
-    writer, leases = Writer(0), Leases()
+    writer, leases = PromptWriter(0), Leases()
     jobs = [Job(at, writer.write(10), 20_000) for at in (*range(8), *range(100, 300, 20))]
     simulation = Simulation(Setup([MODEL] * 2, pacing=None), DEFAULT, 0, [leases])
     samples = simulation.run(jobs, 1)
@@ -81,7 +81,7 @@ def test_chunks_show_that_a_long_answer_is_not_a_stall():
 
 def split(responses="streamed", engine=MODEL, failing=()):
     """Sends a long prompt and, much later, a short one. Returns their samples and leases."""
-    writer, leases = Writer(0), Leases()
+    writer, leases = PromptWriter(0), Leases()
     setup = Setup([engine] * 2, responses, labels=ROLES, failing=failing)
     simulation = Simulation(setup, find_policy(SPLIT).build, 0, [leases])
     samples = simulation.run([Job(0, writer.write(8000), 200), Job(100, writer.write(100), 200)], 1)
@@ -98,7 +98,7 @@ def test_a_split_request_waits_for_one_prefill_and_for_the_transfer():
 
 
 def test_blocks_that_the_decode_server_has_are_not_transferred():
-    writer, slow_network = Writer(0), replace(MODEL, transfer=1e-3)
+    writer, slow_network = PromptWriter(0), replace(MODEL, transfer=1e-3)
     first = writer.write(8192)
     jobs = [Job(0, first, 5), Job(100, writer.write(2048, first), 5)]
     simulation = Simulation(Setup([slow_network] * 2, labels=ROLES), find_policy(SPLIT).build, 0)

@@ -177,7 +177,7 @@ async def _send(targets: Sequence[Target], plan_for: Callable[[float], Plan], ti
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
     quiet = not console.is_terminal
     with Progress(*columns, console=console, transient=True, disable=quiet, refresh_per_second=1) as progress:
-        bar = progress.add_task("Requests", total=sum(len(run.plan.shots) for run in runs))
+        bar = progress.add_task("Requests", total=sum(len(run.plan.requests) for run in runs))
         # URLs take turns, because two of them may lead to the same GPUs.
         for together in [runs] if targets[0].simulated else [[run] for run in runs]:
             await play(together, timeout, lambda _: progress.advance(bar))

@@ -10,11 +10,11 @@ import aiohttp
 import msgspec
 
 from epp.core.errors import SetupError
-from epp.tools.bench.plan import Shot
+from epp.tools.bench.plan import PlannedRequest
 from epp.tools.bench.stream import Damaged, Stream
 from epp.tools.sim.stats import Sample
 from epp.tools.sim.text import STYLES, Prompt
-from epp.tools.sim.workloads import Writer
+from epp.tools.sim.workloads import PromptWriter
 
 _MAX_OPEN = 20_000
 _PROBE_WORDS = 60
@@ -74,26 +74,28 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def play(self, shots: Sequence[Shot], start: float, ended: Callable[[Result], None]) -> None:
+    async def play(
+        self, requests: Sequence[PlannedRequest], start: float, ended: Callable[[Result], None]
+    ) -> None:
         """`start` is a reading of `perf_counter`."""
 
-        async def fire(shot: Shot) -> None:
-            ended(await self.send(shot, start + shot.at))
+        async def fire(planned: PlannedRequest) -> None:
+            ended(await self.send(planned, start + planned.at))
 
         async with asyncio.TaskGroup() as group:
-            for shot in shots:
+            for planned in requests:
                 # Yielding for an overdue request would cap the rate at one for each turn of the loop.
-                if (delay := start + shot.at - perf_counter()) > 0:
+                if (delay := start + planned.at - perf_counter()) > 0:
                     await asyncio.sleep(delay)
-                group.create_task(fire(shot))
+                group.create_task(fire(planned))
 
-    async def send(self, shot: Shot, due: float) -> Result:
-        body = _body(self._target, shot.prompt, shot.output_tokens)
-        sample = Sample(0, shot.prompt.tokens, shot.output_tokens)
+    async def send(self, planned: PlannedRequest, due: float) -> Result:
+        body = _body(self._target, planned.prompt, planned.output_tokens)
+        sample = Sample(0, planned.prompt.tokens, planned.output_tokens)
         stream = Stream(sample, self._target.simulated)
         sample.sent = perf_counter()
         error = await self._exchange(body, stream) if self._open < _MAX_OPEN else "client full"
-        return Result(shot.stage, sample, max(0, sample.sent - due), error, stream.reports_cache)
+        return Result(planned.stage, sample, max(0, sample.sent - due), error, stream.reports_cache)
 
     async def _exchange(self, body: bytes, stream: Stream) -> str | None:
         self._open += 1
@@ -133,7 +135,7 @@ class Client:
 
     async def probe(self) -> float:
         """Sends one request, which must succeed, and returns the server's tokens for each of our words."""
-        writer, prompt = Writer("probe"), Prompt()
+        writer, prompt = PromptWriter("probe"), Prompt()
         for style in STYLES:
             prompt = writer.write(_PROBE_WORDS, prompt, style)
         url, sample = self._target.url + _PATH, Sample(0, 0, 2)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from epp.tools.sim.text import Prompt
-from epp.tools.sim.workloads import Requests, Workload, Writer, poisson
+from epp.tools.sim.workloads import PromptWriter, Requests, Workload, poisson
 
 MakeWorkload = Callable[..., Workload]
 """Takes `count` and `scale` by keyword. At any `scale` it makes the same requests, with other lengths."""
@@ -20,7 +20,7 @@ class Stage:
 
 
 @dataclass(frozen=True, slots=True)
-class Shot:
+class PlannedRequest:
     at: float
     """Seconds from the start of the run."""
     stage: int
@@ -32,7 +32,7 @@ class Shot:
 class Plan:
     name: str
     stages: Sequence[Stage]
-    shots: Sequence[Shot]
+    requests: Sequence[PlannedRequest]
     ttft_limit: float
     tpot_limit: float
 
@@ -52,7 +52,7 @@ def make_plan(
     count = request_count(stages) * 5 // 4 + 50
     workload = make_workload(count=count, scale=scale)
     worded = workload if tokens_per_word == 1 else make_workload(count=count, scale=scale / tokens_per_word)
-    shots = []
+    requests = []
     index, began, expected = 0, 0.0, 0.0
     for job, text in zip(workload.jobs, worded.jobs, strict=True):
         while index < len(stages) and job.at >= expected + stages[index].rate * stages[index].seconds:
@@ -62,8 +62,8 @@ def make_plan(
         if index == len(stages):
             break
         at = began + (job.at - expected) / stages[index].rate
-        shots.append(Shot(at, index, text.prompt, job.output_tokens))
-    return Plan(workload.name, stages, shots, workload.ttft_limit, workload.tpot_limit)
+        requests.append(PlannedRequest(at, index, text.prompt, job.output_tokens))
+    return Plan(workload.name, stages, requests, workload.ttft_limit, workload.tpot_limit)
 
 
 # The stages of Gateway API Inference Extension's benchmarks, which run on eight model servers.
@@ -79,7 +79,9 @@ def ramp(peak: float, seconds: float) -> list[Stage]:
     ]
 
 
-def _capped(writer: Writer, prompt: tuple[float, float, int], output: tuple[float, float, int]) -> Requests:
+def _capped(
+    writer: PromptWriter, prompt: tuple[float, float, int], output: tuple[float, float, int]
+) -> Requests:
     """Each length is a median, a sigma and a maximum."""
 
     def length(median: float, sigma: float, most: int) -> int:
@@ -89,7 +91,7 @@ def _capped(writer: Writer, prompt: tuple[float, float, int], output: tuple[floa
         yield writer.write(length(*prompt)), length(*output)
 
 
-def _groups(writer: Writer, groups: int, prefix: int, question: int, output: int) -> Requests:
+def _groups(writer: PromptWriter, groups: int, prefix: int, question: int, output: int) -> Requests:
     """Five fixed questions on each prefix, so whole prompts repeat."""
     prefixes = [writer.write(writer.length(prefix)) for _ in range(groups)]
     prompts = [writer.write(writer.length(question), after) for after in prefixes for _ in range(5)]
@@ -99,13 +101,13 @@ def _groups(writer: Writer, groups: int, prefix: int, question: int, output: int
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    requests: Callable[[Writer], Requests]
+    requests: Callable[[PromptWriter], Requests]
     peak: float
     """The last stage's requests a second for each model server, which keeps the default engine busy."""
 
     def workload_maker(self, name: str, seed: int) -> MakeWorkload:
         def workload(*, count: int, scale: float) -> Workload:
-            writer = Writer(f"profile/{name}/{seed}", scale)
+            writer = PromptWriter(f"profile/{name}/{seed}", scale)
             return Workload(name, poisson(self.requests(writer), count, writer.rng))
 
         return workload

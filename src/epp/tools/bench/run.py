@@ -51,7 +51,7 @@ async def play(runs: Sequence[Run], timeout: float, ended: Callable[[Result], No
 
         run.start = start
         async with Client(run.target, timeout) as client:
-            await client.play(run.plan.shots, start, record)
+            await client.play(run.plan.requests, start, record)
 
     # A full collection of the plan's objects would stall the client for tens of milliseconds.
     gc.freeze()

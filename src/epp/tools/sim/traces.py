@@ -14,7 +14,7 @@ import msgspec
 from epp.core.errors import SetupError
 from epp.telemetry.recorder import MAX_TOKENS
 from epp.tools.sim.text import Prompt
-from epp.tools.sim.workloads import Job, Workload, Writer
+from epp.tools.sim.workloads import Job, PromptWriter, Workload
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Trace:
 
     def workload(self, seed: int = 0, *, count: int | None = None, scale: float = 1.0) -> Workload:
         """Its first `count` requests, as text with the same shared prefixes. `scale` multiplies lengths."""
-        writer = Writer(f"trace/{seed}")
+        writer = PromptWriter(f"trace/{seed}")
         records = self.records[:count]
         known: dict[tuple[int, int], tuple[int, float, int]] = {}
         jobs = []
@@ -139,7 +139,7 @@ def _block_tokens(records: Sequence[Record]) -> int:
     return max(_BLOCK_SIZES, key=fitting)
 
 
-def _arrivals(records: Sequence[Record], writer: Writer) -> list[float]:
+def _arrivals(records: Sequence[Record], writer: PromptWriter) -> list[float]:
     """Arrival times, rescaled to one request a second. Equal timestamps are spread over one tick of the clock."""
     ticks = [(stamp, len(list(group))) for stamp, group in groupby(r.timestamp for r in records)]
     gaps = sorted(ticks[i + 1][0] - ticks[i][0] for i in range(len(ticks) - 1)) or [1.0]

@@ -35,7 +35,7 @@ class Workload:
         return replace(self, jobs=jobs)
 
 
-class Writer:
+class PromptWriter:
     """Draws lengths and new text. Writers with different seeds share no prefix."""
 
     def __init__(self, seed: int | str, scale: float = 1.0) -> None:
@@ -65,14 +65,14 @@ Requests = Iterator[tuple[Prompt, int]]
 """Prompts and their output lengths, without end."""
 
 
-def unique(writer: Writer, prompt: tuple[float, float], output: tuple[float, float]) -> Requests:
+def unique(writer: PromptWriter, prompt: tuple[float, float], output: tuple[float, float]) -> Requests:
     """Prompts that share nothing. Each length is a median and a sigma."""
     while True:
         yield writer.write(writer.length(*prompt)), writer.length(*output)
 
 
 def shared(
-    writer: Writer,
+    writer: PromptWriter,
     groups: int = 150,
     prefix: int = 6144,
     question: tuple[float, float] = (1000, 0.5),
@@ -86,7 +86,7 @@ def shared(
         yield writer.write(writer.length(*question), chosen), writer.length(*output)
 
 
-def sessions(writer: Writer, count: int) -> Requests:
+def sessions(writer: PromptWriter, count: int) -> Requests:
     """Turns of `count` open conversations, each of which sends its whole history with every turn."""
     rng = writer.rng
     systems = [writer.write(writer.length(4096)) for _ in range(4)]
@@ -119,7 +119,7 @@ class Recipe:
     """How to make one of the built-in workloads."""
 
     about: str
-    requests: Callable[[Writer, int], Requests]
+    requests: Callable[[PromptWriter, int], Requests]
     """Its second argument is the number of model servers."""
     count: int
     ttft_limit: float
@@ -158,7 +158,7 @@ def generate(
     name: str, seed: int = 0, *, count: int | None = None, replicas: int = 8, scale: float = 1.0
 ) -> Workload:
     """One of `WORKLOADS`, with Poisson arrivals. `scale` multiplies every length."""
-    recipe, writer = WORKLOADS[name], Writer(f"{name}/{seed}", scale)
+    recipe, writer = WORKLOADS[name], PromptWriter(f"{name}/{seed}", scale)
     jobs = poisson(recipe.requests(writer, replicas), count or recipe.count, writer.rng)
     if recipe.adapters:
         numbers = writer.rng.choices(range(len(recipe.adapters)), recipe.adapters, k=len(jobs))
