@@ -46,6 +46,7 @@ def methods(role):
 
 def with_role(role, **overrides):
     members = {name: lambda self, *arguments: None for name in methods(role)}
+    members |= dict.fromkeys(role.__annotations__, "")
     return type("Theirs", (Observer,) if role is Observer else (), members | overrides)
 
 

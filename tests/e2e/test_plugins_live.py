@@ -14,7 +14,7 @@ from tests.support.stack import Envoy, ModelServers, Picker
 ROOT = Path(__file__).parents[2]
 BODY = {"model": "m", "prompt": "hello", "max_tokens": 1}
 MANUAL = (ROOT / "docs/plugins.md").read_text("utf-8")
-SCORER, ITS_TEST, COUNTER = re.findall(r"```python\n(.*?)```", MANUAL, re.S)
+SCORER, ITS_TEST, COUNTER, *_ = re.findall(r"```python\n(.*?)```", MANUAL, re.S)
 PYPROJECT, CONFIG = re.findall(r"```(?:toml|yaml)\n(.*?)```", MANUAL, re.S)
 
 

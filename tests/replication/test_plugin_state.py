@@ -1,7 +1,9 @@
 """A third party's plugin shares state through the role `Replicated`."""
 
 import math
+import re
 from collections import Counter
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -69,6 +71,18 @@ def test_state_arrives_before_the_booking_with_the_readers_own_endpoints(a, b):
     booking.release(complete=True)
     b.hear(a)
     assert plugin(b).open == {"blue": 0} and not faults(a) and not faults(b)
+
+
+def test_the_manuals_example_counts_both_replicas_requests(monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/plugins.md").read_text("utf-8")
+    exec(re.search(r"## Sharing state.*?```python\n(.*?)```", manual, re.DOTALL)[1], module := {})
+    monkeypatch.setitem(registry, "tenants", module["OpenByPriority"])
+    a, b = Replica("a", CONFIG), Replica("b", CONFIG)
+    a.store.models.set_objectives({"urgent": 7})
+    a.route(objective="urgent")
+    b.route()
+    b.hear(a)
+    assert plugin(b).open == {7: 1, 0: 1}
 
 
 def test_state_whose_event_was_lost_comes_with_the_snapshot_and_has_no_known_age(a, b):
