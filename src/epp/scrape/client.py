@@ -119,11 +119,13 @@ class Client:
 async def _read_page(response: aiohttp.ClientResponse) -> bytes:
     if response.headers.get("Content-Encoding", "identity").lower() != "identity":
         raise ScrapeError("the page is compressed, though it was asked for plain")
-    page = bytearray()
-    while max(len(page), response.content_length or 0) <= MAX_PAGE_BYTES:
-        if not (piece := await response.content.readany()):
-            return bytes(page)
-        page += piece
+    pieces: list[bytes] = []
+    size, promised = 0, response.content_length or 0
+    while max(size, promised) <= MAX_PAGE_BYTES:
+        if response.content.at_eof():
+            return b"".join(pieces)
+        pieces.append(await response.content.readany())
+        size += len(pieces[-1])
     raise ScrapeError(f"the page is larger than {MAX_PAGE_BYTES >> 20} MiB")
 
 
