@@ -217,6 +217,15 @@ def test_session_bindings_are_shared_taken_back_and_expire():
     assert homes("failed") == homes("old") == [0, 1, 2]
 
 
+def test_a_binding_to_an_endpoint_that_is_unknown_here_leaves_the_old_one():
+    a, b = pair(SESSIONS)
+    b.store.set_endpoints(endpoints(2))
+    b.serve(to=1, headers={"x-session-id": "s"})
+    a.serve(to=2, headers={"x-session-id": "s"})
+    b.hear(a)
+    assert b.route(headers={"x-session-id": "s"}).decision.runs[0].scored == [b.store.endpoints[1]]
+
+
 def test_a_stored_response_is_found_by_the_other():
     a, b = pair()
     a.router.responses.remember("resp_1", a.store.endpoints[2])

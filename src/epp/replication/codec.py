@@ -39,10 +39,10 @@ _SESSION_FORMAT = "session-binding/1"
 
 def encode_booking(serial: int, booking: Booking) -> Booked:
     """The event that tells other replicas of a booking."""
-    request, stages = booking.request, _stages(booking)
+    request, stages = booking.request, [("", booking.lease.endpoint), *booking.route.stages.items()]
     event = Booked(
         serial,
-        [Claim(_name(stage), ref_of(endpoint), None, []) for stage, endpoint in stages],
+        [Claim(_name(stage), ref_of(endpoint), None, []) for stage, endpoint in stages[:MAX_PARTS]],
         request.api,
         _name(request.target_model),
         request.body_bytes,
@@ -54,30 +54,14 @@ def encode_booking(serial: int, booking: Booking) -> Booked:
         [],
         [],
     )
-
-    def export(named: Named[Replicated], endpoints: Sequence[Endpoint]) -> None:
-        plugin = named.plugin
-        if plugin.state_format != _SESSION_FORMAT and (state := plugin.export_state(request, endpoints)):
-            _FIELDS.get(plugin.state_format, _OTHER_FORMATS).write(event, named, state)
-
-    _ask_plugins(booking, export)
+    _ask_plugins(booking, _export_state, event)
     return event
 
 
 def encode_sessions(booking: Booking) -> list[Session]:
     """The events that say where the request's sessions are now bound."""
-    events = []
-
-    def export(named: Named[Replicated], endpoints: Sequence[Endpoint]) -> None:
-        plugin = named.plugin
-        if plugin.state_format == _SESSION_FORMAT and (
-            state := plugin.export_state(booking.request, endpoints)
-        ):
-            events.append(
-                Session(named.name, state.data, next(map(ref_of, filter(None, state.endpoints)), None))
-            )
-
-    _ask_plugins(booking, export)
+    events: list[Session] = []
+    _ask_plugins(booking, _export_session, events)
     return events
 
 
@@ -94,24 +78,18 @@ def decode_booking(event: Booked, router: Router, age_s: float) -> Request:
         remote_bytes=event.prompt_bytes,
     )
     set_api(request, event.api)
-
-    def deliver(named: Named[Replicated]) -> None:
-        if state := _FIELDS.get(named.plugin.state_format, _OTHER_FORMATS).read(event, named, router.store):
-            named.plugin.import_state(request, state, age_s)
-
-    _tell_plugins(router, deliver)
+    for named in router.policy.with_role(Replicated):
+        router.guard.call(
+            "Replicated", named, _import_state, (named, event, router.store, request, age_s), None
+        )
     return request
 
 
 def decode_session(event: Session, router: Router, age_s: float) -> None:
     """Gives a binding to the plugin of the same name. The event does not say which request made it."""
-    state = ReplicatedState(event.key, [find(router.store, event.place)] if event.place else [])
-
-    def deliver(named: Named[Replicated]) -> None:
-        if named.name == event.plugin and named.plugin.state_format == _SESSION_FORMAT:
-            named.plugin.import_state(Request(), state, age_s)
-
-    _tell_plugins(router, deliver)
+    for named in router.policy.with_role(Replicated):
+        if named.name == event.plugin:
+            router.guard.call("Replicated", named, _import_session, (named, event, router.store, age_s), None)
 
 
 def find(store: Datastore, ref: EndpointRef) -> Endpoint | None:
@@ -131,25 +109,47 @@ def _name(text: str) -> str:
     return text[:MAX_NAME].encode(errors="replace").decode()
 
 
-def _stages(booking: Booking) -> list[tuple[str, Endpoint]]:
-    """The endpoints that work on a request, with the destination first."""
-    return [("", booking.lease.endpoint), *booking.route.stages.items()][:MAX_PARTS]
-
-
-def _ask_plugins(booking: Booking, export: Callable[[Named[Replicated], Sequence[Endpoint]], None]) -> None:
+def _ask_plugins(booking: Booking, export: Callable[..., None], into: object) -> None:
     """Asks the plugins that routed the request, even if the config has been reloaded since."""
-    events, endpoints = booking.events, tuple(endpoint for _, endpoint in _stages(booking))
+    events, endpoints = booking.events, (booking.lease.endpoint, *booking.route.stages.values())[:MAX_PARTS]
     for named in events.policy.with_role(Replicated) if events.policy else ():
-        events.guard.call("Replicated", named, export, (named, endpoints), None)
+        events.guard.call("Replicated", named, export, (named, booking.request, endpoints, into), None)
 
 
-def _tell_plugins(router: Router, deliver: Callable[[Named[Replicated]], None]) -> None:
-    for named in router.policy.with_role(Replicated):
-        router.guard.call("Replicated", named, deliver, (named,), None)
+# All that follows runs under the guard. An error is a fault of that plugin, and costs only its state.
 
 
-# Where each format of state goes in a `Booked` event. These run under the guard, so an error in one is a
-# fault of that plugin, and the booking is shared without its state.
+def _export_state(
+    named: Named[Replicated], request: Request, endpoints: Sequence[Endpoint], event: Booked
+) -> None:
+    plugin = named.plugin
+    if plugin.state_format != _SESSION_FORMAT and (state := plugin.export_state(request, endpoints)):
+        _FIELDS.get(plugin.state_format, _OTHER_FORMATS).write(event, named, state)
+
+
+def _import_state(
+    named: Named[Replicated], event: Booked, store: Datastore, request: Request, age_s: float
+) -> None:
+    if state := _FIELDS.get(named.plugin.state_format, _OTHER_FORMATS).read(event, named, store):
+        named.plugin.import_state(request, state, age_s)
+
+
+def _export_session(
+    named: Named[Replicated], request: Request, endpoints: Sequence[Endpoint], events: list[Session]
+) -> None:
+    plugin = named.plugin
+    if plugin.state_format == _SESSION_FORMAT and (state := plugin.export_state(request, endpoints)):
+        bound = next(iter(state.endpoints), None)
+        events.append(Session(named.name, state.data, ref_of(bound) if bound else None))
+
+
+def _import_session(named: Named[Replicated], event: Session, store: Datastore, age_s: float) -> None:
+    if named.plugin.state_format == _SESSION_FORMAT:
+        state = ReplicatedState(event.key, [find(store, event.place)] if event.place else [])
+        named.plugin.import_state(Request(), state, age_s)
+
+
+# Where each format of state goes in a `Booked` event.
 
 
 def _claimed(event: Booked, store: Datastore) -> list[Endpoint | None]:

@@ -130,7 +130,7 @@ class Mirror:
         peer.missing = {}
 
     def release_all(self) -> None:
-        """Ends every remote booking, because without the store we would not hear of its end. Scrapes still show it."""
+        """Ends every remote booking. Without the store we would not hear of their ends, and scrapes show them."""
         for peer in self._peers.values():
             self._release_peer(peer)
         self._router.flow.dispatch()
@@ -156,7 +156,7 @@ class Mirror:
             decode_session(event, self._router, age_s)
 
     def _book(self, peer: _Peer, event: Booked, age_s: float) -> bool:
-        """Returns whether it was booked. One on an endpoint not yet discovered is tried again with the next snapshot."""
+        """Returns whether it was booked. If its endpoint is unknown so far, the next snapshot tries again."""
         router, serial = self._router, event.serial
         if serial in peer.bookings or serial in peer.ended or self.bookings >= MAX_BOOKINGS:
             return False
