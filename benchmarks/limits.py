@@ -37,7 +37,7 @@ from epp.tools.testbed.process import LOOPBACK, free_port
 from epp.tools.testbed.stack import Stack
 
 MB = 1_000_000
-_MEMORY_CAP, _CPU_CAP = 1 << 30, 30
+_MEMORY_CAP, _CPU_CAP = 1 << 30, 60
 _CHUNK = 1 << 16
 _ENVOYS_BUFFER = 1 << 20
 """Its default. With a larger one, Envoy itself takes in a whole upload before it turns to other streams."""
@@ -70,6 +70,7 @@ BODIES = {
     "distinct fields": lambda size: b"{%b}" % b",".join(b'"%07d":0' % n for n in range(size // 12)),
     "tiny messages": _repeated(b'"messages":[', b'{"role":"u","content":"a","name":"b"},', b"{}]"),
     "plain ASCII": _repeated(_USER + b'"', b"word ", b'"}]'),
+    "plain ASCII, BUFFERED": _repeated(_USER + b'"', b"word ", b'"}]'),
     "ASCII and one escape": _repeated(_USER + b'"', b"word ", b'\\n"}]'),
     "ASCII and one emoji": _repeated(_USER + b'"', b"word ", '😀\\n"}]'.encode()),
     "objects, then text": _repeated(b'"messages":[' + b"{}," * 16_000 + b'"', b"word ", b'"]'),
@@ -108,27 +109,38 @@ class Bench:
     def finish(self, status: int = 0, details: str = "") -> None:
         assert not status, details
 
-    def request(self, body: bytes, *, rewrite: bool = False) -> Exchange:
+    def request(self, body: bytes, *, rewrite: bool = False, buffered: bool = False) -> Exchange:
         exchange = self._processor(self)
         headers = {":path": "/v1/chat/completions"} | (
             {"x-gateway-model-name-rewrite": _TARGET} if rewrite else {}
         )
-        self._feed(exchange, "request", headers, body, end=True)
+        self._feed(exchange, "request", headers, body, end=True, buffered=buffered)
         return exchange
 
     def respond(self, exchange: Exchange, content_type: str, body: bytes) -> None:
         self._feed(exchange, "response", {":status": "200", "content-type": content_type}, body, end=False)
 
     def _feed(
-        self, exchange: Exchange, side: str, headers: dict[str, str], body: bytes, *, end: bool
+        self,
+        exchange: Exchange,
+        side: str,
+        headers: dict[str, str],
+        body: bytes,
+        *,
+        end: bool,
+        buffered: bool = False,
     ) -> None:
         def receive(part: str, **fields: object) -> None:
-            message = pb.ProcessingRequest(**{f"{side}_{part}": fields}).SerializeToString()
+            modes = {"protocol_config": {"request_body_mode": pb.BUFFERED}} if buffered else {}
+            message = pb.ProcessingRequest(
+                **{f"{side}_{part}": fields}, **(modes if part == "headers" else {})
+            ).SerializeToString()
             self._timed(lambda: exchange.receive(message))
 
         receive("headers", headers={"headers": [{"key": k, "value": v} for k, v in headers.items()]})
-        for at in range(0, len(body), _CHUNK):
-            receive("body", body=body[at : at + _CHUNK], end_of_stream=end and at + _CHUNK >= len(body))
+        size = len(body) if buffered else _CHUNK
+        for at in range(0, len(body), size):
+            receive("body", body=body[at : at + size], end_of_stream=end and at + size >= len(body))
         while self._turns:
             self._timed(self._turns.pop())
 
@@ -166,7 +178,7 @@ def _capped(measure: Callable[..., Any], *args: object) -> Any:
 def _body_cost(name: str, size: int) -> tuple[float, float, int]:
     bench, body = Bench(), BODIES[name](size)
     before = _begin_measuring()
-    bench.request(body, rewrite=True)
+    bench.request(body, rewrite=True, buffered=name.endswith("BUFFERED"))
     return bench.total, bench.longest, _memory("VmHWM") - before
 
 

@@ -15,6 +15,7 @@ from epp.apis.steps import SMALL_BODY
 from epp.apis.table import APIS
 from epp.core.errors import Code, Rejected
 from epp.core.types import Request
+from epp.plugins.cost.estimate import Lengths
 from tests.fuzz.bodies import set_model
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -142,6 +143,12 @@ def test_a_body_too_costly_to_decode_gives_its_model_and_stored_response_in_litt
     tracemalloc.stop()
     assert peak < len(body)
     assert (request.api, request.model, request.response_id, request.prompts) == ("responses", "m", "r", [])
+
+
+def test_a_body_too_costly_to_decode_is_booked_as_a_typical_prompt():
+    estimator = Lengths()
+    request = read(b'{"messages":[%b0],"model":"m"}' % (b"{}," * 300_000))
+    assert estimator.estimate(request).prompt_tokens == estimator.prompt_tokens.value > 1
 
 
 @pytest.mark.parametrize(

@@ -35,11 +35,23 @@ def proceed(
         _set(common.header_mutation, headers)
     if remove:
         common.header_mutation.remove_headers.extend(remove)
-    if body is not None:
-        common.body_mutation.body = body
     if metadata:
         common.clear_route_cache = True
+    if body is not None:
+        if kind == "request_body":
+            return b"".join((_before_request_body(common, len(body)), body, metadata))
+        common.body_mutation.body = body
     return reply.SerializeToString() + metadata
+
+
+def _before_request_body(common: pb.CommonResponse, size: int) -> bytes:
+    """Encodes a reply up to its buffered body, which may be large and which protobuf would copy three times."""
+    head = wire.field_prefix(1, size)
+    head = common.SerializeToString() + wire.field_prefix(3, len(head) + size) + head
+    # Outwards from the body_mutation above: response, then request_body.
+    for number in (1, wire.REQUEST_BODY):
+        head = wire.field_prefix(number, len(head) + size) + head
+    return head
 
 
 def pieces(field: int, body: bytes, end: bool) -> Iterator[bytes]:

@@ -76,15 +76,16 @@ def streamed_body(field: int, data: bytes | memoryview, end: bool) -> bytes:
 @lru_cache(maxsize=4096)
 def _head(field: int, size: int, end: bool) -> bytes:
     """The tags and lengths that come before the data."""
-    head = _prefix(1, size)
+    head = field_prefix(1, size)
     size += 2 * end
     # Outwards: streamed_response, body_mutation, response, then the phase.
     for number in (3, 3, 1, field):
-        head = _prefix(number, len(head) + size) + head
+        head = field_prefix(number, len(head) + size) + head
     return head
 
 
-def _prefix(field: int, size: int) -> bytes:
+def field_prefix(field: int, size: int) -> bytes:
+    """The tag and length that come before `size` bytes of a protobuf field."""
     out = bytearray([field << 3 | 2])
     while size > 0x7F:
         out.append(size & 0x7F | 0x80)

@@ -101,8 +101,8 @@ class Lengths:
         seed, size = seed_of(request), request.prompt_bytes
         ratio = BYTES_PER_TOKEN if request.tokenized else self.bytes_per_token
         tokens, output = size / ratio + _MEDIA_TOKENS * request.has_media, self.output_tokens.value
-        if not request.api:
-            # An upload's size says little of its tokens.
+        if not request.api or not size:
+            # An upload, or a body too costly to decode. Its size says little of its tokens.
             tokens = tokens or min(request.body_bytes / ratio, self.prompt_tokens.value)
         if not request.has_output or not tokens:
             output = 1
@@ -115,7 +115,7 @@ class Lengths:
     def learn(self, lease: Lease, estimate: RequestEstimate, output_tokens: int | None) -> None:
         """Updates the typical lengths from one completed request."""
         request, size = lease.request, estimate.prompt_bytes
-        if not request.api or not request.has_output:
+        if not request.api or not size or not request.has_output:
             return
         self.prompt_tokens.add(estimate.prompt_tokens / estimate.sequences)
         if output_tokens:

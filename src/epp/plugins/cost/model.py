@@ -123,7 +123,9 @@ class CostModel(Observer):
         )
         booked = LeaseLoad(estimate.sequences, tokens, cached, work, work_done, load.step_work)
         booked.shows_speed = (
-            bool(request.api) and estimate.destination is None and not load.unexplained_waiting
+            bool(request.api and estimate.prompt_bytes)
+            and estimate.destination is None
+            and not load.unexplained_waiting
         )
         self._leases[lease] = load, booked
 
