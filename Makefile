@@ -64,7 +64,7 @@ bench-live: $(VENV)/dev ## Compare routers live, in front of simulated model ser
 bench-prefill-heavy: $(VENV)/dev ## Run the prefill-heavy profile against a baseline
 	$(BIN)/python -m benchmarks.prefill_heavy $(ARGS)
 
-bench-overhead: $(VENV)/dev ## Measure the picker's CPU, memory and added latency
+bench-overhead: $(VENV)/dev ## Measure the picker's CPU, memory and added latency; ARGS="--against PATH" compares two builds
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 
 bench-replicas: $(VENV)/dev ## Measure replicas that share their state through Valkey

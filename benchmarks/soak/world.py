@@ -1,4 +1,4 @@
-"""What the soak runs in, and each thing that goes wrong there. A fault checks that the picker met it."""
+"""The soak's cluster, picker and Envoy, and the faults that it injects. Each fault waits for the picker to react."""
 
 import asyncio
 import itertools
@@ -25,8 +25,8 @@ PODS = 16
 _LABELS = {"app": "soak"}
 _DEFAULT_CONFIG = files("epp.config").joinpath("default.yaml").read_text()
 _OTHER_CONFIG = (Path(__file__).parents[2] / "config/examples/weighted-scorers.yaml").read_text()
-_PATIENCE = 120.0
-_ON_THEIR_WAY = 10.0
+_REACTION_TIMEOUT_S = 120.0
+_IN_TRANSIT_S = 10.0
 """How long requests that were routed to a pod may take to reach it."""
 
 
@@ -60,7 +60,7 @@ class World:
         self._serving: deque[Pod] = deque()
         self._leaving: set[asyncio.Task[None]] = set()
         self._serial = itertools.count()
-        self._cluster_turn = asyncio.Lock()
+        self._cluster_lock = asyncio.Lock()
 
     @asynccontextmanager
     async def running(self, transport: str) -> AsyncIterator[None]:
@@ -99,16 +99,16 @@ class World:
             yield
 
     async def replace_pod(self) -> None:
-        async with self._cluster_turn:
+        async with self._cluster_lock:
             await self._replace("pod replaced", within=15)
 
     async def restart_api_server(self) -> None:
-        async with self._cluster_turn:
+        async with self._cluster_lock:
             await asyncio.to_thread(self._api.restart)
             await self._replace("API server restarted", within=30)
 
     async def silence_watches(self) -> None:
-        async with self._cluster_turn:
+        async with self._cluster_lock:
             self._relay.freeze()
             await self._replace("watch silenced", within=60)
 
@@ -183,18 +183,18 @@ class World:
 
     async def _retire(self, pod: Pod) -> None:
         """Most pods finish their streams. Every fourth runs out of grace, and is killed under them."""
-        await asyncio.sleep(_ON_THEIR_WAY)
+        await asyncio.sleep(_IN_TRANSIT_S)
         pod.retired = True
         await asyncio.sleep(5)
         if int(pod.name.removeprefix("pod-")) % 4:
             while pod.streams:  # noqa: ASYNC110
                 await asyncio.sleep(1)
         pod.kill()
-        async with self._cluster_turn:
+        async with self._cluster_lock:
             await asyncio.to_thread(self._namespace.delete_pod, pod.name)
         self.pods.remove(pod)
 
-    async def _expect(self, fault: str, met: Callable[[], object], within: float = _PATIENCE) -> None:
+    async def _expect(self, fault: str, met: Callable[[], object], within: float = _REACTION_TIMEOUT_S) -> None:
         began = time.monotonic()
         while not await asyncio.to_thread(met):
             if time.monotonic() - began > within:
