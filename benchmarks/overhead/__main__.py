@@ -120,7 +120,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--only", nargs="+", choices=NAMES)
     add("--transports", nargs="+", choices=_TRANSPORTS, help="default: both, or nghttp2 with --against")
     add("--rounds", type=int, default=5)
-    add("--seconds", type=float, default=4, help="for each server, on each load, in each round")
+    add("--seconds", type=float, help="for each server, on each load, in each round (4, or 3 with --against)")
     add("--plain-prompts", action="store_true", help="ASCII with no line breaks or quotes")
     add("--tls", action="store_true", help="encrypt ext_proc traffic; needs the openssl program")
     add(
@@ -132,6 +132,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     add("--json", type=Path, metavar="FILE", help="write every round's figures here")
     args = parser.parse_args(argv)
+    if args.seconds is None:
+        args.seconds = 3 if args.against else 4
     if args.rounds < 1 or not 0.5 <= args.seconds <= 60:
         parser.error("--rounds must be at least 1, and --seconds from 0.5 to 60")
     names = list(compare.LOADS if args.against else NAMES)

@@ -1,8 +1,8 @@
 """The CPU that this picker spends on a token and on a request, as a ratio to another build's.
 
 Two kinds of noise would hide a difference of 5%. The machine's speed drifts, so the two pickers get the same
-requests in short alternating turns. And two processes of the same code differ a little, with their hash seeds
-and memory layout, so every round starts new ones. The spread between rounds therefore shows both.
+requests, at once or in short alternating turns. And two processes of the same code differ a little, with their
+hash seeds and memory layout, so every round starts new ones. The spread between rounds therefore shows both.
 """
 
 import asyncio
@@ -23,9 +23,9 @@ from epp.tools.sim.report import Table
 
 ALLOWED_RATIO = 1.05
 
-_TURN_S = 0.5
+_TURN_S = 0.25
 _OPEN_STREAMS = 100
-_STREAMS_OPEN_AFTER_S = 0.3
+_STREAMS_OPEN_AFTER_S = 1.0
 # Student's t for a 95% interval, from 2 rounds to 10. The last is a little too wide for more rounds.
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
 
@@ -40,7 +40,7 @@ class _Load:
 
 
 LOADS = {
-    "chunk": _Load("A token", 10, Shape(SMALL, round((_TURN_S + 0.35) / TOKEN_SECONDS), rate=500)),
+    "chunk": _Load("A token", 10, Shape(SMALL, 0, rate=200)),
     "small": _Load("A 4 KB request", 10, Shape(SMALL, 0, rate=400)),
     "large": _Load("A 400 KB request", 100, Shape(LARGE, 0, rate=100)),
 }
@@ -57,7 +57,7 @@ def find_command(path: Path) -> Path:
 
 
 class Comparison:
-    """Each picker is measured for `seconds` on each load in each round."""
+    """Each load takes twice `seconds` in each round, after its warm-up."""
 
     def __init__(self, setup: Setup, plain_prompts: bool, rounds: int, seconds: float) -> None:
         self.results = Results()
@@ -76,39 +76,47 @@ class Comparison:
                     pickers = {each: Prompts(self._plain_prompts) for each in contenders if each.pid}
                     for name in names:
                         if LOADS[name].pods == pods:
-                            await self._measure(name, pickers)
+                            await (
+                                self._tokens(pickers) if name == "chunk" else self._requests(name, pickers)
+                            )
 
-    async def _measure(self, name: str, pickers: dict[Contender, Prompts]) -> None:
+    async def _tokens(self, pickers: dict[Contender, Prompts]) -> None:
+        """Both stream at once, on one core.
+
+        A token's cost depends on how many arrive in one read, and that varies too much from turn to turn.
+        """
+        cores, seconds = os.sched_getaffinity(0), 2 * self._seconds
+        tokens = round((_STREAMS_OPEN_AFTER_S + seconds) / TOKEN_SECONDS) + 5
+        shape = replace(LOADS["chunk"].shape, tokens=tokens)
+        windows = []
+        for picker, prompts in pickers.items():
+            picker.pin({max(cores)})
+            traffic = Traffic(picker.gateway, prompts)
+            windows.append(
+                measure_window(picker, traffic, shape, _OPEN_STREAMS, _STREAMS_OPEN_AFTER_S, seconds)
+            )
+        for picker, (cpu_s, _, chunks) in zip(pickers, await asyncio.gather(*windows), strict=True):
+            picker.pin(cores)
+            self.results.check_pace(
+                "chunk", picker.name, len(chunks), seconds * _OPEN_STREAMS / TOKEN_SECONDS
+            )
+            self.results.add("chunk cpu", picker.name, cpu_s / len(chunks))
+
+    async def _requests(self, name: str, pickers: dict[Contender, Prompts]) -> None:
+        """They take turns, because two cores cannot carry both loads at once."""
         shape = LOADS[name].shape
-        # As in the main benchmark: enough large requests for the pickers to be evicting from their indexes.
-        warm_up = _OPEN_STREAMS if shape.tokens else round(self._seconds * 160)
-        await asyncio.gather(
-            *(Traffic(p.gateway, prompts).run(shape, warm_up) for p, prompts in pickers.items())
-        )
-        cpu_s, done = dict.fromkeys(pickers, 0.0), dict.fromkeys(pickers, 0)
-        turns = round(self._seconds / _TURN_S)
+        traffic = {picker: Traffic(picker.gateway, prompts) for picker, prompts in pickers.items()}
+        # At the default length, this is enough large requests for the pickers to be evicting from their indexes.
+        await asyncio.gather(*(each.run(shape, round(self._seconds * 220)) for each in traffic.values()))
+        turns, count = round(self._seconds / _TURN_S), round(shape.rate * _TURN_S)
+        cpu_s = dict.fromkeys(pickers, 0.0)
         for turn in range(turns):
             for picker in reversed(pickers) if turn % 2 else pickers:
-                spent_s, count = await _turn(picker, Traffic(picker.gateway, pickers[picker]), shape)
-                cpu_s[picker] += spent_s
-                done[picker] += count
+                before_s = picker.cpu()
+                await traffic[picker].run(shape, count)
+                cpu_s[picker] += picker.cpu() - before_s
         for picker in pickers:
-            if shape.tokens:
-                offered = turns * _TURN_S * _OPEN_STREAMS / TOKEN_SECONDS
-                self.results.check_pace(name, picker.name, done[picker], offered)
-            self.results.add(f"{name} cpu", picker.name, cpu_s[picker] / done[picker])
-
-
-async def _turn(picker: Contender, traffic: Traffic, shape: Shape) -> tuple[float, int]:
-    """The picker's CPU seconds in one turn, and the tokens or requests that it handled."""
-    if shape.tokens:
-        cpu_s, _, chunks = await measure_window(
-            picker, traffic, shape, _OPEN_STREAMS, _STREAMS_OPEN_AFTER_S, _TURN_S
-        )
-        return cpu_s, len(chunks)
-    before_s = picker.cpu()
-    await traffic.run(shape, round(shape.rate * _TURN_S))
-    return picker.cpu() - before_s, len(traffic.requests)
+            self.results.add(f"{name} cpu", picker.name, cpu_s[picker] / (turns * count))
 
 
 def interval(ratios: Sequence[float]) -> tuple[float, float, float]:

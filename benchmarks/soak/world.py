@@ -194,7 +194,9 @@ class World:
             await asyncio.to_thread(self._namespace.delete_pod, pod.name)
         self.pods.remove(pod)
 
-    async def _expect(self, fault: str, met: Callable[[], object], within: float = _REACTION_TIMEOUT_S) -> None:
+    async def _expect(
+        self, fault: str, met: Callable[[], object], within: float = _REACTION_TIMEOUT_S
+    ) -> None:
         began = time.monotonic()
         while not await asyncio.to_thread(met):
             if time.monotonic() - began > within:

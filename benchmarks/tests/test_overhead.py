@@ -69,10 +69,10 @@ async def test_the_other_build_is_the_command_that_was_named(tmp_path):
     command.chmod(0o755)
     setup = Setup(None, PAGE, ["auto"], other=compare.find_command(tmp_path))
     comparison = compare.Comparison(setup, plain_prompts=False, rounds=1, seconds=0.5)
-    await comparison.run(["small"], print)
+    await comparison.run(["chunk", "small"], print)
     assert command.with_suffix(".ran").exists()
-    samples = comparison.results.samples["small cpu"]
-    assert samples["auto"][0] > 0 and samples[other_build("auto")][0] > 0
+    for figure in ("chunk cpu", "small cpu"):
+        assert comparison.results.paired(figure, "auto", other_build("auto"), min)[0] > 0
 
 
 async def test_load_goes_through_the_picker_and_a_lost_token_is_noticed(monkeypatch):
