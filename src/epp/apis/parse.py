@@ -154,5 +154,5 @@ def _fault(error: ValueError) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
     if isinstance(error, scan.Unclosed):
-        return "its quotes or brackets do not pair up"
+        return str(error)
     return "it is not UTF-8" if isinstance(error, UnicodeError) else "a number is too long"

@@ -91,7 +91,7 @@ def decoding_cost_ns(text: bytes) -> Steps[float]:
         cost_ns += b"".join(pieces).count(b"\\") * _ESCAPE_NS
         yield
     if cursor.depth or cursor.in_string:
-        raise Unclosed
+        raise Unclosed("a string has no end" if cursor.in_string else "its brackets do not pair up")
     return cost_ns + string_bytes * string_byte_ns
 
 
