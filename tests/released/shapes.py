@@ -2,6 +2,8 @@
 
 import json
 import re
+from functools import reduce
+from operator import getitem
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -27,8 +29,8 @@ def schema_fields(root, schema=None, path="", within=()):
     if not isinstance(schema, dict):
         return
     if (reference := schema.get("$ref")) and reference not in within:
-        _, section, name = reference.split("/")
-        yield from schema_fields(root, root[section][name], path, (*within, reference))
+        target = reduce(getitem, reference.split("/")[1:], root)
+        yield from schema_fields(root, target, path, (*within, reference))
     for choice in schema.get("enum", ()):
         yield f"{path} may be {json.dumps(choice)}"
     for name, field in schema.get("properties", {}).items():
