@@ -83,6 +83,14 @@ class Request:
     """The engine generates tokens for it. False for embeddings, for instance."""
     fills_cache: bool = True
     """The engine keeps its prompt in the prefix cache. False for a call that only counts tokens."""
+    choices: int = 1
+    """Sequences that the engine runs for each prompt: `n`, `best_of` or beams."""
+    media_items: int = 0
+    """Images, sounds and files in its prompts."""
+    prefills: bool = True
+    """The engine runs the model on its prompt. False for counting tokens, tokenizing and rendering."""
+    context_key: int = 0
+    """A hash of its body, so equal for a repeated request; 0 if there is none."""
     _dropped_bytes: int = field(default=0, init=False, repr=False)
 
     @property
@@ -116,6 +124,18 @@ class Metrics:
     max_lora: int | None = None
     running_lora: frozenset[str] = frozenset()
     waiting_lora: frozenset[str] = frozenset()
+    asleep: bool = False
+    """The engine says that it sleeps, so it serves nothing."""
+    cache_resets: int = 0
+    """Grows each time the engine is seen to have lost its prefix cache, by a restart or a sleep."""
+    max_running: int | None = None
+    """The most sequences that the engine runs at once."""
+    generated_tokens: float | None = None
+    """The engine's counter of output tokens."""
+    cache_queries: float | None = None
+    """The engine's counter of tokens that it looked up in its prefix cache."""
+    cache_hits: float | None = None
+    """The engine's counter of tokens that it found there."""
 
     def fresh(self, now: float, threshold: float) -> bool:
         """Whether the scrape is no older than `threshold` seconds, or three intervals if that is longer."""
@@ -192,6 +212,10 @@ class Lease:
     ended_at: float | None = None
     outcome: Outcome | None = None
     usage: Usage = field(default_factory=Usage)
+    output_events: int = 0
+    """Chunks that carried output, and not only comments, pings or a role. One may hold several tokens."""
+    output_bytes: int = 0
+    """A cheap measure of the output so far, for estimating tokens if no usage is reported."""
 
 
 @dataclass(slots=True, eq=False)
