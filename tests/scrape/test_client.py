@@ -81,8 +81,7 @@ async def test_a_reply_reads_the_same_however_it_is_cut(reply):
     ids=range(13),
 )
 async def test_a_bad_reply_is_named_and_the_next_scrape_works(reply, error):
-    # aiohttp asks a second time if a connection closes before any reply.
-    async with raw_server(*[[reply]] * (1 if reply else 2), [SIZED]) as client:
+    async with raw_server([reply], [SIZED]) as client:
         with pytest.raises(ScrapeError, match=error):
             await client.get("/metrics")
         assert await client.get("/metrics") == (200, b"hello")
@@ -122,8 +121,7 @@ MIB_CHUNK = b"100000\r\n%b\r\n" % (b"#" * 2**20)
     ("replies", "reason"),
     [
         ([[CHUNKED, MIB_CHUNK], None], "no answer within"),
-        # aiohttp drops the connection at a broken chunk, but leaves whoever reads the page waiting.
-        ([[CHUNKED, MIB_CHUNK, b"zz\r\n"], None], "no answer within"),
+        ([[CHUNKED, MIB_CHUNK, b"zz\r\n"], None], "malformed"),
         ([[CHUNKED, MIB_CHUNK]], "closed before the page ended"),
         ([[CHUNKED, *[MIB_CHUNK] * 9]], "larger than"),
     ],
@@ -137,7 +135,7 @@ async def test_a_failed_scrape_frees_the_part_of_the_page_that_came(replies, rea
             return str(error)
 
     def bytes_held():
-        ours = [tracemalloc.Filter(True, "*/aiohttp/*"), tracemalloc.Filter(True, "*/epp/scrape/*")]
+        ours = [tracemalloc.Filter(True, "*/epp/scrape/*")]
         return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
 
     async with raw_server(replies, timeout=0.5 if reason == "no answer within" else 60) as client:

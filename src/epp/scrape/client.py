@@ -1,11 +1,15 @@
-"""Fetches pages from one model server, with bounds on their size and on the time that they take."""
+"""Fetches pages from one model server, with bounds on their size and on the time that they take.
 
-import math
+httptools parses the replies. A general client such as aiohttp takes twice the CPU for a scrape, and the picker
+scrapes up to 150 times a second on the loop that carries tokens.
+"""
+
+import asyncio
 import ssl
+from typing import cast
 from urllib.parse import quote
 
-import aiohttp
-from aiohttp.http import HttpProcessingError
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from epp import __version__
 from epp.config.resolved import ScrapeSettings
@@ -14,19 +18,17 @@ from epp.core.types import join_address
 
 MAX_PAGE_BYTES = 8 * 1024 * 1024
 
-_HEADERS = {
-    "User-Agent": f"epp/{__version__}",
-    "Accept": "text/plain;version=0.0.4,*/*;q=0.1",
-    "Accept-Encoding": "identity",
-}
-_KEEP_ALIVE_S = 300.0
-"""Longer than the time between two scrapes of an endpoint, even in a very large pool."""
-_CONNECT_SHARE = 0.8
-"""Connecting times out before the whole request does, so that the error can say which of the two stalled."""
+_MAX_HEADER_BYTES = 32 * 1024
+_TOO_LARGE = f"the page is larger than {MAX_PAGE_BYTES >> 20} MiB"
+_MALFORMED = "the answer is not HTTP/1, or is malformed; check the metrics port and scheme"
 
 
 class ScrapeError(Exception):
     """Why a scrape gave no metrics, in words for an operator."""
+
+
+class _Closed(ScrapeError):
+    """The server closed the connection too soon."""
 
 
 def tls_context(settings: ScrapeSettings) -> ssl.SSLContext | None:
@@ -62,79 +64,124 @@ class Client:
     """Keeps one connection to a model server open. It follows no redirect and ignores proxy variables."""
 
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, timeout_s: float) -> None:
-        self._origin = f"{'https' if tls else 'http'}://{join_address(host, port)}"
-        self._tls = tls
-        # By default, aiohttp rounds a timeout of 5 s or more up to a whole second of its clock.
-        self._timeout = aiohttp.ClientTimeout(
-            total=timeout_s, connect=timeout_s * _CONNECT_SHARE, ceil_threshold=math.inf
-        )
-        self._session: aiohttp.ClientSession | None = None
+        self._host, self._port, self._tls, self._timeout_s = host, port, tls, timeout_s
+        self._requests: dict[str, bytes] = {}
+        self._connection: _Connection | None = None
 
     async def get(self, path: str, bearer: str = "") -> tuple[int, bytes]:
-        """Returns the status and the body, or raises `ScrapeError`."""
-        url = f"{self._origin}/{quote(path.removeprefix('/'), safe='/?=&%:+,@')}"
-        headers = {"Authorization": f"Bearer {bearer}"} if bearer else None
-        self._session = self._session or self._open_session()
+        """Returns the status and the body, or raises `ScrapeError`. Only one call may run at a time."""
+        request = self._requests.get(path) or self._requests.setdefault(path, self._request(path))
+        request += f"Authorization: Bearer {bearer}\r\n\r\n".encode() if bearer else b"\r\n"
+        if self._connection and self._connection.open:
+            try:
+                return await self._connection.exchange(request, self._timeout_s)
+            except _Closed:
+                pass  # The server may have closed the idle connection just as we wrote to it.
         try:
-            async with self._session.get(url, headers=headers, allow_redirects=False) as response:
-                return response.status, await _read_page(response)
-        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
-            problem = self._describe(error)
-            _drop_tracebacks(error)
-        raise ScrapeError(problem)
+            async with asyncio.timeout(self._timeout_s):
+                loop = asyncio.get_running_loop()
+                _, connection = await loop.create_connection(
+                    _Connection, self._host, self._port, ssl=self._tls
+                )
+        except TimeoutError:
+            raise ScrapeError(f"no connection within {self._timeout_s:g} s") from None
+        except (OSError, UnicodeError) as error:
+            raise ScrapeError(f"cannot connect: {str(error) or type(error).__name__}") from None
+        self._connection = connection
+        return await connection.exchange(request, self._timeout_s)
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        if self._connection:
+            self._connection.close()
 
-    def _open_session(self) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=self._tls or True, keepalive_timeout=_KEEP_ALIVE_S),
-            headers=_HEADERS,
-            timeout=self._timeout,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            trust_env=False,
-        )
-
-    def _describe(self, error: Exception) -> str:
-        """Never quotes the reply, as aiohttp's own messages do: it may be anything, and of any length."""
-        match error:
-            case aiohttp.ConnectionTimeoutError():
-                return f"no connection within {self._timeout.connect:g} s"
-            case TimeoutError():
-                return f"no answer within {self._timeout.total:g} s"
-            case aiohttp.ClientConnectorError() | aiohttp.InvalidURL():
-                cause = error.__cause__ or error
-                return f"cannot connect: {str(cause) or type(cause).__name__}"
-            case aiohttp.ClientResponseError() | HttpProcessingError():
-                return "the answer is not HTTP/1, or is malformed; check the metrics port and scheme"
-            case aiohttp.ClientPayloadError():
-                return "the connection closed before the page ended, or the page has a broken chunk"
-        return "the connection closed before the page ended" + (
-            f": {error}" if isinstance(error, OSError) else ""
-        )
+    def _request(self, path: str) -> bytes:
+        return (
+            f"GET /{quote(path.removeprefix('/'), safe='/?=&%:+,@')} HTTP/1.1\r\n"
+            f"Host: {join_address(self._host, self._port)}\r\n"
+            f"User-Agent: epp/{__version__}\r\n"
+            "Accept: text/plain;version=0.0.4,*/*;q=0.1\r\nAccept-Encoding: identity\r\n"
+        ).encode()
 
 
-async def _read_page(response: aiohttp.ClientResponse) -> bytes:
-    if response.headers.get("Content-Encoding", "identity").lower() != "identity":
-        raise ScrapeError("the page is compressed, though it was asked for plain")
-    pieces: list[bytes] = []
-    size, promised = 0, response.content_length or 0
-    while max(size, promised) <= MAX_PAGE_BYTES:
-        if response.content.at_eof():
-            return b"".join(pieces)
-        pieces.append(await response.content.readany())
-        size += len(pieces[-1])
-    raise ScrapeError(f"the page is larger than {MAX_PAGE_BYTES >> 20} MiB")
+class _Connection(asyncio.Protocol):
+    """One request and its reply at a time. The parser calls the `on_` methods."""
 
+    _transport: asyncio.Transport
+    _parser: HttpResponseParser
 
-def _drop_tracebacks(error: BaseException | None) -> None:
-    """Frees a half-read page at once.
+    def __init__(self) -> None:
+        self.open = True
+        self._reply: asyncio.Future[tuple[int, bytes]] | None = None
+        self._pieces: list[bytes] = []
+        self._status = self._received_bytes = 0
+        self._framed = False
+        """The reply gives its length or comes in chunks. Otherwise it ends when the connection closes."""
 
-    aiohttp stores an error on the reader that raised it, and the error's traceback leads back to that reader
-    and to the page. Such a cycle waits for a full garbage collection, which a steady picker may never run.
-    """
-    while error and error.__traceback__:
-        error.__traceback__ = None
-        error = error.__cause__ or error.__context__
+    async def exchange(self, request: bytes, timeout_s: float) -> tuple[int, bytes]:
+        if not self.open:
+            raise _Closed("the connection closed before the request was sent")
+        loop = asyncio.get_running_loop()
+        self._reply, self._status, self._received_bytes, self._framed = loop.create_future(), 0, 0, False
+        timer = loop.call_later(timeout_s, lambda: self._fail(f"no answer within {timeout_s:g} s"))
+        self._transport.write(request)
+        try:
+            return await self._reply
+        finally:
+            timer.cancel()
+            # A failed future would form a cycle with this frame, through its error's traceback.
+            self._reply = None
+
+    def close(self) -> None:
+        self.open = False
+        self._pieces.clear()
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport, self._parser = cast(asyncio.Transport, transport), HttpResponseParser(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._received_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except (HttpParserError, HttpParserUpgrade):
+            self._fail(_MALFORMED)
+        if self._received_bytes > _MAX_HEADER_BYTES + (MAX_PAGE_BYTES if self._status else 0):
+            self._fail(_TOO_LARGE if self._status else _MALFORMED)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if exc is None and not self._framed:
+            self.on_message_complete()
+        self._fail("the connection closed before the page ended" + (f": {exc}" if exc else ""), _Closed)
+        del self._parser  # It refers back to this connection.
+
+    def on_message_begin(self) -> None:
+        if self._reply is None or self._reply.done():
+            self.close()  # Nothing was asked for, so later replies could not be matched to their requests.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        self._framed |= name in (b"content-length", b"transfer-encoding")
+        if name == b"content-length" and int(value) > MAX_PAGE_BYTES:
+            self._fail(_TOO_LARGE)
+        elif name == b"content-encoding" and value.strip().lower() != b"identity":
+            self._fail("the page is compressed, though it was asked for plain")
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self._status = status
+
+    def on_body(self, data: bytes) -> None:
+        if self.open:
+            self._pieces.append(data)
+
+    def on_message_complete(self) -> None:
+        if self._status and self._reply and not self._reply.done():
+            self._reply.set_result((self._status, b"".join(self._pieces)))
+            self._pieces.clear()
+            if not self._parser.should_keep_alive():
+                self.close()
+
+    def _fail(self, reason: str, kind: type[ScrapeError] = ScrapeError) -> None:
+        if self._reply and not self._reply.done():
+            self._reply.set_exception(kind(reason))
+        self.close()
