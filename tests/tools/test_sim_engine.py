@@ -6,7 +6,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from epp.tools.sim.engine import ENGINES, Engine, Generation
+from epp.tools.sim.batching import BatchingEngine
+from epp.tools.sim.engine import ENGINES, Generation
 
 MODEL = replace(ENGINES["qwen3-32b"], jitter=0)
 
@@ -25,12 +26,12 @@ def play(engine, arrivals, aborts=()):
 
 def test_a_full_step_of_prefill_runs_at_the_published_rate():
     generation = Generation(8192, 1)
-    play(Engine(MODEL, Random(0)), [(0, generation)])
+    play(BatchingEngine(MODEL, Random(0)), [(0, generation)])
     assert 8192 / generation.first_token_at == pytest.approx(15_928, rel=0.01)
 
 
 def test_each_step_gives_a_token_and_a_long_prefill_stalls_it():
-    engine, talker = Engine(MODEL, Random(0)), Generation(100, 50)
+    engine, talker = BatchingEngine(MODEL, Random(0)), Generation(100, 50)
     engine.submit(talker, 0)
     gaps = []
     for made in range(1, 8):
@@ -45,7 +46,7 @@ def test_each_step_gives_a_token_and_a_long_prefill_stalls_it():
 
 
 def test_blocks_are_reused_and_evicted_from_the_tail():
-    engine = Engine(replace(MODEL, kv_tokens=4096), Random(0))
+    engine = BatchingEngine(replace(MODEL, kv_tokens=4096), Random(0))
     first, again, other = (
         Generation(2100, 1, "abcd"),
         Generation(2100, 1, "abxy"),
@@ -58,7 +59,7 @@ def test_blocks_are_reused_and_evicted_from_the_tail():
 
 
 def test_running_requests_share_memory():
-    engine = Engine(replace(MODEL, kv_tokens=4096), Random(0))
+    engine = BatchingEngine(replace(MODEL, kv_tokens=4096), Random(0))
     for _ in range(3):
         engine.submit(Generation(2048, 10, "abcd"), 0)
     engine.step()
@@ -66,7 +67,7 @@ def test_running_requests_share_memory():
 
 
 def test_the_newest_request_is_preempted_and_still_finishes():
-    engine = Engine(replace(MODEL, kv_tokens=1000), Random(0))
+    engine = BatchingEngine(replace(MODEL, kv_tokens=1000), Random(0))
     old, new = Generation(300, 400), Generation(300, 400)
     ended = play(engine, [(0, old), (0.1, new)])
     assert engine.preemptions == 1
@@ -75,13 +76,13 @@ def test_the_newest_request_is_preempted_and_still_finishes():
 
 
 def test_an_aborted_prefill_caches_only_what_was_computed():
-    engine, generation = Engine(MODEL, Random(0)), Generation(20_480, 5, range(40))
+    engine, generation = BatchingEngine(MODEL, Random(0)), Generation(20_480, 5, range(40))
     assert play(engine, [(0, generation)], [(0.1, generation)]) == {}
     assert engine.cached(range(40)) == 8192
 
 
 def test_a_request_whose_adapter_has_no_slot_is_passed_over():
-    engine = Engine(replace(MODEL, max_adapters=1), Random(0), leap=True)
+    engine = BatchingEngine(replace(MODEL, max_adapters=1), Random(0), leap=True)
     first, blocked, second = (Generation(10, 100, adapter=name) for name in "aba")
     ended = play(engine, [(0, first), (0.5, blocked), (1, second)])
     assert second.first_token_at < 1.05
@@ -91,7 +92,7 @@ def test_a_request_whose_adapter_has_no_slot_is_passed_over():
 @pytest.mark.parametrize(("prompt", "output"), [(0, 1), (1, 0), (307_200, 1)])
 def test_an_impossible_request_is_refused(prompt, output):
     with pytest.raises(ValueError, match="request needs"):
-        Engine(MODEL, Random(0)).submit(Generation(prompt, output), 0)
+        BatchingEngine(MODEL, Random(0)).submit(Generation(prompt, output), 0)
 
 
 @settings(max_examples=60)
@@ -109,7 +110,7 @@ def test_leaping_changes_nothing_and_all_memory_comes_back(seed):
             arrivals.append((at, generation))
             if rng.random() < 0.2:
                 aborts.append((at + rng.random(), generation))
-        engine = Engine(model, Random(0), leap=leap)
+        engine = BatchingEngine(model, Random(0), leap=leap)
         ended = play(engine, arrivals, aborts)
         assert all(generation.done for _, generation in arrivals)
         assert (engine.due, engine.gauges(1e9)) == (math.inf, (0, 0, 0))

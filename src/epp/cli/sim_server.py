@@ -15,6 +15,7 @@ import uvloop
 from epp.core.errors import SetupError
 from epp.core.types import join_address
 from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
+from epp.tools.sim.engine_file import find_engine
 from epp.tools.testbed.server import ServerSpec, serving
 
 T = TypeVar("T", int, float)
@@ -48,7 +49,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=list_of(ports), action="extend", metavar="PORT,...", help="(default: 8000)")
     add("--model", type=list_of(str), action="extend", metavar="NAME,...", help="(default: serve any name)")
     add("--lora", type=list_of(str), action="extend", metavar="NAME,...", help="LoRA adapters to serve")
-    add("--engine", choices=ENGINES, default=DEFAULT_ENGINE, help="what to imitate (default: %(default)s)")
+    add(
+        "--engine", default=DEFAULT_ENGINE, help=f"{', '.join(ENGINES)} or a YAML file (default: %(default)s)"
+    )
     add(
         "--speed",
         type=list_of(speeds),
@@ -58,8 +61,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--kv-tokens", type=count, metavar="N", help="the KV cache's size (default: the engine's)")
     add("--block-tokens", type=count, default=16, metavar="N", help="a cache block's size (default: 16)")
-    add("--max-running", type=count, metavar="N", help="requests in a batch; the rest wait (default: 1024)")
-    add("--stream-interval", type=count, default=1, metavar="N", help="tokens in each event after the first")
+    add(
+        "--max-running",
+        type=count,
+        metavar="N",
+        help="requests in a batch; the rest wait (default: the engine's)",
+    )
+    add("--stream-interval", type=count, metavar="N", help="tokens in each event after the first")
     add("--pad-metrics", action="store_true", help="make /metrics as long as a real page, 61 KB")
     add("--name", help="the x-inference-pod response header (default: $POD_NAME or the host name)")
     add("--seed", type=int, default=0, help="for the noise in step times")
@@ -74,7 +82,7 @@ def parse(argv: list[str]) -> list[ServerSpec]:
             f"--speed has {len(args.speed)} values; give one, or as many as --port ({len(ports)})"
         )
     sizes = {name: n for name in ("kv_tokens", "block_tokens", "max_running") if (n := getattr(args, name))}
-    engine = replace(ENGINES[args.engine], **sizes)
+    engine = replace(find_engine(args.engine), **sizes)
     if engine.block_tokens > engine.kv_tokens:
         raise SetupError(f"--block-tokens must be no more than --kv-tokens, which is {engine.kv_tokens}")
     return [
@@ -85,7 +93,7 @@ def parse(argv: list[str]) -> list[ServerSpec]:
             pod=args.name or os.environ.get("POD_NAME") or socket.gethostname(),
             models=args.model or (),
             adapters=args.lora or (),
-            stream_interval=args.stream_interval,
+            stream_interval=args.stream_interval or max(engine.chunk_tokens, round(engine.speculation)),
             padded_metrics=args.pad_metrics,
             seed=args.seed + index,
         )

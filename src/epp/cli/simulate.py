@@ -19,9 +19,8 @@ from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
 from epp.tools.sim.engine_file import find_engine
 from epp.tools.sim.experiment import TARGET
 from epp.tools.sim.policies import POLICIES, find_policy
-from epp.tools.sim.responses import Responses
 from epp.tools.sim.selection import assign_labels, select
-from epp.tools.sim.simulation import Setup, server_names
+from epp.tools.sim.setup import Responses, Setup, server_names
 from epp.tools.sim.traces import read_trace
 from epp.tools.sim.workloads import WORKLOADS, Job, Workload, generate
 

@@ -1,13 +1,14 @@
-"""A model of one vLLM-like engine: continuous batching, chunked prefill, prefix caching and preemption.
+"""What all simulated engines share: their settings, admission, the prefix cache and LoRA slots.
 
-It has no clock of its own. Call `submit` when a request arrives and `step` when the time reaches `due`.
+`batching.py` and `parallel.py` say how long the work takes.
+An engine has no clock of its own. Call `submit` when a request arrives and `step` when the time reaches `due`.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from heapq import heapify, heappop, heappush
 from random import Random
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 class EngineModel:
     """An engine's speed and size. A step takes `base` seconds, plus the seconds for each unit of work in it.
 
-    The fields up to `max_running` are named as the keys of an engine file are.
+    An engine file's keys are named as these fields are.
     """
 
     base: float
@@ -40,10 +41,34 @@ class EngineModel:
     """A step's time varies by up to this share, either way."""
     max_adapters: int = 3
     adapter_load_s: float = 0.1
+    max_model_len: int | None = None
+    """The most tokens in one request. None is all that the KV cache holds."""
+    prefix_cache: bool = True
+    idle_kv_usage: float = 0.0
+    """The share of the KV cache that the gauge shows in use when nothing runs."""
+    chunk_tokens: int = 1
+    """Tokens in each chunk of a stream after the first."""
+    speculation: float = 1.0
+    """With speculative decoding, the mean tokens that a step gives each request. They leave in one chunk."""
+    parallel: bool = False
+    """There are no shared steps: each request prefills by itself, and then takes `base` for each token."""
+    overhead: float = 0.0
+    """With `parallel`, the seconds for any prefill."""
+    slowdown: float = 0.0
+    """With `parallel`, the share by which each further running request lengthens all times."""
+
+    @property
+    def context_tokens(self) -> int:
+        """The longest request that it takes, prompt and answer together."""
+        return min(self.kv_tokens, self.max_model_len or self.kv_tokens)
+
+    def chunks(self, tokens: int) -> int:
+        """How many chunks of a stream carry so many tokens."""
+        return 1 + math.ceil((tokens - 1) / max(self.chunk_tokens, self.speculation))
 
     def slowed(self, factor: float) -> "EngineModel":
         """The same engine with every step `factor` times as long."""
-        times = ("base", "prefill", "attention", "decode", "read", "adapter_load_s")
+        times = ("base", "prefill", "attention", "decode", "read", "adapter_load_s", "overhead")
         return replace(self, **{name: getattr(self, name) * factor for name in times})
 
 
@@ -52,6 +77,21 @@ ENGINES = {
     "qwen3-32b": EngineModel(15e-3, 53e-6, 1.9e-9, 53e-6, 49e-9, kv_tokens=307_200),
     # On one H100.
     "llama3-8b": EngineModel(5.75e-3, 17.25e-6, 0.95e-9, 6e-6, 49e-9, kv_tokens=467_280, transfer=5.2e-6),
+    # Not a GPU: llm-d-inference-sim with 8 slots, which is three times as slow when all are taken.
+    "inference-sim": EngineModel(
+        0.1,
+        500e-6,
+        0,
+        0,
+        0,
+        32_768,
+        max_running=8,
+        max_model_len=8192,
+        jitter=0,
+        parallel=True,
+        overhead=0.03,
+        slowdown=2 / 7,
+    ),
 }
 DEFAULT_ENGINE = "qwen3-32b"
 _NO_ADAPTERS = frozenset[str](), frozenset[str]()
@@ -89,16 +129,18 @@ class Gauges(NamedTuple):
     kv_usage: float
 
 
-class Engine:
+class Engine(ABC):
     def __init__(self, model: EngineModel, rng: Random, *, leap: bool = False) -> None:
         """With `leap`, one `step` covers a whole run of steps in which nothing starts or ends."""
         self.model = model
         self.due = math.inf
-        """When the step in progress ends; infinite while idle. `submit` and `abort` may bring it forward."""
+        """When the step in progress ends; infinite while idle. `submit` and `abort` may move it."""
         self.waiting: deque[Generation] = deque()
         self.running: dict[Generation, None] = {}
         """Oldest first."""
         self.preemptions = 0
+        self.queried_tokens = self.hit_tokens = 0
+        """The prompt tokens that it has looked up in its cache, and those that it found."""
         self._rng = rng
         self._leap = leap
         self._pins: dict[Hashable, int] = {}
@@ -112,76 +154,35 @@ class Engine:
         self._used_tokens = 0
         """The KV that running requests hold."""
         self._free_tokens = 0
-        self._prefilling: list[Generation] = []
-        self._decoding: list[tuple[int, int, Generation]] = []
-        """A heap of the decoding requests, by the step that ends each."""
-        self._context_tokens = 0
-        """The prompts and outputs of all decoding requests, which every step reads."""
-        self._steps = 0
-        self._serial = 0
-        # A run is a series of steps in which no request starts or ends. This one has a start, a number of
-        # steps, a time for its first step, and a time by which each step is longer than the one before.
-        self._run_began = 0.0
-        self._run_steps = 0
-        self._first_step_s = 0.0
-        self._step_growth_s = 0.0
 
     def submit(self, generation: Generation, now: float) -> None:
         """Raises `ValueError` for a request that could never fit, as a model server answers 400."""
         if generation.prompt_tokens < 1 or generation.output_tokens < 1:
             raise ValueError("a request needs at least one prompt token and one output token")
-        if (size := generation.prompt_tokens + generation.output_tokens) > self.model.kv_tokens:
-            raise ValueError(f"the request needs {size} tokens, and the engine holds {self.model.kv_tokens}")
+        if (size := generation.prompt_tokens + generation.output_tokens) > self.model.context_tokens:
+            raise ValueError(
+                f"the request needs {size} tokens, and the engine holds {self.model.context_tokens}"
+            )
+        if not self.model.prefix_cache:
+            generation.blocks = ()
         self.waiting.append(generation)
-        if self.due == math.inf:
-            self._plan(now)
-        elif len(self.waiting) == 1 or self._loaded:
-            self._cut(now)
+        self._arrived(now)
 
+    @abstractmethod
     def abort(self, generation: Generation, now: float) -> None:
         """Frees what the request holds. Harmless if it has ended."""
-        if generation in self.running:
-            self._cut(now)
-            # What it frees, and what that evicts, depends on the steps that have ended.
-            self._advance(self._run_steps - 1)
-            self._stop(generation)
-        elif generation in self.waiting:
-            self._cut(now)
-            self.waiting.remove(generation)
-        generation.done = True
 
+    @abstractmethod
     def step(self) -> list[Generation]:
         """Ends the step that is `due` and begins the next. Returns those that got a first token or ended."""
-        now, ends = self.due, self._decoding
-        self._advance(self._run_steps)
-        changed = []
-        while ends and ends[0][0] <= self._steps:
-            changed.append(generation := heappop(ends)[2])
-            self._context_tokens -= generation.prompt_tokens + generation.output_tokens
-            generation._made, generation._decoding_since, generation.done = generation.output_tokens, -1, True
-            self._release(generation)
-        prefilling = self._prefilling
-        while prefilling and prefilling[0]._computed == prefilling[0].prompt_tokens + prefilling[0]._made:
-            generation = prefilling.pop(0)
-            self._begin_decoding(generation)
-            if generation.first_token_at is None:
-                generation.first_token_at = now
-                changed.append(generation)
-            elif generation.done:
-                changed.append(generation)
-        self._plan(now)
-        return changed
 
+    @abstractmethod
     def generated(self, generation: Generation) -> int:
         """Its output tokens so far, as of the last `step`."""
-        return generation._made + (
-            self._steps - generation._decoding_since if generation._decoding_since >= 0 else 0
-        )
 
+    @abstractmethod
     def progress(self, now: float) -> Iterator[tuple[Generation, int]]:
         """Each request that is decoding, with its output tokens at `now`, which is no later than `due`."""
-        steps = self._steps + self._steps_into_run(now)
-        return ((g, g._made + steps - g._decoding_since) for _, _, g in self._decoding)
 
     def transfer_s(self, generation: Generation) -> float:
         """How long it takes to receive a prompt's KV from a prefill server. Cached blocks are not sent."""
@@ -196,10 +197,15 @@ class Engine:
             count += 1
         return count * self.model.block_tokens
 
+    def forget(self) -> None:
+        """Empties the prefix cache, but for what running requests hold."""
+        self._free.clear()
+        self._free_tokens = 0
+
     def gauges(self, now: float) -> Gauges:
         """What a scrape would show at `now`, which is no later than `due`."""
-        used = self._used_tokens + len(self._decoding) * self._steps_into_run(now)
-        return Gauges(len(self.waiting), len(self.running), min(1.0, used / self.model.kv_tokens))
+        used, idle = min(1.0, self._held_tokens(now) / self.model.kv_tokens), self.model.idle_kv_usage
+        return Gauges(len(self.waiting), len(self.running), idle + (1 - idle) * used)
 
     def adapters(self) -> tuple[frozenset[str], frozenset[str]]:
         """Those of running requests, and the others that waiting requests need."""
@@ -208,76 +214,20 @@ class Engine:
         running = frozenset(g.adapter for g in self.running if g.adapter)
         return running, frozenset(g.adapter for g in self.waiting if g.adapter) - running
 
-    def _steps_into_run(self, now: float) -> int:
-        """About how many steps of the run in progress have ended."""
-        return (
-            int(self._run_steps * (now - self._run_began) / (self.due - self._run_began))
-            if self._run_steps > 1
-            else 0
-        )
+    @abstractmethod
+    def _arrived(self, now: float) -> None:
+        """A request has joined `waiting`."""
 
-    def _plan(self, now: float) -> None:
-        """Preempts and admits requests, and works out when the next run of steps will end."""
-        model, ends = self.model, self._decoding
-        preempted = False
-        while self._used_tokens + len(ends) > model.kv_tokens and len(self.running) > 1:
-            self._stop(newest := next(reversed(self.running)))
-            self.waiting.appendleft(newest)
-            self.preemptions += 1
-            preempted = True
-        decoding = len(ends)
-        seconds = self._prefill(model.step_tokens - decoding, admit=not preempted)
-        if not self.running:
-            self.due, self._run_steps = math.inf, 0
-            return
-        length = 1
-        if self._leap and not self._prefilling:
-            length = max(1, min(ends[0][0] - self._steps, (model.kv_tokens - self._used_tokens) // decoding))
-        # The noise of many steps averages out.
-        noise = 1 + model.jitter * (2 * self._rng.random() - 1) / math.sqrt(length)
-        first = noise * (seconds + model.base + model.decode * decoding + model.read * self._context_tokens)
-        growth = noise * model.read * decoding
-        self._run_began, self._run_steps, self._first_step_s, self._step_growth_s = now, length, first, growth
-        self.due = now + length * (first + growth * (length - 1) / 2)
+    def _held_tokens(self, now: float) -> int:
+        return self._used_tokens
 
-    def _advance(self, steps: int) -> None:
-        """Counts the first `steps` of the run as done."""
-        self._run_steps -= steps
-        self._steps += steps
-        self._used_tokens += steps * len(self._decoding)
-        self._context_tokens += steps * len(self._decoding)
-
-    def _cut(self, now: float) -> None:
-        """Ends the run with the step that is in progress at `now`."""
-        if self._run_steps > 1:
-            first, growth, elapsed = self._first_step_s, self._step_growth_s, max(0.0, now - self._run_began)
-            # Solves for the number of steps whose times add up to `elapsed`.
-            linear = first - growth / 2
-            steps = 2 * elapsed / (linear + math.sqrt(linear * linear + 2 * growth * elapsed))
-            length = self._run_steps = min(self._run_steps, int(steps) + 1)
-            self.due = self._run_began + length * (first + growth * (length - 1) / 2)
-
-    def _prefill(self, budget: int, admit: bool) -> float:
-        """Spends the step's budget on unfinished prompts and then on new ones. Returns the time it takes."""
-        seconds, index, prefilling = 0.0, 0, self._prefilling
-        while budget > 0 and (index < len(prefilling) or (self.waiting and admit and self._admit())):
-            generation = prefilling[index]
-            before = generation._computed
-            chunk = min(budget, generation.prompt_tokens + generation._made - before)
-            seconds += chunk * (self.model.prefill + self.model.attention * (before + chunk / 2))
-            generation._computed += chunk
-            budget -= chunk
-            index += 1
-        seconds, self._loading_s = seconds + self._loading_s, 0.0
-        return seconds
-
-    def _admit(self) -> bool:
-        """Starts the next waiting request, and returns False if there is no room for it."""
+    def _admit(self, spare_tokens: int = 0) -> Generation | None:
+        """Starts the next waiting request, if there is room for it and `spare_tokens` more."""
         model, generation, pins = self.model, self.waiting[0], self._pins
         if generation.adapter and len(active := self.adapters()[0]) >= model.max_adapters:
             # Requests whose adapter has no slot are passed over.
             if not (able := next((g for g in self.waiting if not g.adapter or g.adapter in active), None)):
-                return False
+                return None
             generation = able
         size = generation.prompt_tokens + generation._made
         need = size
@@ -287,13 +237,15 @@ class Engine:
             need -= model.block_tokens
         if (
             len(self.running) >= model.max_running
-            or self._used_tokens + len(self._decoding) + need > model.kv_tokens
+            or self._used_tokens + spare_tokens + need > model.kv_tokens
         ):
-            return False
+            return None
         self._evict()
         generation._computed = min(self.cached(generation.blocks), size - 1)
         if generation.first_token_at is None:
             generation.cached_tokens = generation._computed
+            self.queried_tokens += size
+            self.hit_tokens += generation.cached_tokens
         if generation.kv_received:
             # The last token is computed again, because its step gives the first output token.
             generation._computed, generation.kv_received = size - 1, False
@@ -309,10 +261,9 @@ class Engine:
         self._evict()
         self.waiting.remove(generation)
         self.running[generation] = None
-        self._prefilling.append(generation)
         if generation.adapter:
             self._load(generation.adapter)
-        return True
+        return generation
 
     def _load(self, adapter: str) -> None:
         if adapter in self._loaded:
@@ -323,32 +274,6 @@ class Engine:
                 active = self.adapters()[0]
                 del self._loaded[next(name for name in self._loaded if name not in active)]
         self._loaded[adapter] = None
-
-    def _begin_decoding(self, generation: Generation) -> None:
-        generation._made += 1
-        self._used_tokens += 1
-        if left := generation.output_tokens - generation._made:
-            generation._decoding_since = self._steps
-            self._context_tokens += generation.prompt_tokens + generation._made
-            self._serial += 1
-            heappush(self._decoding, (self._steps + left, self._serial, generation))
-        else:
-            generation.done = True
-            self._release(generation)
-
-    def _stop(self, generation: Generation) -> None:
-        """Takes a request out of the batch before its end."""
-        if generation._decoding_since >= 0:
-            generation._made, generation._decoding_since = self.generated(generation), -1
-            self._context_tokens -= generation.prompt_tokens + generation._made
-            self._decoding[:] = [entry for entry in self._decoding if entry[2] is not generation]
-            heapify(self._decoding)
-            self._release(generation)
-        else:
-            self._prefilling.remove(generation)
-            self._release(generation)
-            for block in generation.blocks[generation._computed // self.model.block_tokens :]:
-                self._free_tokens -= self._free.pop(block, 0)
 
     def _release(self, generation: Generation) -> None:
         """Frees a request's KV, which stays cached until it is evicted."""

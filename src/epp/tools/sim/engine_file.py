@@ -11,6 +11,8 @@ from epp.core.errors import SetupError
 from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES, EngineModel
 
 _DEFAULT = ENGINES[DEFAULT_ENGINE]
+_PARALLEL_KEYS = {"overhead", "slowdown"}
+_BATCHING_KEYS = {"attention", "decode", "read", "step_tokens", "speculation"}
 
 
 class _EngineFile(BaseModel):
@@ -25,6 +27,14 @@ class _EngineFile(BaseModel):
     transfer: float = Field(_DEFAULT.transfer, ge=0, le=1)
     step_tokens: int = Field(_DEFAULT.step_tokens, ge=64)
     max_running: int = Field(_DEFAULT.max_running, ge=1)
+    max_model_len: int | None = Field(None, ge=2)
+    prefix_cache: bool = True
+    idle_kv_usage: float = Field(0, ge=0, lt=1)
+    chunk_tokens: int = Field(1, ge=1)
+    speculation: float = Field(1, ge=1, le=64)
+    parallel: bool = False
+    overhead: float = Field(0, ge=0, le=10)
+    slowdown: float = Field(0, ge=0, le=10)
 
 
 def find_engine(name: str) -> EngineModel:
@@ -42,4 +52,7 @@ def find_engine(name: str) -> EngineModel:
     except ValidationError as error:
         problems = "; ".join(": ".join([*map(str, e["loc"]), e["msg"]]) for e in error.errors() if e["loc"])
         raise SetupError(f"{name}: {problems or 'not a mapping'}. An engine has any of {fields}") from None
+    if unused := settings.model_fields_set & (_BATCHING_KEYS if settings.parallel else _PARALLEL_KEYS):
+        form = "with" if settings.parallel else "without"
+        raise SetupError(f"{name}: {', '.join(sorted(unused))} would do nothing {form} `parallel: true`")
     return replace(_DEFAULT, **settings.model_dump())

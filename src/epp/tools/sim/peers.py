@@ -1,6 +1,6 @@
 """Other routers' rules, for comparison. They work in true token counts, which a picker never has."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import count, takewhile
 
@@ -55,14 +55,14 @@ class CacheAware(Peer):
 
     def __init__(self, context: Context, engines: Engines) -> None:
         super().__init__(context, engines)
-        self._sent: dict[Endpoint, OrderedDict[int, None]] = {e: OrderedDict() for e in engines}
+        self._sent: dict[Endpoint, OrderedDict[int, None]] = defaultdict(OrderedDict)
 
     def costs(self, prompt: Prompt) -> Sequence[float]:
         loads = [endpoint.inflight for endpoint in self._engines]
         if max(loads) - min(loads) > 64 and max(loads) > 1.5 * min(loads):
             return loads
-        matches = [len(list(takewhile(sent.__contains__, prompt.blocks))) for sent in self._sent.values()]
-        if (best := max(matches)) * Prompt.BLOCK_TOKENS <= 0.3 * prompt.tokens:
+        matches = [len(list(takewhile(self._sent[e].__contains__, prompt.blocks))) for e in self._engines]
+        if (best := max(matches)) * prompt.block_tokens <= 0.3 * prompt.tokens:
             return loads
         return [load if match == best else float("inf") for load, match in zip(loads, matches, strict=True)]
 
@@ -80,7 +80,7 @@ class _KnowsCaches(Peer):
 
     def __init__(self, context: Context, engines: Engines) -> None:
         super().__init__(context, engines)
-        self._queued_tokens = dict.fromkeys(engines, 0)
+        self._queued_tokens: dict[Endpoint, int] = defaultdict(int)
         self._lease_tokens: dict[Lease, int] = {}
 
     def _prefill(self, endpoint: Endpoint, prompt: Prompt) -> int:
@@ -113,14 +113,15 @@ class Dynamo(_KnowsCaches):
 
     def __init__(self, context: Context, engines: Engines) -> None:
         super().__init__(context, engines)
-        self._blocks: dict[Endpoint, Counter[int]] = {endpoint: Counter() for endpoint in engines}
-        self._tails = dict.fromkeys(engines, 0)
+        self._blocks: dict[Endpoint, Counter[int]] = defaultdict(Counter)
+        self._tails: dict[Endpoint, int] = defaultdict(int)
 
     def costs(self, prompt: Prompt) -> Sequence[float]:
         costs = []
-        for endpoint, active in self._blocks.items():
+        for endpoint in self._engines:
+            active = self._blocks[endpoint]
             distinct = len(active) - len(list(takewhile(active.__contains__, prompt.blocks)))
-            held = distinct * Prompt.BLOCK_TOKENS + self._tails[endpoint] + prompt.tokens
+            held = distinct * prompt.block_tokens + self._tails[endpoint] + prompt.tokens
             costs.append(self._prefill(endpoint, prompt) + held)
         return costs
 
@@ -128,12 +129,12 @@ class Dynamo(_KnowsCaches):
         super().booked(lease)
         prompt = _prompt(lease.request)
         self._blocks[lease.endpoint].update(prompt.blocks)
-        self._tails[lease.endpoint] += prompt.tokens % Prompt.BLOCK_TOKENS
+        self._tails[lease.endpoint] += prompt.tokens % prompt.block_tokens
 
     def released(self, lease: Lease) -> None:
         super().released(lease)
         prompt, active = _prompt(lease.request), self._blocks[lease.endpoint]
-        self._tails[lease.endpoint] -= prompt.tokens % Prompt.BLOCK_TOKENS
+        self._tails[lease.endpoint] -= prompt.tokens % prompt.block_tokens
         for block in prompt.blocks:
             if others := active.pop(block) - 1:
                 active[block] = others

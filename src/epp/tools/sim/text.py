@@ -57,12 +57,14 @@ def passage(key: int, style: float, tokens: int) -> list[bytes]:
 class Prompt:
     """A prompt's text, in pieces that prompts share, so that a gigabyte of prompts takes a few megabytes."""
 
+    BLOCK_TOKENS = 512
+
     tokens: int = 0
     pieces: tuple[bytes, ...] = ()
     blocks: tuple[int, ...] = ()
-    """A key for each whole block of `BLOCK_TOKENS`, equal where `tokenize` would give equal keys."""
-
-    BLOCK_TOKENS = 512
+    """A key for each whole block, equal where `tokenize` would give equal keys."""
+    block_tokens: int = BLOCK_TOKENS
+    """It must be the engine's."""
 
     def then(self, passages: "list[tuple[int, float, int]]") -> "Prompt":
         """Returns this prompt followed by passages, each given as a key, a style and a length in tokens.
@@ -73,8 +75,8 @@ class Prompt:
         for key, style, length in passages:
             pieces += passage(key, style, length)
             tokens += length
-            blocks += range((key << 16) + len(blocks), (key << 16) + tokens // self.BLOCK_TOKENS)
-        return Prompt(tokens, tuple(pieces), tuple(blocks))
+            blocks += range((key << 16) + len(blocks), (key << 16) + tokens // self.block_tokens)
+        return Prompt(tokens, tuple(pieces), tuple(blocks), self.block_tokens)
 
     def text(self) -> bytes:
         """Letters, digits and spaces only, so it can stand in JSON as it is."""

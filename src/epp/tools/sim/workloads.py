@@ -5,8 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from random import Random
+from typing import Literal
 
 from epp.tools.sim.text import STYLES, Prompt
+
+Call = Literal["completion", "billed-message", "count-tokens", "rerank", "suffixed-adapter"]
+"""How a client asks. A `billed-message` opens with a line that is new each time, and that the engine drops.
+`count-tokens` is answered at once, with no prefill. A `suffixed-adapter` is named `base:adapter`, as for SGLang."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +24,13 @@ class Job:
     output_tokens: int
     adapter: str = ""
     priority: int = 0
+    call: Call = "completion"
+    sequences: int = 1
+    """The answers that it asks for, as `n`."""
+    images: int = 0
+    """Their tokens are in `prompt.tokens`, and not in its text."""
+    poisoned: bool = False
+    """Every server answers it with 500."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +50,11 @@ class Workload:
 class PromptWriter:
     """Draws lengths and new text. Writers with different seeds share no prefix."""
 
-    def __init__(self, seed: int | str, scale: float = 1.0) -> None:
+    def __init__(self, seed: int | str, scale: float = 1.0, block_tokens: int = Prompt.BLOCK_TOKENS) -> None:
         """`scale` multiplies every length."""
         self.rng = Random(f"workload/{seed}")
         self.scale = scale
+        self._empty = Prompt(block_tokens=block_tokens)
         self._key = self.rng.getrandbits(32)
 
     def length(self, median: float, sigma: float = 0.0) -> int:
@@ -58,7 +71,7 @@ class PromptWriter:
 
     def write(self, tokens: int, after: Prompt | None = None, style: float | None = None) -> Prompt:
         """Makes `tokens` tokens of text never seen before, alone or after another prompt."""
-        return (after or Prompt()).then([(self.key(), style or self.style(), tokens)])
+        return (after or self._empty).then([(self.key(), style or self.style(), tokens)])
 
 
 Requests = Iterator[tuple[Prompt, int]]

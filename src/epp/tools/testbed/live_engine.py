@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from random import Random
 
-from epp.tools.sim.engine import Engine, EngineModel, Generation
+from epp.tools.sim.engine import EngineModel, Generation
+from epp.tools.sim.servers import make_engine
 
 _REAL_PAGE_BYTES = 61_000
 _STEPS_PER_TURN = 256
@@ -27,10 +28,11 @@ class LiveEngine:
     """Steps an `Engine` from the event loop's timers."""
 
     def __init__(self, engine: EngineModel, rng: Random, model: str, adapters: Sequence[str]) -> None:
-        self.engine = Engine(engine, rng)
+        self.engine = make_engine(engine, rng)
         self._model = model
         self._adapters = adapters
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
         self._totals: Counter[str] = Counter()
 
     def submit(
@@ -51,20 +53,24 @@ class LiveEngine:
         totals = self._totals
         totals["length" if generation.done else "abort"] += 1
         self.engine.abort(generation, time.monotonic())
+        self._set_timer()
         if generation.first_token_at is not None:
             totals["prompt"] += generation.prompt_tokens
             totals["cached"] += generation.cached_tokens
             totals["output"] += self.engine.generated(generation)
 
     def _set_timer(self) -> None:
-        if self._timer is None and self.engine.due < math.inf:
+        if self.engine.due < self._timer_due:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_due = self.engine.due
             # uvloop rounds a delay to whole milliseconds, and would spin through one that it rounded down.
             delay = math.ceil(1000 * max(0.0, self.engine.due - time.monotonic())) / 1000
             self._timer = asyncio.get_running_loop().call_later(delay, self._take_due_steps)
 
     def _take_due_steps(self) -> None:
         engine, now = self.engine, time.monotonic()
-        self._timer = None
+        self._timer, self._timer_due = None, math.inf
         for _ in range(_STEPS_PER_TURN):
             if engine.due > now:
                 break

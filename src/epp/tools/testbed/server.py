@@ -104,7 +104,7 @@ class _Server:
 
     async def _list_models(self, request: web.Request) -> web.Response:
         card = {"object": "model", "created": 0, "owned_by": "vllm"}
-        card["max_model_len"] = self._spec.engine.kv_tokens
+        card["max_model_len"] = self._spec.engine.context_tokens
         data = [{"id": name, "parent": None} | card for name in self._models]
         data += [{"id": name, "parent": self._models[0]} | card for name in self._spec.adapters]
         return self._json({"object": "list", "data": data})
@@ -125,7 +125,9 @@ class _Server:
                 raise ValueError("the simulated server takes one prompt and gives one choice")
             if request.path == "/tokenize":
                 ids = [zlib.crc32(token) & 0x1FFFF for token in re.findall(TOKEN_PATTERN, texts[0])]
-                return self._json({"count": len(ids), "max_model_len": spec.engine.kv_tokens, "tokens": ids})
+                return self._json(
+                    {"count": len(ids), "max_model_len": spec.engine.context_tokens, "tokens": ids}
+                )
             return await self._generate(request, body, model, texts[0])
         except (ValueError, RecursionError) as error:
             return self._error(400, "BadRequestError", str(error))
