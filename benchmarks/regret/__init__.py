@@ -1,0 +1,1 @@
+"""A seeded search for the cases in which the default policy trails simple rules most."""
