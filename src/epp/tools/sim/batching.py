@@ -66,6 +66,9 @@ class BatchingEngine(Engine):
         steps = self._steps + self._steps_into_run(now)
         return ((g, g._made + steps - g._decoding_since) for _, _, g in self._decoding)
 
+    def made_tokens(self, now: float) -> int:
+        return int(self._made_tokens) + len(self._decoding) * self._steps_into_run(now)
+
     def _arrived(self, now: float) -> None:
         if self.due == math.inf:
             self._plan(now)
@@ -114,6 +117,7 @@ class BatchingEngine(Engine):
         """Counts the first `steps` of the run as done."""
         self._run_steps -= steps
         self._steps += steps
+        self._made_tokens += steps * len(self._decoding)
         self._used_tokens += steps * len(self._decoding)
         self._context_tokens += steps * len(self._decoding)
 
@@ -147,6 +151,7 @@ class BatchingEngine(Engine):
 
     def _begin_decoding(self, generation: Generation) -> None:
         generation._made += 1
+        self._made_tokens += 1
         self._used_tokens += 1
         if left := generation.output_tokens - generation._made:
             generation._decoding_since = self._steps

@@ -141,6 +141,7 @@ class Engine(ABC):
         self.preemptions = 0
         self.queried_tokens = self.hit_tokens = 0
         """The prompt tokens that it has looked up in its cache, and those that it found."""
+        self._made_tokens: float = 0
         self._rng = rng
         self._leap = leap
         self._pins: dict[Hashable, int] = {}
@@ -184,6 +185,10 @@ class Engine(ABC):
     def progress(self, now: float) -> Iterator[tuple[Generation, int]]:
         """Each request that is decoding, with its output tokens at `now`, which is no later than `due`."""
 
+    @abstractmethod
+    def made_tokens(self, now: float) -> int:
+        """All the output tokens that it has made by `now`, which is no later than `due`."""
+
     def transfer_s(self, generation: Generation) -> float:
         """How long it takes to receive a prompt's KV from a prefill server. Cached blocks are not sent."""
         return self.model.transfer * (generation.prompt_tokens - self.cached(generation.blocks))
@@ -201,6 +206,11 @@ class Engine(ABC):
         """Empties the prefix cache, but for what running requests hold."""
         self._free.clear()
         self._free_tokens = 0
+
+    def restart(self) -> None:
+        """Empties the cache and zeroes the counters. Abort its requests first."""
+        self.forget()
+        self.queried_tokens = self.hit_tokens = self._made_tokens = 0
 
     def gauges(self, now: float) -> Gauges:
         """What a scrape would show at `now`, which is no later than `due`."""
@@ -244,8 +254,9 @@ class Engine(ABC):
         generation._computed = min(self.cached(generation.blocks), size - 1)
         if generation.first_token_at is None:
             generation.cached_tokens = generation._computed
-            self.queried_tokens += size
-            self.hit_tokens += generation.cached_tokens
+            if model.prefix_cache:
+                self.queried_tokens += size
+                self.hit_tokens += generation.cached_tokens
         if generation.kv_received:
             # The last token is computed again, because its step gives the first output token.
             generation._computed, generation.kv_received = size - 1, False

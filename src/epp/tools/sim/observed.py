@@ -69,18 +69,22 @@ class Page(NamedTuple):
     interval_s: float
     gauges: Gauges
     adapters: tuple[frozenset[str], frozenset[str]]
+    made_tokens: int
     asleep: bool
-    started_at: float
-    """When its process started. It changes with each restart."""
+    cache_resets: int
     queried_tokens: int
     hit_tokens: int
-    """The prefix cache's two counters, which a restart sets to zero."""
+    """The prefix cache's two counters. A restart sets them and `made_tokens` to zero."""
 
 
 def metrics_of(page: Page, engine: EngineModel, *, reports_capacity: bool) -> Metrics:
+    """vLLM does not give its limit on sequences, so `max_running` stays unknown."""
     metrics = Metrics(page.at, page.interval_s, "vllm", *page.gauges)
     metrics.max_lora = engine.max_adapters
     metrics.running_lora, metrics.waiting_lora = page.adapters
+    metrics.asleep, metrics.cache_resets = page.asleep, page.cache_resets
+    metrics.generated_tokens = page.made_tokens
+    metrics.cache_queries, metrics.cache_hits = page.queried_tokens, page.hit_tokens
     if reports_capacity:
         metrics.block_size = _REPORTED_BLOCK_TOKENS
         metrics.num_blocks = engine.kv_tokens // _REPORTED_BLOCK_TOKENS
@@ -113,9 +117,11 @@ class SimulatedResponse:
         """The engine has made this many tokens of each answer so far, which is at least one."""
         if self._mode == "streamed":
             # A call to `count_chunk` for each chunk would take longer than all the rest.
-            booking, sequences = self._booking, self._job.sequences
-            booking.lease.chunks = chunks = sequences * self._engine.chunks(tokens)
-            booking.response_bytes = chunks * _EVENT_BYTES + sequences * tokens * BYTES_PER_TOKEN
+            booking, lease, sequences = self._booking, self._booking.lease, self._job.sequences
+            lease.chunks = lease.output_events = chunks = sequences * self._engine.chunks(tokens)
+            booking.response_bytes = lease.output_bytes = (
+                chunks * _EVENT_BYTES + sequences * tokens * BYTES_PER_TOKEN
+            )
             booking.first_token()
 
     def pinged(self) -> None:

@@ -57,7 +57,10 @@ class ParallelEngine(Engine):
 
     def progress(self, now: float) -> Iterator[tuple[Generation, int]]:
         ticks = self._ticks_at(now)
-        return ((g, 1 + int(ticks - first)) for g, first in self._first_ticks.items())
+        return ((g, 1 + int(ticks - first + _ROUNDING)) for g, first in self._first_ticks.items())
+
+    def made_tokens(self, now: float) -> int:
+        return int(self._made_tokens) + sum(tokens for _, tokens in self.progress(now))
 
     def _arrived(self, now: float) -> None:
         self._catch_up(now)
@@ -100,3 +103,4 @@ class ParallelEngine(Engine):
         # The answer took no memory, so it is counted only after the prompt is released.
         self._release(generation)
         generation._made = made
+        self._made_tokens += made

@@ -39,6 +39,7 @@ class SimulatedPool:
         """By UID, with those that have left the pool."""
         self.engines: Engines = {}
         """Those in the pool now."""
+        self._names = server_names(len(setup.engines))
         self._seed = seed
         self._rng = Random(f"pool/{seed}")
         self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
@@ -68,7 +69,7 @@ class SimulatedPool:
 
     def _add_server(self, index: int, first_scrape_at: float) -> None:
         setup, uid = self.setup, str(len(self.servers))
-        name = server_names(index + 1)[index]
+        name = self._names[index]
         endpoint = Endpoint(
             name, "127.0.0.1", 8000 + index, pod=name, uid=uid, labels=setup.labels.get(index, {})
         )
@@ -106,6 +107,7 @@ class SimulatedPool:
                 self._restart(server)
             elif fault.trouble in (Trouble.SLEEPS, Trouble.FORGETS):
                 engine.forget()
+                server.cache_resets += fault.trouble is Trouble.SLEEPS
             elif fault.trouble is Trouble.SLOWS:
                 engine.model = engine.model.slowed(3)
             elif fault.trouble in _HUNG:
@@ -135,9 +137,8 @@ class SimulatedPool:
             if exchange.response:
                 exchange.response.cut()
             self._end(exchange, "cut")
-        server.engine.forget()
-        server.engine.queried_tokens = server.engine.hit_tokens = 0
-        server.started_at = self.now
+        server.engine.restart()
+        server.cache_resets += 1
 
     # Serving.
 

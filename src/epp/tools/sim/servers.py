@@ -70,7 +70,8 @@ class Server:
         """The requests that it has taken, and not ended."""
         self.adapters = set(setup.adapters.get(index, ()))
         self.frozen_gauges: Gauges | None = None
-        self.started_at = -1000.0
+        self.cache_resets = 0
+        """Its restarts and sleeps, which its metrics give away."""
         self.step_at = math.inf
         """When the simulation will next step the engine."""
         self.next_scrape_at = first_scrape_at if setup.pacing else math.inf
@@ -104,11 +105,13 @@ class Server:
         """Takes the scrapes that are due, except those that a later one will replace before they are seen."""
         due, engine, trouble = int((now - self.next_scrape_at) / interval_s) + 1, self.engine, self.trouble
         if trouble is not Trouble.RESTARTS:
-            state = trouble is Trouble.SLEEPS, self.started_at, engine.queried_tokens, engine.hit_tokens
+            state = trouble is Trouble.SLEEPS, self.cache_resets, engine.queried_tokens, engine.hit_tokens
             for k in range(max(0, due - 1 - math.ceil(SCRAPE_DELAY_S / interval_s)), due):
                 at = self.next_scrape_at + k * interval_s
                 gauges = self.frozen_gauges or engine.gauges(at)
-                self._undelivered.append(Page(at, interval_s, gauges, engine.adapters(), *state))
+                self._undelivered.append(
+                    Page(at, interval_s, gauges, engine.adapters(), engine.made_tokens(at), *state)
+                )
         self.next_scrape_at += due * interval_s
 
     def new_metrics(self, now: float) -> Metrics | None:
