@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 
-.PHONY: help demo test lint format protos protos-check requirements test-real image-test kind-e2e \
+.PHONY: help demo test lint format protos protos-check envoy-configs requirements test-real image-test kind-e2e \
 	bench-routing bench-live bench-prefill-heavy bench-overhead bench-replicas bench-limits soak fuzz
 
 help: ## List the targets
@@ -40,6 +40,9 @@ protos-check: $(VENV)/dev
 	$(BIN)/python -m grpc_tools.protoc -I protos --python_out=$$out --pyi_out=$$out protos/epp/_proto/*.proto && \
 	diff -r -x __init__.py -x __pycache__ $$out/epp/_proto src/epp/_proto || \
 	{ echo "The generated stubs are out of date: run 'make protos'."; exit 1; }
+
+envoy-configs: $(VENV)/dev ## Generate config/envoy/ and the chart's sidecar config from src/epp/tools/envoy
+	$(BIN)/python -m tests.support.envoy_examples
 
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 requirements: ## Pin the dependencies again (needs uv)

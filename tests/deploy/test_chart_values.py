@@ -232,7 +232,7 @@ def test_envoy_accepts_the_config_for_grpc_servers_ipv6_and_plain_text():
     manifest = render(SELECTED | grpc | sidecar)
     assert manifest.one("InferencePool")["spec"]["appProtocol"] == "kubernetes.io/h2c"
     text = manifest.one("ConfigMap", "pool-epp-sidecar")["data"]["envoy.yaml"]
-    servers, picker, _ = yaml.safe_load(text)["static_resources"]["clusters"]
+    *_, servers, picker, _ = yaml.safe_load(text)["static_resources"]["clusters"]
     assert "http2_protocol_options" in str(servers)
     assert "transport_socket" not in picker
     command = [find_envoy(), "--mode", "validate", "--config-yaml", text, "--log-path", os.devnull]

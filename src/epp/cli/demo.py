@@ -15,9 +15,10 @@ from rich.console import Console
 from epp.cli import flags
 from epp.config.options import Settings
 from epp.core.errors import SetupError
+from epp.tools.envoy.config import ProxyConfig
 from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
 from epp.tools.sim.selection import assign_labels
-from epp.tools.testbed.envoy import EnvoyConfig, start_envoy
+from epp.tools.testbed.envoy import start_envoy
 from epp.tools.testbed.process import LOOPBACK, Process, answers, free_port
 from epp.tools.testbed.stack import picker_flags, picker_health
 
@@ -60,7 +61,7 @@ def main(argv: list[str]) -> int:
     settings = flags.parse(
         [*picker, *([f"--config-file={args.config_file}"] if args.config_file else [])], {}
     )
-    config = EnvoyConfig(free_port(), [settings.grpc_port], free_port())
+    config = ProxyConfig(free_port(), [settings.grpc_port], free_port())
 
     # Whatever ends the demo, the directory and Envoy go with it.
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -79,7 +80,7 @@ def main(argv: list[str]) -> int:
 async def _run(
     names: dict[int, str],
     settings: Settings,
-    config: EnvoyConfig,
+    config: ProxyConfig,
     envoy: Process,
     console: Console,
     once: bool,

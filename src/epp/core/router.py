@@ -8,6 +8,7 @@ from epp.core.candidates import Candidates
 from epp.core.datastore import Datastore
 from epp.core.errors import Code, Rejected
 from epp.core.events import Events, Observer
+from epp.core.fallbacks import add_fallbacks
 from epp.core.flow_control import CallAt, Done, FlowControl
 from epp.core.guard import Named, number_from
 from epp.core.outliers import OutlierDetector
@@ -72,6 +73,8 @@ class Router:
             # A traceback refers to the caller's frames, so a caller that kept the error would keep its body.
             error.__traceback__ = error.__cause__ = error.__context__ = None
             return error
+        if request.fallbacks:
+            add_fallbacks(request, route, decision, endpoints)
         decision.route = route
         return Booking(request, route, decision, self.store, events, self.clock, self.flow.dispatch)
 

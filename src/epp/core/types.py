@@ -91,6 +91,8 @@ class Request:
     """The engine runs the model on its prompt. False for counting tokens, tokenizing and rendering."""
     context_key: int = 0
     """A hash of its body, so equal for a repeated request; 0 if there is none."""
+    fallbacks: int = 0
+    """How many more endpoints the gateway wants, to try if it cannot connect to the first."""
     _dropped_bytes: int = field(default=0, init=False, repr=False)
 
     @property

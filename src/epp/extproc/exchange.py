@@ -154,6 +154,7 @@ class Exchange:
                 return
             fields = headers.as_dict(message.request_headers)
             self._request = headers.new_request(fields, self._processor.router.clock())
+            self._request.fallbacks = headers.fallbacks_wanted(message)
         if message.HasField("protocol_config"):
             if fault := headers.unusable_mode(config := message.protocol_config):
                 raise self._misconfigured(fault)
@@ -163,7 +164,7 @@ class Exchange:
             raise self._misconfigured("observability_mode is on, so the picker's choice would be ignored")
 
         if kind == "response_headers":
-            served = headers.served_endpoint(message.metadata_context)
+            served = headers.served_endpoint(message)
             fields = headers.as_dict(message.response_headers)
             self._responding().headers(fields, served, message.response_headers.end_of_stream)
         elif kind == "response_body":

@@ -20,6 +20,10 @@ OWNED = (
 )
 """Each names a host to connect to, so a client's copy is removed unread."""
 
+FALLBACKS_ROUTE = "epp-fallbacks"
+FALLBACKS = 2
+"""An Envoy route named `FALLBACKS_ROUTE` takes a list of destinations, and is given this many after the first."""
+
 # llm-d's spelling wins over GIE's.
 _OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
 _FAIRNESS_ID = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
@@ -78,11 +82,25 @@ def subset_hint(metadata: pb.Metadata) -> frozenset[str] | None:
     return frozenset(canonical_address(part) for text in texts for part in text.split(",") if part.strip())
 
 
-def served_endpoint(metadata: pb.Metadata) -> str | None:
+def fallbacks_wanted(message: pb.ProcessingRequest) -> int:
+    """How many endpoints the proxy wants to retry on. Only its own config can ask for them, not a client."""
+    return FALLBACKS if _attribute(message, "xds.route_name") == FALLBACKS_ROUTE else 0
+
+
+def served_endpoint(message: pb.ProcessingRequest) -> str | None:
     """The address that answered. Empty if `envoy.lb` does not name it, and None if there is no `envoy.lb`."""
+    if address := _attribute(message, "upstream.address"):
+        return address
+    metadata = message.metadata_context
     if "envoy.lb" not in metadata.filter_metadata:
         return None
     value = _lookup(metadata, "envoy.lb", f"{DESTINATION}-served")
+    return "" if value is None else value.string_value
+
+
+def _attribute(message: pb.ProcessingRequest, name: str) -> str:
+    struct = message.attributes.get("envoy.filters.http.ext_proc")
+    value = None if struct is None else struct.fields.get(name)
     return "" if value is None else value.string_value
 
 
