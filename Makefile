@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 
 .PHONY: help demo test lint format protos protos-check envoy-configs requirements test-real image-test kind-e2e \
-	bench-routing bench-live bench-prefill-heavy bench-overhead bench-replicas bench-limits soak fuzz
+	bench-routing bench-live bench-peers bench-prefill-heavy bench-overhead bench-replicas bench-limits soak fuzz
 
 help: ## List the targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 22
@@ -63,6 +63,9 @@ bench-routing: $(VENV)/dev ## Compare routing policies in the simulator
 
 bench-live: $(VENV)/dev ## Compare routers live, in front of simulated model servers
 	$(BIN)/python -m benchmarks.live $(ARGS)
+
+bench-peers: $(VENV)/dev ## Compare with the real GIE and llm-d, whose paths go in ARGS
+	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 bench-prefill-heavy: $(VENV)/dev ## Run the prefill-heavy profile against a baseline
 	$(BIN)/python -m benchmarks.prefill_heavy $(ARGS)

@@ -1,0 +1,1 @@
+"""Our picker beside the real GIE, llm-d and Envoy, on llm-d-inference-sim."""
