@@ -239,6 +239,26 @@ async def test_the_store_holds_a_bounded_history_and_every_key_expires(store, jo
     )
 
 
+async def test_an_account_that_may_only_read_write_and_connect_is_enough(store, join):
+    rules = "on >secret ~epp:default:pool:* +@read +@write +@connection"
+    store.client.execute_command("ACL", "SETUSER", "epp", *rules.split())
+    url = store.url.replace("//", "//epp:secret@") + "/1"
+    a, b = await join(url), await join(url)
+    a.route(to=0)
+    await sees(b, [1, 0, 0])
+    assert (b.status()["state"], store.client.acl_log()) == ("sharing", [])
+
+
+async def test_the_stores_clock_is_read_also_while_it_is_full(store, monkeypatch):
+    with monkeypatch.context() as skewed:
+        skewed.setattr(time, "time", lambda: 0.0)
+        reader = Store(Location.parse(store.url), "default", "pool")
+    for maxmemory in 0, 1:
+        store.client.config_set("maxmemory", maxmemory)
+        assert (await reader.snapshots("me", [])).now == pytest.approx(time.time(), abs=30)
+    await reader.close()
+
+
 async def test_a_password_may_be_rotated_and_is_never_shown(join, tmp_path, caplog):
     (file := tmp_path / "password").write_bytes(b"\xef\xbb\xbfformer-secret\r\n")
     with Valkey("--requirepass", "p@ss/w:rd") as store:

@@ -2,7 +2,9 @@
 
 import asyncio
 import ssl
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -129,6 +131,8 @@ class Store:
         self._prefix = f"epp:{quote(namespace, safe='')}:{quote(pool, safe='')}"
         self._stream = f"{self._prefix}:events"
         self._members = f"{self._prefix}:replicas"
+        self._clock_offset_s = time.time() - time.monotonic()
+        """The store's clock less our monotonic one. Until that is read, it is taken to agree with our wall clock."""
 
     async def publish(self, batches: Sequence[bytes]) -> None:
         await self._call(
@@ -172,14 +176,26 @@ class Store:
         (members,) = await self._call(("SMEMBERS", self._members))
         listed = {member.decode(errors="replace") for member in members}
         names = sorted(listed.union(known) - {me})
-        *snapshots, newest, (seconds, micros) = await self._call(
+        *snapshots, newest = await self._call(
             *(("GET", self._key(_SNAPSHOT_KEY, name)) for name in names),
             ("XREVRANGE", self._stream, "+", "-", "COUNT", 1),
-            ("TIME",),
         )
         found = dict(zip(names, snapshots, strict=True))
         last = _entry_id(newest[0][0]) if newest else (0, 0)
-        return PeerSnapshots(int(seconds) + int(micros) / 1e6, last, found)
+        return PeerSnapshots(await self._now(), last, found)
+
+    async def _now(self) -> float:
+        """The store's clock, read from the id of an entry in a stream that keeps none.
+
+        The usual ACLs do not allow `TIME`. A full store refuses the write, and the last reading then runs on.
+        """
+        key = f"{self._prefix}:clock"
+        with suppress(StoreFull):
+            entry, _ = await self._call(
+                ("XADD", key, "MAXLEN", 0, "*", "m", ""), ("PEXPIRE", key, int(SNAPSHOT_TTL_S * 1000))
+            )
+            self._clock_offset_s = _entry_id(entry)[0] / 1000 - time.monotonic()
+        return time.monotonic() + self._clock_offset_s
 
     async def open_bookings(self, name: str) -> bytes | None:
         found: bytes | None = (await self._call(("GET", self._key("open", name))))[0]
