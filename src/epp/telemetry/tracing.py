@@ -1,5 +1,6 @@
 """OpenTelemetry spans for each request. Imported only when tracing is on."""
 
+import logging
 import time
 from collections.abc import Mapping
 
@@ -18,8 +19,12 @@ from epp.core.errors import Rejected, SetupError
 from epp.core.events import RouterObserver
 from epp.core.types import Clock, Decision, Lease, Outcome, Request
 
+log = logging.getLogger(__name__)
+
 _PROPAGATOR = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
 _MAX_TEXT = 256
+_EXPORT_TIMEOUT_S = 3
+"""Also bounds how long a collector that is down can delay our exit."""
 
 
 class Tracing(RouterObserver):
@@ -110,15 +115,37 @@ def _sampler(environ: Mapping[str, str]) -> ParentBasedTraceIdRatio | None:
 
 
 def _exporter(environ: Mapping[str, str]) -> SpanExporter:
-    collector = environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or environ.get(
-        "OTEL_EXPORTER_OTLP_ENDPOINT", ""
-    )
-    name = environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if collector else "console")
+    name = environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if _otlp(environ, "ENDPOINT") else "console")
     if name == "console":
         return ConsoleSpanExporter(formatter=lambda span: span.to_json(None) + "\n")
     if name != "otlp":
         raise SetupError(f"$OTEL_TRACES_EXPORTER: {name!r} is not otlp, console or none")
-    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+    asked = _otlp(environ, "PROTOCOL") or "grpc"
+    protocol = "http/protobuf" if asked.startswith("http") else "grpc"
+    if protocol != asked:
+        log.warning("the OTLP protocol %r is not supported, so spans are sent by %s", asked, protocol)
+    # The exporters read the other variables themselves: the endpoint, headers, certificates and compression.
+    if protocol == "grpc":
+        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
-    # The timeout also bounds how long a collector that is down can delay our exit.
-    return OTLPSpanExporter(insecure=not collector.startswith("https://"), timeout=3)
+        return over_grpc.OTLPSpanExporter(insecure=_plain_text(environ), timeout=_EXPORT_TIMEOUT_S)
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+    return over_http.OTLPSpanExporter(timeout=_EXPORT_TIMEOUT_S)
+
+
+def _plain_text(environ: Mapping[str, str]) -> bool:
+    """Whether OTLP/gRPC goes without TLS. The endpoint's scheme decides, and with none, `INSECURE`.
+
+    With neither it is plain text, as with the Go picker.
+    """
+    scheme, found, _ = (_otlp(environ, "ENDPOINT") or "http://").partition("://")
+    if found and scheme in ("http", "https"):
+        return scheme == "http"
+    return _otlp(environ, "INSECURE") in ("", "true")
+
+
+def _otlp(environ: Mapping[str, str], option: str) -> str:
+    """An option of the OTLP exporter, in lower case. The variable for traces wins over the general one."""
+    value = environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{option}") or environ.get(f"OTEL_EXPORTER_OTLP_{option}")
+    return (value or "").strip().lower()
