@@ -27,6 +27,15 @@ def test_the_defaults_are_upstreams():
     assert s.warnings == s.notes == ()
 
 
+def test_the_empty_arguments_of_kserves_template_are_passed_over(capsys):
+    command = ["--pool-name", "p", "--zap-encoder", "json", "--grpc-health-port", "9003", "", "", "", ""]
+    s = parse([*command, "--ha-enable-leader-election", "", "--cert-path", "", "--config-text", "x"], {})
+    assert (s.pool_name, s.ha_enable_leader_election, s.cert_path, s.config_text) == ("p", True, None, "x")
+    assert s.warnings == ()
+    assert main(["", "--v=many"]) == 2
+    assert "--v: 'many' is not a whole number" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("line", ["--v 4", "--v=4", "-v 4", "-v=4", "-v4", "--v 1 -v 4"])
 def test_every_spelling_of_a_value(line):
     assert settings(line).v == 4

@@ -19,7 +19,7 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     args = sys.argv[1:] if argv is None else argv
-    command, args = (args[0], args[1:]) if args and not args[0].startswith("-") else ("serve", args)
+    command, args = (args[0], args[1:]) if args and args[0][:1] not in ("", "-") else ("serve", args)
     try:
         if command != "serve" and command not in COMMANDS:
             choices = difflib.get_close_matches(command, COMMANDS, 1) or COMMANDS

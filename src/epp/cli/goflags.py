@@ -44,8 +44,9 @@ def scan(argv: Sequence[str], flags: Sequence[Flag]) -> tuple[dict[str, Any], li
     args = list(reversed(argv))
     while args:
         arg = args.pop()
-        if arg == "--" and not args:
-            break
+        # An installer's template leaves an empty argument where it omits a flag, and Go passes over it.
+        if not arg or (arg == "--" and not any(args)):
+            continue
         if not arg.startswith("-"):
             raise SetupError(f"unexpected argument {arg!r}: a flag starts with --, and a command comes first")
         name, equals, text = (
@@ -60,7 +61,7 @@ def scan(argv: Sequence[str], flags: Sequence[Flag]) -> tuple[dict[str, Any], li
             # In Go, `--flag false` means true. Reading it as false would turn TLS or authentication off
             # for someone who only changed the image.
             text = "true"
-            if args and not args[-1].startswith("-") and not _BOOLEANS.get(word := args.pop()):
+            if args and args[-1][:1] not in ("", "-") and not _BOOLEANS.get(word := args.pop()):
                 right = f"--{name}={word if word in _BOOLEANS else 'false'}"
                 warnings.append(f"'--{name} {word}' means true, as in Go; to turn it off, write {right}")
         elif not equals:
