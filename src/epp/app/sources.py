@@ -1,5 +1,6 @@
 """Chooses where endpoints come from, and connects to Kubernetes if anything needs it."""
 
+import logging
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from epp.discovery.inference_pool import PoolDiscovery, SelectorDiscovery
 from epp.discovery.informer import KindStatus
 from epp.discovery.kube import Cluster, cluster_configured, connect
 from epp.discovery.static import parse_endpoints
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,11 @@ async def open_cluster(settings: Settings, file: FileDiscovery | None) -> Cluste
         return await connect(settings.kubeconfig)
     auth = settings.metrics_endpoint_auth
     if cluster_configured(settings.kubeconfig) or settings.kubeconfig:
+        if auth is None:
+            log.warning(
+                "/metrics answers 401 without a Kubernetes token, because this machine has a kubeconfig or a "
+                "service account; to open it, write --metrics-endpoint-auth=false"
+            )
         needed = settings.ha_enable_leader_election or auth is not False
         return await connect(settings.kubeconfig) if needed else None
     for name, wanted in (
