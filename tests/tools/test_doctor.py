@@ -156,6 +156,8 @@ def test_a_port_that_does_not_answer(namespace, server, doctor):
     ("page", "level", "check", "words"),
     [
         (404, "fault", "metrics-missing", "/metrics answered 404"),
+        (404, "fault", "metrics-missing", "trtllm-serve: return_perf_metrics: true"),
+        ("[]", "fault", "metrics-unrecognised", "trtllm-serve needs return_perf_metrics: true"),
         ("go_goroutines 12\n", "fault", "metrics-unrecognised", "engineConfigs"),
         (
             "vllm:num_requests_running 0\n",

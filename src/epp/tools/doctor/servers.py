@@ -20,6 +20,7 @@ from epp.tools.doctor.findings import Finding, counted, some
 _AT_ONCE = 200
 _NO_ANSWER = ("cannot connect", "no connection", "no answer")
 """How the scraper's errors begin when nothing answered."""
+_TRTLLM_OPTIONS = "return_perf_metrics: true and enable_iter_perf_stats: true"
 _GAUGES = {"waiting": "waiting requests", "running": "running requests", "kv_usage": "KV cache use"}
 
 
@@ -120,14 +121,15 @@ def _metrics_finding(who: str, error: str | None, lacks: Sequence[str]) -> Findi
         )
     if "known engine" in error:
         fix = (
-            f"Check that this is the model server's port. For an engine that epp does not know, {name_them}."
+            f"Check that this is the model server's port. trtllm-serve needs {_TRTLLM_OPTIONS}. "
+            f"For an engine that epp does not know, {name_them}."
         )
         return Finding(
             "fault", "metrics-unrecognised", f"The metrics of {who} are not recognised: {error}.", fix
         )
     fix = (
-        "Turn the engine's metrics on (SGLang: --enable-metrics; llama.cpp: --metrics), or say where "
-        "they are with --model-server-metrics-port, -path and -scheme."
+        "Turn the engine's metrics on (SGLang: --enable-metrics; llama.cpp: --metrics; trtllm-serve: "
+        f"{_TRTLLM_OPTIONS}), or say where they are with --model-server-metrics-port, -path and -scheme."
     )
     return Finding("fault", "metrics-missing", f"No metrics from {who}: {error}.", fix)
 
