@@ -231,3 +231,17 @@ def test_a_port_in_use_is_explained(capsys):
     with socket.create_server((LOOPBACK, port := free_port())):
         assert main(["sim-server", "--port", str(port)]) == 2
     assert f"cannot listen on 127.0.0.1:{port}: Address already in use" in capsys.readouterr().err
+
+
+def test_a_parallel_engine_streams_a_short_answer_during_a_long_prefill():
+    with Stack() as stack:
+        (address,) = stack.servers(1, "--engine", "inference-sim").addresses
+        with httpx.Client(base_url=f"http://{address}", timeout=60, trust_env=False) as client:
+            body = {"prompt": words("w", 8000), "max_tokens": 1, "stream": True}
+            with client.stream("POST", "/v1/completions", json=body):
+                short = client.post("/v1/completions", json=body | {"prompt": "a", "max_tokens": 3})
+                assert short.text.count('"text"') >= 3
+                assert (
+                    'num_requests_running{engine="0",model_name="simulated"} 1.0'
+                    in client.get("/metrics").text
+                )
