@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 
 .PHONY: help demo test lint format protos protos-check envoy-configs requirements test-real image-test kind-e2e \
-	bench-routing bench-live bench-peers bench-prefill-heavy bench-overhead bench-replicas bench-limits soak fuzz
+	bench-routing bench-regret bench-live bench-peers bench-prefill-heavy bench-overhead bench-replicas bench-limits soak fuzz
 
 help: ## List the targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 22
@@ -60,6 +60,9 @@ kind-e2e: $(VENV)/dev ## Run the multi-port test through a Gateway in a kind clu
 
 bench-routing: $(VENV)/dev ## Compare routing policies in the simulator
 	$(BIN)/python -m benchmarks.routing $(ARGS)
+
+bench-regret: $(VENV)/dev ## Search the simulator for cases where the default policy trails simple rules
+	$(BIN)/python -m benchmarks.regret $(ARGS)
 
 bench-live: $(VENV)/dev ## Compare routers live, in front of simulated model servers
 	$(BIN)/python -m benchmarks.live $(ARGS)
