@@ -20,6 +20,8 @@ RUN apt-get update -qq \
     && apt-get install -qq --no-install-recommends libnghttp2-14 \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/epp /opt/epp
+# Installers that give a command expect the picker where llm-d's image or GIE's has it.
+RUN mkdir -p /app && ln -s /opt/epp/bin/epp /app/epp && ln -s /opt/epp/bin/epp /epp
 ENV PATH=/opt/epp/bin:$PATH PYTHONUNBUFFERED=1
 # A number, so that runAsNonRoot can be verified.
 USER 65532:65532

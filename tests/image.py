@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from epp import __version__
 from epp.core.errors import SetupError
 from epp.tools.testbed.process import Process, answers
 from epp.tools.testbed.replies import output_text
@@ -24,6 +25,8 @@ from tests.support.stack import Envoy, Picker, free_port
 ROOT = Path(__file__).parents[1]
 BASE = "localhost/epp-test-base"
 IMAGE = "localhost/epp-test"
+# Where llm-d's image has the picker, which is what KServe runs, and where GIE's has it.
+UPSTREAM_PATHS = ("/app/epp", "/epp")
 CONFIG = """\
 apiVersion: inference.networking.x-k8s.io/v1alpha1
 kind: EndpointPickerConfig
@@ -79,9 +82,11 @@ def route_a_request(work):
     port = free_port()
     with container(IMAGE) as first, container(IMAGE) as second:
         run = ["buildah", "run", "--isolation=chroot", f"--volume={work}/config:/config:ro"]
+        for path in UPSTREAM_PATHS:
+            assert buildah(*run[1:], first, "--", path, "--version") == f"epp {__version__}", path
         server = [*run, first, "--", *settings["Entrypoint"], "sim-server", "--port", port, "--speed", "inf"]
         flags = ["--endpoints", f"127.0.0.1:{port}", "-configFile", "config/plugins.yaml"]
-        command = [*run, second, "--", *settings["Entrypoint"]]
+        command = [*run, second, "--", UPSTREAM_PATHS[0]]
         with (
             Process("the model server", server, work / "server.log") as simulated,
             Picker(*flags, omit=["--secure-serving"], command=command) as picker,

@@ -192,7 +192,10 @@ projected:
 {{- define "epp.image" -}}
 {{- with .Values.inferenceExtension.image }}
 {{- $name := list (.hub | default .registry) (.name | default .repository) | compact | join "/" }}
-{{- include "epp.fromRegistry" (list $ $name) }}:{{ include "epp.text" (.tag | default $.Chart.AppVersion) }}{{ with .digest }}@{{ . }}{{ end }}
+{{- $name = include "epp.fromRegistry" (list $ $name) }}
+{{- /* A released chart is annotated with the registry that its image was pushed to. */}}
+{{- if eq $name "epp" }}{{ with $.Chart.Annotations.imageRegistry }}{{ $name = print . "/epp" }}{{ end }}{{ end }}
+{{- $name }}:{{ include "epp.text" (.tag | default $.Chart.AppVersion) }}{{ with .digest }}@{{ . }}{{ end }}
 {{- end }}
 {{- end }}
 
