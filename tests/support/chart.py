@@ -154,17 +154,11 @@ class Release(Manifest):
 
     def run_picker(self, name, *extra):
         """The picker's container, with its arguments, variables, files and service account. Not started."""
-        fields = {"metadata.name": name, "metadata.namespace": self.namespace.name}
-        env = {
-            item["name"]: item.get("value") or fields[item["valueFrom"]["fieldRef"]["fieldPath"]]
-            for item in self.picker["env"]
-        }
-        env["KUBECONFIG"] = self.namespace.kubeconfig(self.pod["serviceAccountName"])
-        return container([*self.picker["args"], *extra], env, self._files(self.picker))
+        return pod_picker(self.namespace, name, self.pod, [*self.picker["args"], *extra])
 
     def run_sidecar(self, directory):
         """Returns the process and a client for it, once its start-up probe passes."""
-        args = _mount(self.sidecar["args"], self._files(self.sidecar), directory)
+        args = mount(self.sidecar["args"], mounted_files(self.namespace, self.pod, self.sidecar), directory)
         assert self.sidecar["command"] == ["envoy"]
         process = Process("Envoy", [find_envoy(), *args], directory / "envoy.log")
         probe = self.sidecar["startupProbe"]["httpGet"]
@@ -180,7 +174,7 @@ class Release(Manifest):
         pod = self.one("Deployment", f"{self.name}-epp-valkey")["spec"]["template"]["spec"]
         (spec,) = pod["containers"]
         argv = [
-            *_mount(spec["command"], self._files(spec, pod), directory),
+            *mount(spec["command"], mounted_files(self.namespace, pod, spec), directory),
             "--bind",
             LOOPBACK,
             "--port",
@@ -190,33 +184,51 @@ class Release(Manifest):
         process = Process("Valkey", argv, directory / "valkey.log", env=env, cwd=directory)
         return process.wait_until(lambda: listening(port))
 
-    def _files(self, spec, pod=None):
-        """What the container finds in its ConfigMap and Secret volumes, by path."""
-        volumes = {volume["name"]: volume for volume in (pod or self.pod)["volumes"]}
-        return {
-            f"{mount['mountPath']}/{name}": text
-            for mount in spec["volumeMounts"]
-            for name, text in self._contents(volumes[mount["name"]])
-        }
 
-    def _contents(self, volume):
+def mounted_files(namespace, pod, spec):
+    """What the container `spec` finds in the ConfigMap and Secret volumes of the pod's spec, by path."""
+
+    def data(kind, name):
+        return namespace.server.request("GET", path_of("v1", kind, namespace.name, name)).get("data", {})
+
+    def contents(volume):
         if source := volume.get("configMap"):
-            yield from self.live("v1", "ConfigMap", source["name"]).get("data", {}).items()
+            yield from data("ConfigMap", source["name"]).items()
         for source in volume.get("projected", {}).get("sources", ()):
-            data = self.live("v1", "Secret", source["secret"]["name"])["data"]
+            secret = data("Secret", source["secret"]["name"])
             for item in source["secret"]["items"]:
-                yield item["path"], base64.b64decode(data[item["key"]]).decode()
+                yield item["path"], base64.b64decode(secret[item["key"]]).decode()
+
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    return {
+        f"{place['mountPath']}/{name}": text
+        for place in spec["volumeMounts"]
+        for name, text in contents(volumes[place["name"]])
+    }
+
+
+def pod_picker(namespace, name, pod, args):
+    """A `Picker` with the variables, files and service account of the pod's first container."""
+    spec = pod["containers"][0]
+    fields = {"metadata.name": name, "metadata.namespace": namespace.name}
+    env = {
+        item["name"]: item.get("value") or fields[item["valueFrom"]["fieldRef"]["fieldPath"]]
+        for item in spec["env"]
+    }
+    env["KUBECONFIG"] = namespace.kubeconfig(pod["serviceAccountName"])
+    return container(args, env, mounted_files(namespace, pod, spec))
 
 
 def container(args, env, files):
     """A `Picker` that is given nothing but `args` and its ports. Its directory stands for `/`."""
     picker = Picker(*args, env=env, ready=False, omit=["--secure-serving", "--metrics-endpoint-auth"])
     enter = ["/bin/sh", "-c", 'cd "$0" && exec "$@"', picker.directory]
-    picker.argv = enter + _mount(picker.argv, files, picker.directory)
+    picker.argv = enter + mount(picker.argv, files, picker.directory)
     return picker
 
 
-def _mount(args, files, root):
+def mount(args, files, root):
+    """Writes the files under `root`, and returns the arguments with their paths changed to match."""
     for path, text in files.items():
         target = root / path.lstrip("/")
         target.parent.mkdir(parents=True, exist_ok=True)
