@@ -3,6 +3,8 @@
 import pytest
 import yaml
 
+from epp.cli import flags
+from epp.discovery.leader import Timing
 from tests.support.chart import CHART, SELECTED, foreign_crds, notes, render
 
 PRODUCTION = [f"--values={CHART}/values-production.yaml"]
@@ -128,6 +130,9 @@ def test_gke_can_check_the_picker_and_keeps_a_leaving_leader():
     assert policy["targetRef"] == {"group": "", "kind": "Service", "name": "pool-epp"}
     fixed = {"portSpecification": "USE_FIXED_PORT", "port": 9103}
     assert policy["default"]["config"]["grpcHealthCheck"] == fixed | {"grpcServiceName": "liveness"}
+    settings = flags.parse(manifest.picker["args"], {})
+    assert settings.ha_leader_overlap == 20
+    assert settings.drain_timeout / 2 >= Timing().handover + settings.ha_leader_overlap + settings.drain_delay
     checks = manifest.one("NetworkPolicy")["spec"]["ingress"][-1]
     assert checks["ports"] == [{"port": 9103}] and all("ipBlock" in peer for peer in checks["from"])
 

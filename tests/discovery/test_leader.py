@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from uuid import uuid4
 
 import pytest
@@ -200,6 +201,69 @@ async def test_but_not_for_ever(fleet, caplog):
     await leader.resign()
     assert fleet.labelled() == ["a"]
     assert "Cannot release the Lease" in caplog.text and "No replica took over" in caplog.text
+
+
+async def test_nor_once_no_replica_may_move_the_label(fleet):
+    fleet.pods("a")
+    reading = [rule("coordination.k8s.io", "leases", verbs=["get", "create", "update"]), rule("", "pods")]
+    fleet.namespace.service_account("picker", [rule("", "pods", verbs=["patch"]), *reading])
+    leader = await fleet.leader("a", label=LABEL, kubeconfig=fleet.namespace.kubeconfig("picker"))
+    leaving = asyncio.create_task(leader.resign())
+    await leader.link.rounds(10)
+    assert not leaving.done()
+    fleet.namespace.service_account("picker", reading)
+    await eventually(leaving.done, "the leader to leave")
+
+
+async def test_with_an_overlap_both_keep_the_label_for_a_while(fleet):
+    fleet.pods("a", "b", "c")
+    first = await fleet.leader("a", label=LABEL)
+    leaving = asyncio.create_task(first.resign())
+    second = await fleet.leader("b", replace(PATIENT, overlap=600), label=LABEL)
+    await second.link.rounds(10)
+    assert (fleet.labelled(), leaving.done()) == (["a", "b"], False)
+    await fleet.join("c", replace(PATIENT, overlap=0.1), label=LABEL)
+    await asyncio.gather(leaving, second.resign())
+    assert fleet.labelled() == ["c"]
+
+
+async def test_a_leader_whose_sidecar_breaks_hands_over_until_it_mends(fleet, caplog):
+    def set_envoy(pod, ready):
+        status = {"name": "envoy", "ready": ready, "restartCount": 0, "image": "envoy", "imageID": ""}
+        path = path_of("v1", "Pod", fleet.namespace.name, pod) + "/status"
+        fleet.namespace.server.patch(path, {"status": {"initContainerStatuses": [status]}})
+
+    fleet.pods("a", "b")
+    first = await fleet.leader("a", label=LABEL)
+    second = await fleet.join("b", label=LABEL)
+    set_envoy("a", False)
+    await eventually(lambda: fleet.labelled() == ["b"], "the standby to take over")
+    assert not first.leading and "sidecar envoy is not ready" in caplog.text
+
+    set_envoy("b", False)
+    await eventually(lambda: not second.leading, "the second leader to step down")
+    await first.link.rounds(10)
+    assert (fleet.labelled(), first.leading) == (["b"], False)
+    set_envoy("a", True)
+    await eventually(lambda: fleet.labelled() == ["a"], "the mended replica to lead")
+
+
+async def test_a_cluster_that_refuses_the_lease_an_owner_still_has_a_leader(fleet, caplog):
+    fleet.pods("a")
+    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "pickers", "uid": "1"}
+    path = path_of("v1", "Pod", fleet.namespace.name, "a")
+    fleet.namespace.server.patch(path, {"metadata": {"ownerReferences": [owner]}})
+    leader = await fleet.join("a", label=LABEL)
+    request = leader.link.request
+
+    async def guarded(method, path, body, **options):
+        if method == "PUT" and "ownerReferences" in body["metadata"]:
+            raise ApiError(403, "cannot set an ownerRef on a resource you can't delete")
+        return await request(method, path, body, **options)
+
+    leader.link.request = guarded
+    await leader.link.rounds(20)
+    assert leader.changes == [True] and caplog.text.count("will outlast this Deployment") == 1
 
 
 async def test_the_leader_repairs_labels_but_spares_another_pools(fleet):

@@ -82,6 +82,10 @@ metadata:
 {{- range $name, $value := $ext.flags }}{{ $_ = set $flags $name $value }}{{ end }}
 {{- if include "epp.on" (get $flags "ha-enable-leader-election") }}
   {{- $_ = set $flags "ha-leader-label" (get $flags "ha-leader-label" | default (print (include "epp.name" .) "-leader")) }}
+  {{- if eq (lower .Values.provider.name) "gke" }}
+    {{- /* GKE's load balancer needs time to take in the new leader. With a sidecar it is not in the path. */}}
+    {{- if not (include "epp.hasSidecar" .) }}{{ $_ = set $flags "ha-leader-overlap" (dig "ha-leader-overlap" "20s" $flags) }}{{ end }}
+  {{- end }}
 {{- end }}
 {{- toJson $flags }}
 {{- end }}
@@ -105,6 +109,11 @@ metadata:
 {{- toJson $env }}
 {{- end }}
 
+{{/* "true" if the pod has a sidecar. */}}
+{{- define "epp.hasSidecar" -}}
+{{- with .Values.inferenceExtension }}{{ if dig "enabled" (not (empty .endpointsServer)) .sidecar }}true{{ end }}{{ end }}
+{{- end }}
+
 {{/* The pool's ports, as a JSON list. */}}
 {{- define "epp.targetPorts" -}}
 {{- $pool := .Values.inferencePool }}
@@ -122,7 +131,7 @@ metadata:
 {{- $ext := .Values.inferenceExtension }}
 {{- $name := include "epp.name" . }}
 {{- $flags := include "epp.flags" . | fromJson }}
-{{- $sidecar := dig "enabled" (not (empty $ext.endpointsServer)) $ext.sidecar }}
+{{- $sidecar := eq (include "epp.hasSidecar" .) "true" }}
 {{- $envoy := and $sidecar (contains "envoy" $ext.sidecar.image) }}
 {{- $pool := dig "createInferencePool" true $ext.endpointsServer }}
 {{- $provider := lower .Values.provider.name }}

@@ -18,7 +18,7 @@ from epp.app.wiring import Components
 from epp.config.options import Settings
 from epp.core.events import RouterObserver
 from epp.discovery.kube import Cluster, review_access
-from epp.discovery.leader import Election, lease_name
+from epp.discovery.leader import Election, label_timing, lease_name
 from epp.extproc.exchange import PROCESS
 from epp.extproc.grpc_health import health_methods
 from epp.extproc.transport.interface import Listen, Methods
@@ -193,6 +193,7 @@ class _Server:
             label=self.settings.ha_leader_label,
             pod_name=pod,
             on_change=partial(setattr, self, "leader"),
+            timing=label_timing(self.settings.ha_leader_overlap) if self.settings.ha_leader_label else None,
         )
 
     async def _campaign(self, election: Election) -> None:

@@ -141,6 +141,7 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("drain-delay", parse_duration),
         Flag("ha-enable-leader-election", boolean, "=BOOL: one leader, warm standbys (false)"),
         Flag("ha-leader-label", _optional),
+        Flag("ha-leader-overlap", parse_duration),
         Flag("shared-state-url", str, "URL: redis://HOST, to keep every replica active (off)",
              env="SHARED_STATE_URL"),
         Flag("shared-state-password-file", _path),

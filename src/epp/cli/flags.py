@@ -33,6 +33,7 @@ _NEEDS = {
     "endpoint-selector": "endpoint-target-ports",
     "metrics-client-ca-file": "metrics-cert-dir",
     "ha-leader-label": "ha-enable-leader-election",
+    "ha-leader-overlap": "ha-leader-label",
     "shared-state-password-file": "shared-state-url",
     "shared-state-ca-file": "shared-state-url",
 }

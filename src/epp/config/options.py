@@ -38,6 +38,7 @@ class Settings:
 
     ha_enable_leader_election: bool = False
     ha_leader_label: str | None = None
+    ha_leader_overlap: float = 0.0
     shared_state_url: str = field(default="", repr=False)
     shared_state_password_file: Path | None = None
     shared_state_ca_file: Path | None = None

@@ -37,10 +37,14 @@ class Timing:
     poll: float = 0.5
     handover: float = 30.0
     """How long a leaving leader waits for a successor to take its label: enough for a new pod to start."""
+    overlap: float = 0.0
+    """How long a new leader leaves the label on the old one, for a load balancer that is slow to follow."""
 
 
-# A needless take-over drops no request when a label moves, so a dead leader can be given up sooner.
-_LABEL_TIMING = Timing(duration=6, renew=1.5)
+def label_timing(overlap: float = 0.0) -> Timing:
+    """The periods for a leader that is labelled."""
+    # A needless take-over drops no request when a label moves, so a dead leader can be given up sooner.
+    return Timing(duration=6, renew=1.5, overlap=overlap)
 
 
 class Election:
@@ -70,12 +74,14 @@ class Election:
         self._label = label
         self._pod_name = pod_name
         self._on_change = on_change
-        self._timing = timing or (_LABEL_TIMING if label else Timing())
+        self._timing = timing or (label_timing() if label else Timing())
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._pods = f"/api/v1/namespaces/{namespace}/pods"
         self._lock = asyncio.Lock()
         self._resigned = False
-        self._was_labelled = False
+        self._labelled_at: float | None = None
+        self._owners: list[Json] = []
+        self._may_set_owners = True
         self._step_down: asyncio.TimerHandle | None = None
         self._seen: Json | None = None
         self._changed_at = 0.0
@@ -104,9 +110,9 @@ class Election:
         except (ApiError, TimeoutError) as error:
             log.warning("Cannot release the Lease, so it will have to expire: %s", str(error) or "no answer")
         self._set_leading(False)
-        if self._label and self._was_labelled:
+        if self._labelled_at is not None:
             try:
-                async with asyncio.timeout(self._timing.handover):
+                async with asyncio.timeout(self._timing.handover + self._timing.overlap):
                     await self._await_successor()
             except TimeoutError:
                 log.warning("No replica took over in %.0f s; leaving anyway", self._timing.handover)
@@ -115,12 +121,13 @@ class Election:
         """Makes one attempt to lead, and returns the seconds until the next."""
         started = time.monotonic()
         try:
-            if not await self._acquire_or_renew():
+            if not (lease := await self._acquire_or_renew()):
                 self._set_leading(False)
                 return self._timing.poll
             if self._label and not await self._move_label(self._label):
                 return self._timing.duration
             self._lead(until=started + self._timing.duration * 2 / 3)
+            await self._set_owners(lease)
             return self._timing.renew
         except ApiError as error:
             # A conflict means only that another replica wrote first.
@@ -128,12 +135,15 @@ class Election:
                 self._log_throttled(f"Leader election on the Lease {self._name} is failing: {error}")
             return self._timing.renew if error.status in _REFUSED else self._timing.poll
 
-    async def _acquire_or_renew(self) -> bool:
-        """Takes or renews the Lease, if it may."""
+    async def _acquire_or_renew(self) -> Json | None:
+        """Takes or renews the Lease if it may, and returns it as written."""
         lease = await self._read()
         spec = lease.get("spec", {})
         if not self._may_take(spec):
-            return False
+            return None
+        if self._label and not await self._pod_can_serve():
+            await self._release()
+            return None
         now = _timestamp()
         held = {
             "holderIdentity": self._identity,
@@ -144,10 +154,48 @@ class Election:
             held |= {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}
         if lease:
             # The resourceVersion in it makes this a compare-and-swap.
-            await self._call("PUT", f"{self._leases}/{self._name}", lease | {"spec": spec | held})
-        else:
-            await self._call("POST", self._leases, {"metadata": {"name": self._name}, "spec": held})
-        return True
+            return await self._call("PUT", f"{self._leases}/{self._name}", lease | {"spec": spec | held})
+        return await self._call("POST", self._leases, {"metadata": {"name": self._name}, "spec": held})
+
+    async def _pod_can_serve(self) -> bool:
+        """False while a sidecar of our pod is not ready. Also notes who owns the pod.
+
+        The Service follows the label whether or not the pod is ready, so a leader whose Envoy is broken would
+        keep all the traffic.
+        """
+        try:
+            pod = await self._call("GET", f"{self._pods}/{self._pod_name}", params={"resourceVersion": 0})
+        except ApiError as error:
+            if error.status not in _REFUSED:
+                raise
+            # Labelling the pod will fail too, and say why.
+            return True
+        keys = ("apiVersion", "kind", "name", "uid")
+        self._owners = [
+            {key: owner[key] for key in keys} for owner in pod["metadata"].get("ownerReferences", ())
+        ]
+        # A sidecar is an init container that keeps running. One that has run to its end counts as ready.
+        statuses = pod.get("status", {}).get("initContainerStatuses", ())
+        if unready := [status["name"] for status in statuses if not status["ready"]]:
+            self._log_throttled(f"Not leading while the sidecar {', '.join(unready)} is not ready")
+        return not unready
+
+    async def _set_owners(self, lease: Json) -> None:
+        """Gives the Lease to our pod's ReplicaSet, so that Kubernetes deletes it with the Deployment."""
+        if (
+            not (self._owners and self._may_set_owners)
+            or lease["metadata"].get("ownerReferences") == self._owners
+        ):
+            return
+        # Apart from the renewal, since a cluster may allow that and refuse this.
+        metadata = lease["metadata"] | {"ownerReferences": self._owners}
+        try:
+            await self._call("PUT", f"{self._leases}/{self._name}", lease | {"metadata": metadata})
+        except ApiError as error:
+            if error.status not in _REFUSED:
+                raise
+            self._may_set_owners = False
+            log.warning("The Lease %s will outlast this Deployment: %s", self._name, error)
 
     def _may_take(self, spec: Json) -> bool:
         """Whether the Lease is free, ours or expired.
@@ -202,7 +250,7 @@ class Election:
     async def _claim_label(self, label: str) -> bool:
         """Labels our pod. If that is refused, gives up the Lease so that another can lead, and returns False."""
         try:
-            self._was_labelled = True
+            self._labelled_at = time.monotonic()
             await self._patch_pod(self._pod_name, label, leader=True)
         except ApiError as error:
             if error.status not in _REFUSED:
@@ -224,6 +272,8 @@ class Election:
             label
         ):
             return False
+        if time.monotonic() - (self._labelled_at or 0.0) < self._timing.overlap:
+            return True
         for name, annotations in pods.items():
             # Another pool may use the same label. A pod that was labelled by hand names no Lease.
             if annotations.get(label, self._name) == self._name:
@@ -244,13 +294,15 @@ class Election:
         await self._call("PATCH", f"{self._pods}/{pod}", {"metadata": metadata})
 
     async def _await_successor(self) -> None:
+        """Returns once our pod has lost the label, or no replica could take it."""
         while True:
             try:
-                pod = await self._call("GET", f"{self._pods}/{self._pod_name}")
+                # A patch that changes nothing reads the pod, and also tests the right that a successor needs.
+                pod = await self._call("PATCH", f"{self._pods}/{self._pod_name}", {"metadata": {}})
                 if self._label not in pod["metadata"].get("labels", {}):
                     return
             except ApiError as error:
-                # The pod or its permissions are gone, as after an uninstall.
+                # The pod or that right is gone, as after an uninstall or a rollback to upstream's chart.
                 if error.status in _REFUSED:
                     return
             await asyncio.sleep(self._timing.poll / 2)
