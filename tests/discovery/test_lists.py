@@ -10,7 +10,7 @@ from epp.config.resolved import FileDiscovery
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
 from epp.discovery.file import EndpointsFile
-from epp.discovery.static import parse_endpoints
+from epp.discovery.static import EndpointList, parse_endpoints
 from epp.tools.testbed.wait import eventually
 from tests.support.discovery import Changes, addresses, becomes, running
 
@@ -35,6 +35,7 @@ def names(monkeypatch):
         return [(socket.AF_INET6 if ":" in ip else socket.AF_INET, 0, 0, "", (ip, 0)) for ip in known[host]]
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    return known
 
 
 @pytest.mark.parametrize(
@@ -46,6 +47,10 @@ def names(monkeypatch):
         ),
         ("[::1]:80,[0:0::1]:80", {"[::1]:80": "[::1]:80"}),
         ("a=127.0.0.2:1,b.2=[::1]:1", {"a": "127.0.0.2:1", "b.2": "[::1]:1"}),
+        (
+            "http://dual:81/, a=HTTP://[::1]:2/v1{zone=west}, http://six/v1/, http://127.0.0.2",
+            {"dual:81": "127.0.0.5:81", "a": "[::1]:2", "six:80": "[::1]:80", "127.0.0.2:80": "127.0.0.2:80"},
+        ),
         ("dual:80,six:81", {"dual:80": "127.0.0.5:80", "six:81": "[::1]:81"}),
         ("many.svc:80", {"many.svc:80@127.0.0.6": "127.0.0.6:80", "many.svc:80@127.0.0.7": "127.0.0.7:80"}),
     ],
@@ -76,8 +81,14 @@ def test_the_flag_gives_labels():
         ("127.0.0.1:80{zone=west,zone=east}", "zone has two values"),
         ("127.0.0.1", "write HOST:PORT"),
         ("::1:80", r"\[::1\]:8000"),
-        ("http://127.0.0.1:80", "no scheme"),
-        ("127.0.0.1:80/v1", "no scheme or path"),
+        ("https://127.0.0.1:80", "give the server's http:// URL"),
+        ("grpc://127.0.0.1:80", "must start with http://"),
+        ("http:/127.0.0.1:80", "write HOST:PORT or a URL"),
+        ("http://", "write HOST:PORT or a URL"),
+        ("http://127.0.0.1:80/v1/completions", "remove /v1/completions"),
+        ("http://127.0.0.1:80?a", "'80\\?a' is not a port"),
+        ("http://me:secret@127.0.0.1:80", ": remove the user and password from the URL; [a-z ]*$"),
+        ("127.0.0.1:80/v1", "write HOST:PORT or a URL"),
         ("127.0.0.1:0", "1 to 65535"),
         ("127.0.0.1:65536", "1 to 65535"),
         ("127.0.0.1:http", "'http' is not a port"),
@@ -90,6 +101,29 @@ def test_the_flag_gives_labels():
 def test_a_bad_flag_is_explained(text, complaint):
     with pytest.raises(SetupError, match=f"^--endpoints.*{complaint}"):
         parse_endpoints(text)
+
+
+@pytest.mark.parametrize("source", ["flag", "file"])
+async def test_dns_is_followed_and_an_outage_of_it_is_sat_out(source, names, tmp_path, caplog):
+    store, path = Datastore(), tmp_path / "endpoints.yaml"
+    path.write_text("endpoints: [{address: dual, port: 80, labels: {zone: west}}]")
+    if source == "flag":
+        discovery = EndpointList(store, "http://dual{zone=west}", dns_interval_s=0.01)
+    else:
+        discovery = EndpointsFile(store, FileDiscovery(path), dns_interval_s=0.01)
+    async with running(discovery):
+        await becomes(lambda: addresses(store), {"dual:80": "127.0.0.5:80"})
+        changes = Changes(store)
+        names["dual"] = ["127.0.0.5", "127.0.0.8"]
+        # The server that stays is not removed and added again, which would lose its load and its cache.
+        await becomes(lambda: changes.seen, ["+127.0.0.8:80"])
+        del names["dual"]
+        await eventually(lambda: "cannot resolve 'dual'" in caplog.text)
+        assert len(store.endpoints) == 2
+        names["dual"] = ["127.0.0.8"]
+        await becomes(lambda: changes.seen, ["+127.0.0.8:80", "-127.0.0.5:80"])
+    assert [(e.name, e.labels) for e in store.endpoints] == [("dual:80", {"zone": "west"})]
+    assert caplog.text.count("cannot resolve") == 1
 
 
 async def load(tmp_path, content):

@@ -14,7 +14,7 @@ from epp.discovery.file import EndpointsFile
 from epp.discovery.inference_pool import PoolDiscovery, SelectorDiscovery
 from epp.discovery.informer import KindStatus
 from epp.discovery.kube import Cluster, cluster_configured, connect
-from epp.discovery.static import parse_endpoints
+from epp.discovery.static import EndpointList
 
 log = logging.getLogger(__name__)
 
@@ -71,9 +71,7 @@ def choose_discovery(
     if file:
         return Discovery(EndpointsFile(store, file).run)
     if settings.endpoints:
-        store.set_endpoints(parse_endpoints(settings.endpoints))
-        store.synced = True
-        return Discovery()
+        return Discovery(EndpointList(store, settings.endpoints).run)
     assert cluster is not None
     if settings.endpoint_selector:
         pods = SelectorDiscovery(cluster, store, settings.endpoint_selector, settings.endpoint_target_ports)

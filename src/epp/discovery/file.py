@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -11,6 +12,7 @@ from epp.config.resolved import FileDiscovery
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
 from epp.core.types import Endpoint
+from epp.discovery.dns import REFRESH_INTERVAL_S, HostNames, Resolve, look_up
 from epp.discovery.static import endpoints_at, parse_port
 
 log = logging.getLogger(__name__)
@@ -21,21 +23,44 @@ _EXAMPLE = "endpoints: [{name: a, address: 127.0.0.1, port: 8000}]"
 
 
 class EndpointsFile:
-    """Fills the datastore from the file, and follows its changes if `watchFile` is set."""
+    """Fills the datastore from the file. Follows its host names, and its changes if `watchFile` is set."""
 
-    def __init__(self, store: Datastore, settings: FileDiscovery, interval: float = 0.5) -> None:
+    def __init__(
+        self,
+        store: Datastore,
+        settings: FileDiscovery,
+        interval: float = 0.5,
+        dns_interval_s: float = REFRESH_INTERVAL_S,
+    ) -> None:
         self._store = store
         self._path = settings.path
         self._watch = settings.watch
         self._interval = interval
+        self._dns_interval_s = dns_interval_s
+        self._names = HostNames()
         self._content = _read(self._path)
-        self._first = _parse(self._content, self._path)
+        self._first = self._parse(self._content)
+        # Each reading of the file ends before the next begins, so that an older one cannot replace a newer.
+        self._reading = asyncio.Lock()
 
     async def run(self) -> None:
         self._store.set_endpoints(self._first)
         self._store.synced = True
-        if not self._watch:
-            await asyncio.Event().wait()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._follow_names())
+            if self._watch:
+                group.create_task(self._follow_file())
+
+    async def _follow_names(self) -> None:
+        while True:
+            await asyncio.sleep(self._dns_interval_s)
+            if await self._names.refresh():
+                try:
+                    await self._publish()
+                except SetupError as error:
+                    log.warning("Keeping the last good endpoints: %s", error)
+
+    async def _follow_file(self) -> None:
         # Comparing content sees renames, a ConfigMap's symlink swaps and network file systems alike.
         previous, last_error = self._content, ""
         while True:
@@ -47,13 +72,22 @@ class EndpointsFile:
                 if content == self._content:
                     last_error = ""
                 elif stable:
-                    self._store.set_endpoints(await asyncio.to_thread(_parse, content, self._path))
-                    self._content = content
+                    await self._publish(content)
                     log.info("Read %d endpoints from %s", len(self._store.endpoints), self._path)
             except SetupError as error:
                 if last_error != str(error):
                     last_error = str(error)
                     log.warning("Keeping the last good endpoints: %s", last_error)
+
+    async def _publish(self, content: bytes | None = None) -> None:
+        """Sets the endpoints from this content, or for None from the last good content."""
+        async with self._reading:
+            content = self._content if content is None else content
+            self._store.set_endpoints(await asyncio.to_thread(self._parse, content))
+            self._content = content
+
+    def _parse(self, content: bytes) -> list[Endpoint]:
+        return self._names.resolving(partial(_parse, content, self._path))
 
 
 def _read(path: Path) -> bytes:
@@ -74,7 +108,7 @@ class _NodeError(Exception):
         super().__init__(f"{node.start_mark.line + 1}: {message}")
 
 
-def _parse(content: bytes, path: Path) -> list[Endpoint]:
+def _parse(content: bytes, path: Path, resolve: Resolve = look_up) -> list[Endpoint]:
     """Reads the endpoints from YAML's nodes, which know their lines and keep a label such as 1.10 as typed."""
     try:
         text = content.decode(json.detect_encoding(content))
@@ -84,7 +118,7 @@ def _parse(content: bytes, path: Path) -> list[Endpoint]:
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
         if len(documents) != 1:
             raise SetupError(f"{path}: expected one YAML document, such as `{_EXAMPLE}`")
-        return _endpoints(documents[0])
+        return _endpoints(documents[0], resolve)
     except _NodeError as error:
         raise SetupError(f"{path}:{error}") from None
     except yaml.MarkedYAMLError as error:
@@ -98,7 +132,7 @@ def _parse(content: bytes, path: Path) -> list[Endpoint]:
         raise SetupError(f"{path}: not valid YAML: a \\U escape names no character") from None
 
 
-def _endpoints(root: yaml.Node) -> list[Endpoint]:
+def _endpoints(root: yaml.Node, resolve: Resolve) -> list[Endpoint]:
     # Other top-level keys are left alone: they are where people keep their anchors.
     entries = _mapping(root, "the file").get("endpoints")
     if entries is not None and _is_null(entries):
@@ -108,8 +142,11 @@ def _endpoints(root: yaml.Node) -> list[Endpoint]:
     found: list[Endpoint] = []
     lines: dict[str, int] = {}
     for entry in entries.value:
-        for endpoint in _entry(entry):
-            for identity in f"the address {endpoint.address}", f"the name {endpoint.uid}":
+        for endpoint in _entry(entry, resolve):
+            for identity in (
+                f"the address {endpoint.address}",
+                f"the name {endpoint.namespace}/{endpoint.name}",
+            ):
                 if identity in lines:
                     raise _NodeError(
                         entry, f"{identity} is also on line {lines[identity]}; remove or change one"
@@ -119,7 +156,7 @@ def _endpoints(root: yaml.Node) -> list[Endpoint]:
     return found
 
 
-def _entry(node: yaml.Node) -> list[Endpoint]:
+def _entry(node: yaml.Node, resolve: Resolve) -> list[Endpoint]:
     fields = {key: value for key, value in _mapping(node, "an endpoint").items() if not _is_null(value)}
     for key, value in fields.items():
         if key not in _FIELDS:
@@ -136,6 +173,7 @@ def _entry(node: yaml.Node) -> list[Endpoint]:
             text.get("name", ""),
             text.get("namespace") or "default",
             {key: _text(value, key) for key, value in labels.items()},
+            resolve,
         )
     except ValueError as error:
         raise _NodeError(node, str(error)) from None
