@@ -56,6 +56,13 @@ def _describe(resolved: Resolved) -> Iterator[str]:
     if resolved.file_discovery:
         yield f"Endpoints        {resolved.file_discovery.path}"
 
+    if resolved.rules or resolved.objectives:
+        yield "\nModels and objectives (not used with an InferencePool)"
+    for rule in resolved.rules:
+        targets = [name if weight is None else f"{name} (weight {weight})" for name, weight in rule.targets]
+        yield f"  model      {rule.model} -> {', '.join(targets) or rule.model}; priority {rule.priority}"
+    yield from (f"  objective  {name}; priority {priority}" for name, priority in resolved.objectives.items())
+
     yield "\nPlugins"
     for plugin in resolved.plugins:
         yield f"  {_title(Named(plugin.name, plugin.type, None))}{', added by default' * plugin.added}"

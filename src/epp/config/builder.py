@@ -41,7 +41,26 @@ class ConfiguredRouter:
         # Plugins and their context refer to each other. Break that cycle when their last request has ended.
         weakref.finalize(self.config.policy, self.context.plugins.clear)
         self.config, self.context = config, context
+        self.apply_rules()
         self.router.adopt(config.policy)
+
+    def apply_rules(self) -> None:
+        """Puts the config's `models` and `objectives` in force, unless an InferencePool's objects give them."""
+        config, settings, models = self.config, self.settings, self.router.store.models
+        if (
+            not settings.pool_name
+            or settings.endpoints
+            or settings.endpoint_selector
+            or config.file_discovery
+        ):
+            models.set_inference_models(config.rules)
+            models.set_objectives(config.objectives)
+        elif config.rules or config.objectives:
+            note = (
+                f"{self.source}: `models` and `objectives` have no effect with an InferencePool; "
+                "create InferenceModel and InferenceObjective objects in their place"
+            )
+            self.config = replace(config, notes=(*config.notes, note))
 
 
 def build_router(
@@ -70,4 +89,6 @@ def build_router(
     router = Router(store, config.policy, clock, rng, call_at, outliers)
     # A request's priority is known only once it has been read, so a full queue must leave room for uploads.
     router.flow.cap_bytes(settings.buffer_budget * 3 // 4)
-    return ConfiguredRouter(router, config, context, source, settings)
+    configured = ConfiguredRouter(router, config, context, source, settings)
+    configured.apply_rules()
+    return configured

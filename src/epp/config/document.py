@@ -78,6 +78,30 @@ class FlowControl(Params):
     enable_eviction: bool = False
 
 
+class Target(Params):
+    name: str = Field(min_length=1, description="The name that the model server gets.")
+    weight: int | None = Field(
+        default=None, ge=0, le=1_000_000, description="Its share. With none, shares are equal."
+    )
+
+
+class ModelEntry(Params):
+    """An alias, a canary or a priority for one model, as an InferenceModel gives."""
+
+    name: str = Field(min_length=1, description="The name that clients send.")
+    targets: tuple[Target, ...] = ()
+    priority: int = Field(
+        default=0, ge=-(2**31), lt=2**31, description="Higher goes first. Below 0 may be shed."
+    )
+
+
+class Objective(Params):
+    """The priority of requests that name it in the objective header, as an InferenceObjective gives."""
+
+    name: str = Field(min_length=1)
+    priority: int = Field(ge=-(2**31), lt=2**31, description="Takes the place of the model's priority.")
+
+
 class Document(Params):
     """Configures an Endpoint Picker: its plugins, and the profiles that run them."""
 
@@ -91,3 +115,5 @@ class Document(Params):
     request_handler: RequestHandler = RequestHandler()
     data_layer: DataLayer = DataLayer()
     flow_control: FlowControl = FlowControl()
+    models: tuple[ModelEntry, ...] = ()
+    objectives: tuple[Objective, ...] = ()

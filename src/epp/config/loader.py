@@ -9,6 +9,7 @@ from typing import Any
 from epp.config import data_layer, dialects, gaps, translate
 from epp.config.document import GIE_API, LLM_D_API, Document
 from epp.config.flow import build_flow
+from epp.config.model_rules import read_rules
 from epp.config.pacing import Pacing
 from epp.config.plugins import Plugins
 from epp.config.profiles import DEFAULT_PROFILE, build_scheduler
@@ -75,10 +76,13 @@ def build(
 def _build(
     text: str | None, source: str, context: Context, scrape: ScrapeSettings, environ: Mapping[str, str]
 ) -> Resolved:
-    if text is None:
-        text = files("epp.config").joinpath("default.yaml").read_text(encoding="utf-8")
     report = Report(source)
-    document = _document(text, report)
+    document = _built_in_document(report) if text is None else _document(text, report)
+    if (document.models or document.objectives) and not (document.plugins or document.scheduling_profiles):
+        # Someone who only adds an alias must not lose the policy that they had with no config.
+        built_in = _built_in_document(Report(source))
+        policy_fields = {"plugins": built_in.plugins, "scheduling_profiles": built_in.scheduling_profiles}
+        document = document.model_copy(update=policy_fields)
     declared = translate.declarations(document, report)
     dialect = dialects.dialect_of(document, declared, report)
     gates = translate.check_gates(document, dialect, environ, report)
@@ -101,6 +105,7 @@ def _build(
     scrape = data_layer.scrape_settings(document, plugins, report, scrape)
     models = data_layer.model_list_settings(document, plugins, report, scrape)
     discovery = data_layer.file_discovery(document, plugins)
+    rules, objectives = read_rules(document, "flowControl" in gates, report)
     shared = [
         Named(owner, declared[owner].type, value)
         for key, value in context._state.objects.items()
@@ -128,6 +133,8 @@ def _build(
         dialect=dialect.value,
         plugins=tuple(sorted(plugins.info, key=lambda info: order.index(info.name))),
         detector=detector_name,
+        rules=rules,
+        objectives=objectives,
     )
 
 
@@ -140,6 +147,10 @@ def _scrape_interval(policy: Policy) -> float:
         for profile in policy.scheduler.profiles.values()
     )
     return 0.25 if by_bookings and not policy.flow and not policy.admitters else Pacing().busy_interval
+
+
+def _built_in_document(report: Report) -> Document:
+    return _document(files("epp.config").joinpath("default.yaml").read_text(encoding="utf-8"), report)
 
 
 def _document(text: str, report: Report) -> Document:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from epp.core.model_rules import Rule
 from epp.core.policy import Policy
 
 _LABEL = r"""\s*([a-zA-Z_]\w*)\s*=\s*(?:"([^"]*)"|([^\s,"{}=~][^,"{}=]*?))\s*(?:,|$)"""
@@ -104,3 +105,6 @@ class Resolved:
     plugins: tuple[PluginInfo, ...] = ()
     detector: str = ""
     """The name of the plugin that is `policy.detector`."""
+    rules: tuple[Rule, ...] = ()
+    objectives: Mapping[str, int] = field(default_factory=dict)
+    """The config's `models` and `objectives`."""
