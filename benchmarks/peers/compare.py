@@ -57,8 +57,9 @@ def geometric_mean_of(ratios: Sequence[Ratio]) -> Ratio:
 
 def is_contender(peer: str, runs: Sequence[Run]) -> bool:
     """Whether more seeds could show this peer to be the best at either figure, on one engine and workload."""
+    sound = [run for run in runs if not run.conditions.faults()]
     for figure, margin in _CONTENDER_MARGINS.items():
-        ratio = Standings(runs, figure).against_best(peer)
+        ratio = Standings(sound, figure).against_best(peer)
         if ratio is None or min(ratio.by_seed.values()) <= margin:
             return True
     return False

@@ -13,7 +13,7 @@ from benchmarks.peers.isolation import require_loopback_only
 from benchmarks.peers.results import Case
 from benchmarks.peers.workloads import WORKLOADS
 from epp.tools.testbed.cluster import ApiServer
-from epp.tools.testbed.process import LOOPBACK, free_port, listening
+from epp.tools.testbed.process import LOOPBACK, Process, free_port, listening
 from epp.tools.testbed.stack import Service, Stack, picker_health
 
 _POOL = "pool"
@@ -56,6 +56,7 @@ class Fleet:
         self._stack, self._programs, self._pool = stack, programs, pool
         self._engine = ENGINES[case.engine]
         self.pids: dict[str, list[int]] = {"pods": [], "picker": [], "envoy": []}
+        self._picker: Process | None = None
         self.admin_url: str | None = None
         """Only our picker has one."""
 
@@ -67,10 +68,16 @@ class Fleet:
             envoy = stack.envoy(hosts=addresses, balancer=configs.BALANCERS[router])
         else:
             picker = self._peer(router, events) if router in configs.PEERS else self._ours(router, addresses)
+            self._picker = picker.process
             self.pids["picker"].append(picker.process.pid)
             envoy = stack.envoy(picker)
         self.pids["envoy"].append(envoy.process.pid)
         self.url = envoy.url
+
+    def picker_timeouts(self) -> int:
+        """How many lines of the picker's log say that it gave up waiting for something."""
+        lines = self._picker.log().splitlines() if self._picker else []
+        return sum("timed out" in line or "deadline exceeded" in line for line in lines)
 
     def _simulator(self, port: int, speed: float = 1.0, events: str = "") -> None:
         argv = [self._programs.sim, f"--port={port}", f"--zmq-endpoint={events}", *self._engine.flags(speed)]

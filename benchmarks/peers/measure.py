@@ -56,7 +56,9 @@ def measure(
             raise SetupError(f"every request failed, the first with: {results[0].error}")
 
         late_p99_s = percentile(sorted(result.late for result in results), 0.99)
-        conditions = Conditions(busy, late_p99_s, _added_s(http, pool, results), cores)
+        conditions = Conditions(
+            busy, late_p99_s, _added_s(http, pool, results), cores, fleet.picker_timeouts()
+        )
         decisions = []
         if fleet.admin_url:
             reply = http.get(f"{fleet.admin_url}/api/decisions", params={"limit": 1000})

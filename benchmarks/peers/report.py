@@ -1,7 +1,7 @@
 """Turns saved runs into tables."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean, median
 
 from benchmarks.peers.compare import FIGURES, Ratio, Standings, geometric_mean_of
@@ -32,10 +32,14 @@ def tables(runs: Sequence[Run]) -> Iterator[Table]:
 def warnings(runs: Sequence[Run]) -> list[str]:
     """A sentence for each run that the machine spoiled."""
     return [
-        f"Spoiled: {run.router} on {run.case}: {'; '.join(faults)}."
+        f"* Spoiled: {run.router} on {run.case}: {'; '.join(faults)}."
         for run in runs
         if (faults := run.conditions.faults())
     ]
+
+
+def _mark(runs: Iterable[Run]) -> str:
+    return "*" if any(run.conditions.faults() for run in runs) else ""
 
 
 def _routers(runs: Sequence[Run]) -> list[str]:
@@ -52,7 +56,7 @@ def _grid(title: str, runs: Sequence[Run], show: Callable[[Sequence[Run]], str])
     routers, rows = _routers(runs), []
     for workload, group in _by_workload(runs).items():
         cells = ([run for run in group if run.router == router] for router in routers)
-        rows.append([workload, *(show(cell) if cell else "-" for cell in cells)])
+        rows.append([workload, *(show(cell) + _mark(cell) if cell else "-" for cell in cells)])
     return Table(title, ["Workload", *routers], rows)
 
 
@@ -92,12 +96,14 @@ def _against_best(title: str, runs: Sequence[Run], router: str) -> Table:
             standings = Standings(group, figure)
             if ratio := standings.against_best(router):
                 ratios[figure].append(ratio)
-                row += [_ratio(ratio), f"{standings.best_peer()} ({len(ratio.by_seed)})"]
+                peer = standings.best_peer()
+                mark = _mark(run for run in group if run.router in (router, peer))
+                row += [_ratio(ratio) + mark, f"{peer} ({len(ratio.by_seed)})"]
             else:
                 row += ["-", "-"]
         rows.append(row)
     if all(ratios.values()):
-        means = [(_ratio(geometric_mean_of(found)), f"{len(found)} workloads") for found in ratios.values()]
+        means = [(_ratio(geometric_mean_of(found)), f"of {len(found)}") for found in ratios.values()]
         rows.append(["geometric mean", *(cell for pair in means for cell in pair)])
     header = ["Workload", *(cell for name in FIGURES.values() for cell in (f"Mean {name}", "Peer (seeds)"))]
     return Table(title, header, rows)

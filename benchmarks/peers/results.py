@@ -54,6 +54,8 @@ class Conditions(msgspec.Struct):
     """The client's mean TTFT less the pods' own. None if requests failed, since the two then count different ones."""
     cores: dict[str, float]
     """What each part of this run used."""
+    picker_timeouts: int = 0
+    """A Go picker that is short of CPU gives up on scrapes and prefix matches, and logs each time."""
 
     def faults(self) -> list[str]:
         """The reasons to distrust the run, if there are any."""
@@ -64,6 +66,8 @@ class Conditions(msgspec.Struct):
             faults.append(f"the client was {self.late_p99_s * 1000:.0f} ms late at p99")
         if self.added_s is not None and self.added_s > _MAX_ADDED_S:
             faults.append(f"{self.added_s * 1000:.0f} ms of the mean TTFT was spent outside the pods")
+        if self.picker_timeouts:
+            faults.append(f"the picker logged {self.picker_timeouts} timeouts of its own")
         return faults
 
 

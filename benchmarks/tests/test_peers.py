@@ -149,6 +149,7 @@ def test_only_peers_far_behind_at_both_figures_on_every_seed_stop_contending():
     ]
     assert all(is_contender(peer, runs) for peer in ("gie", "llm-d-chart", "llm-d-precise", "least-request"))
     assert not is_contender("round-robin", runs)
+    assert is_contender("round-robin", [run("gie", 1, 2), run("round-robin", 2, 3, busy=1.0)])
     assert is_contender("round-robin", [*runs, run("gie", 1, seed=2), run("round-robin", 1, seed=2)])
 
 
@@ -162,7 +163,7 @@ def test_ours_is_set_against_the_best_peer_for_each_workload_and_figure():
     runs += [run("epp", 1, 2, workload="chat"), run("llm-d-chart", 8, 16, workload="chat")]
     table = rows(runs, "epp / the best peer")
     assert table["hot"] == ["2.000 (1.00 to 3.00)", "gie (2)", "0.500 (0.50 to 0.50)", "round-robin (2)"]
-    assert table["geometric mean"] == ["0.500", "2 workloads", "0.250", "2 workloads"]
+    assert table["geometric mean"] == ["0.500", "of 2", "0.250", "of 2"]
 
 
 def test_the_report_shows_failures_and_predictions():
@@ -180,12 +181,15 @@ def test_the_report_shows_failures_and_predictions():
         ({"busy": 0.97}, "97% busy"),
         ({"late_p99_s": 0.2}, "200 ms late"),
         ({"added_s": 0.08}, "80 ms of"),
+        ({"picker_timeouts": 3}, "3 timeouts"),
     ],
 )
 def test_a_run_that_the_machine_spoiled_fails_the_report(tmp_path, capsys, conditions, warning):
     run("epp", 1, **conditions).save(tmp_path)
     assert main(["--report", f"--out={tmp_path}"]) == bool(warning)
-    assert warning in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert warning in printed
+    assert ("1.000 (1)*" in printed) == bool(warning)
 
 
 @pytest.mark.parametrize(
