@@ -1,5 +1,6 @@
-"""Detects a gateway that bypasses the picker, or that ignores its picks."""
+"""Detects a gateway that bypasses the picker, that ignores its picks, or that cannot take a list of them."""
 
+import logging
 import math
 from collections import Counter, deque
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from epp.core.datastore import Datastore
 from epp.core.errors import Rejected
 from epp.core.events import RouterObserver
 from epp.core.types import Clock, Decision, Endpoint, Request
+
+log = logging.getLogger(__name__)
 
 _IDLE_RESET_S = 30.0
 """Once the whole pool has been idle for this long, earlier work is forgotten."""
@@ -29,6 +32,8 @@ class GatewayWatch(RouterObserver):
         self._last_request: float | None = None
         self._last_busy = -math.inf
         self._bypassed_s = 0.0
+        self._suspects_lists = True
+        """False once a fallback list has worked, or has been warned of."""
         self._responses: deque[tuple[str, str]] = deque(maxlen=_MAX_RESPONSES)
 
     def bypassed_seconds(self) -> float | None:
@@ -64,6 +69,8 @@ class GatewayWatch(RouterObserver):
             return
         if not (served := booking.served):
             self._responses.append(("unreported", ""))
+            if self._suspects_lists and len(booking.route.targets) > 1:
+                self._judge_list(booking)
         elif served in (offered := booking.route.addresses()):
             self._responses.append(("picked" if served == offered[0] else "fallback", ""))
         else:
@@ -82,6 +89,15 @@ class GatewayWatch(RouterObserver):
         # A standby gets no requests by design, so its count must be zero when it becomes the leader.
         forget = gap > _IDLE_RESET_S or self.leader() is False
         self._bypassed_s = 0.0 if forget else self._bypassed_s + min(gap, _MAX_STEP_S)
+
+    def _judge_list(self, booking: Booking) -> None:
+        """Envoy's settings are not shown to the picker, but one that cannot read a list answers each with 503."""
+        self._suspects_lists = False
+        if booking.lease.status == 503 and not booking.request.fallbacks:
+            log.warning(
+                "the gateway answered a fallback list with 503, as all but Istio do; "
+                "if every request fails so, set maxNumOfEndpoints to 1"
+            )
 
     def _note_request(self, request: Request) -> None:
         # Only inference counts: health checks may pass through the picker while real traffic bypasses it.

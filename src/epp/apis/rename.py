@@ -8,12 +8,12 @@ from epp.apis.scan import STRING
 from epp.apis.steps import Steps, joined
 
 
-def _quoted(name: str) -> bytes:
+def _quoted(name: str | int) -> bytes:
     return json.dumps(name, ensure_ascii=False).encode()
 
 
-def setting_model(body: bytes, field: str, name: str) -> Steps[bytes]:
-    """Sets a top-level field of a JSON object to the model's name, adding the field if it is absent."""
+def setting_model(body: bytes, field: str, name: str | int) -> Steps[bytes]:
+    """Sets a top-level field of a JSON object to the model's name or a number, adding the field if it is absent."""
     body, encoding = yield from scan.as_utf8(body)
     view = memoryview(body)
     parts: list[bytes | memoryview] = []

@@ -45,13 +45,17 @@ class Components:
         clock, rng, staleness = time.monotonic, Random(), settings.metrics_staleness_threshold
         store = self.store = Datastore(settings.pool_name or "default", settings.pool_namespace)
         loop = asyncio.get_running_loop()
+
+        def call_at(at: float, action: Callable[[], None]) -> None:
+            loop.call_later(max(0.001, at - clock()), action)
+
         text = read_file(settings.config_file) if settings.config_file else settings.config_text
         self.configured = build_router(
             store,
             clock,
             rng,
             text,
-            call_at=lambda at, action: loop.call_later(max(0.001, at - clock()), action),
+            call_at=call_at,
             source=str(settings.config_file or ("--config-text" if settings.config_text else "built-in")),
             settings=settings,
         )
@@ -76,6 +80,7 @@ class Components:
         self.sharing = Sharing(settings, router, outbox) if outbox else None
         self.processor = Processor(
             router,
+            call_at,
             apis=resolved.apis,
             max_request_bytes=settings.max_request_bytes,
             max_buffered_bytes=settings.buffer_budget,

@@ -100,8 +100,10 @@ class Booking:
             lease.usage = usage
         if lease.status >= 400:
             outcome = Outcome.FAILED if lease.status >= 500 else Outcome.REFUSED
+        elif complete:
+            outcome = Outcome.COMPLETED
         else:
-            outcome = Outcome.COMPLETED if complete else Outcome.ABORTED
+            outcome = Outcome.UNSEEN if self.request.unseen else Outcome.ABORTED
         self._end_stages(outcome)
         self._end(lease, outcome)
         self.events.finished(self)

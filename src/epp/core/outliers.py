@@ -110,8 +110,8 @@ class OutlierDetector(RouterObserver):
             record.kv_usage, record.progress_at = usage, self._clock()
 
     def routed(self, booking: Booking) -> None:
-        # That an endpoint can answer `GET /health` says nothing about its engine.
-        if booking.request.is_inference:
+        # That an endpoint can answer `GET /health` says nothing about its engine, nor does an unseen response.
+        if booking.request.is_inference and not booking.request.unseen:
             self._requests[booking.request] = _Followed(
                 booking.lease, [*booking.stages], booking.route.targets
             )

@@ -93,6 +93,8 @@ class Request:
     """A hash of its body, so equal for a repeated request; 0 if there is none."""
     fallbacks: int = 0
     """How many more endpoints the gateway wants, to try if it cannot connect to the first."""
+    unseen: bool = False
+    """The gateway will not show the picker its response, so its lease ends by prediction, as `UNSEEN`."""
     _dropped_bytes: int = field(default=0, init=False, repr=False)
 
     @property
@@ -193,6 +195,8 @@ class Outcome(Enum):
     """The exchange stopped early: the client left, or a connection broke."""
     MOVED = "moved"
     """The gateway served the request from another endpoint."""
+    UNSEEN = "unseen"
+    """The gateway shows no response. The request was probably served, but its result and its timings are unknown."""
 
 
 @dataclass(slots=True, eq=False)
@@ -285,6 +289,8 @@ class Route:
     """Set on the request."""
     port: int | None = None
     """Takes the place of each target's own port, for pods whose sidecar passes the request on."""
+    priority: int | None = None
+    """Written to the top-level `priority` of a body that was parsed, for the engine's own scheduler."""
 
     def addresses(self) -> list[str]:
         """What the proxy is told to connect to."""

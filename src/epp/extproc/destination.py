@@ -1,24 +1,34 @@
-"""Builds the reply that tells the proxy where a request goes."""
+"""Builds the reply that tells the proxy where a request goes, and the body that goes there."""
 
-from typing import Protocol
-
+from epp.apis.rename import setting_model
+from epp.apis.steps import Steps
+from epp.apis.table import APIS
 from epp.core.booking import Booking
 from epp.extproc import headers, replies
 from epp.extproc.listing import asks_for_models
+from epp.extproc.shared import Shared
 
 
-class Options(Protocol):
-    destination_key: str
-    metadata_namespace: str
-    emit_scores: bool
+def edited_body(body: bytes, booking: Booking, options: Shared) -> Steps[bytes]:
+    """The body with the target model and the route's priority. One that was not parsed is left alone."""
+    request, priority = booking.request, booking.route.priority
+    if request.api:
+        options.gateway.check_edit(request)
+        if request.target_model != request.model:
+            body = yield from setting_model(body, APIS[request.api].model_field, request.target_model)
+        if priority is not None:
+            body = yield from setting_model(body, "priority", priority)
+        request.body_bytes = len(body)
+    return body
 
 
 def destination_reply(
-    kind: replies.MessageKind, booking: Booking, options: Options, end: bool, body: bytes | None = None
+    kind: replies.MessageKind, booking: Booking, options: Shared, end: bool, body: bytes | None = None
 ) -> bytes:
     """`end` is false if trailers follow the body. `body` replaces a buffered one."""
     request, key = booking.request, options.destination_key
-    destination = ",".join(booking.route.addresses())
+    addresses = booking.route.addresses()
+    destination = ",".join(options.gateway.usable(request, addresses)) if len(addresses) > 1 else addresses[0]
     fields = {**booking.route.headers, key: destination}
     remove = [name for name in headers.OWNED if name not in fields]
     remove += filter(request.headers.__contains__, headers.CONTROL)

@@ -7,28 +7,23 @@ sent us and still tell the client that all was well.
 """
 
 import logging
-from collections.abc import Container
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
 
 from google.protobuf.message import DecodeError
 
 from epp._proto import ext_proc_pb2 as pb
 from epp.apis.parse import reading
-from epp.apis.rename import setting_model
 from epp.apis.steps import SMALL_BODY, Steps, finish, joined
-from epp.apis.table import APIS
 from epp.core.booking import Booking
 from epp.core.errors import Code, Rejected
-from epp.core.router import Router
 from epp.core.types import Request, Ticket
 from epp.extproc import headers, replies, wire
-from epp.extproc.backlog import Backlog
-from epp.extproc.destination import destination_reply
+from epp.extproc.destination import destination_reply, edited_body
+from epp.extproc.gateways import guess_path
 from epp.extproc.phases import TRANSITIONS, WORKING, Phase
 from epp.extproc.replies import PIECE_BYTES
 from epp.extproc.response import Response
+from epp.extproc.shared import Shared
 from epp.extproc.transport.interface import Sink, Status
 
 log = logging.getLogger(__name__)
@@ -38,33 +33,11 @@ PROCESS = "/envoy.service.ext_proc.v3.ExternalProcessor/Process"
 _MIN_CHUNK_BYTES = 4096
 
 
-@dataclass(slots=True)
-class Processor:
-    """What all exchanges share. Calling it begins one."""
-
-    router: Router
-    apis: Container[str] | None = None
-    max_request_bytes: int = 64 << 20
-    max_buffered_bytes: int = 512 << 20
-    upload_timeout: float = 300.0
-    honour_subset: bool = True
-    emit_scores: bool = False
-    destination_key: str = headers.DESTINATION
-    metadata_namespace: str = "envoy.lb"
-    backlog: Backlog = field(default_factory=Backlog)
-    open_streams: int = 0
-    buffered_bytes: int = 0
-    uploads: dict["Exchange", float] = field(default_factory=dict)
-    """When each unfinished upload began, oldest first."""
+class Processor(Shared):
+    """The ext_proc service. Calling it begins an exchange."""
 
     def __call__(self, sink: Sink) -> "Exchange":
         return Exchange(self, sink)
-
-    def expire_uploads(self) -> None:
-        """Refuses slow uploads; call it now and then. In full duplex the proxy has no deadline for them."""
-        began_by = self.router.clock() - self.upload_timeout
-        for exchange in list(takewhile(lambda each: self.uploads[each] <= began_by, self.uploads)):
-            exchange.expire()
 
 
 class Exchange:
@@ -126,9 +99,12 @@ class Exchange:
             self._refuse(error)
 
     def half_close(self) -> None:
-        """The proxy will send no more. A request that is being worked on still gets its replies first."""
+        """The proxy will send no more. A request that is being worked on still gets its replies first.
+
+        From NGINX this says that the request is whole, so it may wait. From the others, that the client left.
+        """
         self._half_closed = True
-        if self.phase not in WORKING:
+        if self.phase not in WORKING and not (self._ticket and self._ticket.request.unseen):
             self._end()
             self._sink.finish()
 
@@ -152,8 +128,8 @@ class Exchange:
         if kind == "request_headers":
             if self.phase is not Phase.NEW:
                 return
-            fields = headers.as_dict(message.request_headers)
-            self._request = headers.new_request(fields, self._processor.router.clock())
+            fields, processor = headers.as_dict(message.request_headers), self._processor
+            self._request = headers.new_request(fields, processor.router.clock(), processor.ignored_headers)
             self._request.fallbacks = headers.fallbacks_wanted(message)
         if message.HasField("protocol_config"):
             if fault := headers.unusable_mode(config := message.protocol_config):
@@ -260,6 +236,8 @@ class Exchange:
         assert request is not None
         body = (yield from joined(self._chunks)) if has_body else None
         self._chunks.clear()
+        if not request.path:
+            request.path = guess_path(body or b"", self._processor.apis)
         try:
             yield from reading(request, body or b"", self._processor.apis)
         except Rejected as error:
@@ -289,14 +267,16 @@ class Exchange:
 
     def _answer(self, result: Booking | Rejected, body: bytes | None, end: bool) -> Steps[None]:
         """Gives the proxy the refusal, or the destination and the body."""
+        request, send, options = self._request, self._sink.send, self._processor
+        assert request is not None
+        if request.unseen:
+            options.gateway.check_unseen(request, options.router.policy, result)
         if isinstance(result, Rejected):
             self._refuse(result)
             return
-        request, send, options = result.request, self._sink.send, self._processor
-        rewritten = request.target_model != request.model
+        rewritten = request.target_model != request.model or result.route.priority is not None
         if rewritten and body is not None:
-            body = yield from setting_model(body, APIS[request.api].model_field, request.target_model)
-            request.body_bytes = len(body)
+            body = yield from edited_body(body, result, options)
         if body is None:
             send(destination_reply("request_headers", result, options, end))
         elif not self._duplex:
@@ -351,9 +331,13 @@ class Exchange:
         self._chunks, self._buffered_bytes = [], 0
 
     def _end(self) -> None:
+        phase = self.phase
         self._enter(Phase.ENDED)
         self._drop_request()
         if self._response is not None:
             self._response.close()
+        elif phase is Phase.FORWARDED and self._booking is not None and self._booking.request.unseen:
+            booking, self._booking = self._booking, None
+            self._processor.unseen.hold(booking)
         elif self._booking is not None:
             self._booking.release(complete=False)

@@ -1,5 +1,6 @@
 """The headers, metadata and settings that the picker reads from the proxy."""
 
+from collections.abc import Sequence
 from uuid import uuid4
 
 from google.protobuf.struct_pb2 import Value
@@ -28,7 +29,13 @@ FALLBACKS = 2
 _OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
 _FAIRNESS_ID = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
 _REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")
-_PATH = (":path", "x-original-path", "x-forwarded-path")
+_PATH_WITHOUT_PSEUDO_HEADER = ("x-original-path", "x-forwarded-path")
+
+CONTROL_BY_SPELLING = {
+    "llm-d": (_OBJECTIVE[0], _FAIRNESS_ID[0], _REWRITE[0], "x-llm-d-slo-ttft-ms"),
+    "gie": (_OBJECTIVE[1], _FAIRNESS_ID[1], _REWRITE[1], "x-slo-ttft-ms"),
+}
+"""Every header by which a caller sets its priority, tenant, model or deadline, under `--control-headers`' names."""
 
 CONTROL = (*_OBJECTIVE, *_FAIRNESS_ID, *_REWRITE)
 """Instructions to the picker, which are removed before the request goes on."""
@@ -45,10 +52,16 @@ def as_dict(message: pb.HttpHeaders) -> dict[str, str]:
     return {h.key.lower(): h.raw_value.decode("utf-8", "replace") or h.value for h in message.headers.headers}
 
 
-def new_request(headers: dict[str, str], now: float) -> Request:
-    """A request with what its headers say. The `OWNED` ones are removed from `headers`."""
+def new_request(headers: dict[str, str], now: float, ignored: Sequence[str] = ()) -> Request:
+    """A request with what its headers say. The `OWNED` and the `ignored` ones are removed from `headers`."""
     request_id = headers.get("x-request-id", "")[:128] or str(uuid4())
-    request = Request(request_id, _first(headers, _PATH) or "/v1/completions", headers, now)
+    request = Request(request_id, headers.get(":path", ""), headers, now)
+    if not request.path:
+        request.path = _first(headers, _PATH_WITHOUT_PSEUDO_HEADER)
+        # This is NGINX's helper. No client can make another gateway leave out the pseudo-headers.
+        request.unseen = ":method" not in headers and "x-epp-host" in headers
+    for name in ignored:
+        headers.pop(name, None)
     if not _OURS.isdisjoint(headers):
         for name in OWNED:
             headers.pop(name, None)

@@ -15,6 +15,8 @@ from epp.core.types import Endpoint
 VERSION = 1
 MAX_BYTES = 4 << 20
 """A larger message is refused unread."""
+UNSEEN_STATUS = 1
+"""In `Ended`, marks a request whose response the gateway did not show. HTTP has no such status."""
 MAX_NAME = 256
 MAX_COUNT = 1 << 40
 MAX_BLOCKS = 16384

@@ -18,6 +18,7 @@ from epp.core.router import Router
 from epp.core.types import Route, Usage
 from epp.replication.codec import decode_booking, decode_session, find
 from epp.replication.messages import (
+    UNSEEN_STATUS,
     BadMessage,
     Batch,
     Booked,
@@ -177,7 +178,8 @@ class Mirror:
         if booking := peer.bookings.pop(event.serial, None):
             self.bookings -= 1
             booking.request.late |= late
-            booking.lease.status, booking.lease.chunks = event.status, event.chunks
+            unseen = booking.request.unseen = event.status == UNSEEN_STATUS
+            booking.lease.status, booking.lease.chunks = 0 if unseen else event.status, event.chunks
             usage = Usage(event.prompt_tokens, event.output_tokens, event.cached_tokens)
             booking.release(complete=event.complete, usage=usage)
 

@@ -13,6 +13,7 @@ from epp.core.types import Clock, Endpoint, Lease, Outcome, Request
 from epp.replication.codec import encode_booking, encode_sessions, plausible
 from epp.replication.messages import (
     MAX_BYTES,
+    UNSEEN_STATUS,
     VERSION,
     Batch,
     Booked,
@@ -92,7 +93,8 @@ class Outbox(RouterObserver):
         lease, serial = booking.lease, self._open.pop(booking.request).event.serial
         usage, complete = lease.usage, lease.outcome is Outcome.COMPLETED
         counts = map(plausible, (usage.prompt_tokens, usage.output_tokens, usage.cached_tokens))
-        self._add(Ended(serial, complete, plausible(lease.status) or 0, lease.chunks, *counts))
+        status = UNSEEN_STATUS if booking.request.unseen else plausible(lease.status) or 0
+        self._add(Ended(serial, complete, status, lease.chunks, *counts))
 
     def response_stored(self, key: int, endpoint: Endpoint) -> None:
         self._add(StoredResponse(key, ref_of(endpoint)))

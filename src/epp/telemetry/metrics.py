@@ -50,7 +50,7 @@ class Telemetry(RouterObserver):
         )
         self._picks: dict[Endpoint, Counter[str]] = defaultdict(Counter)
         self._failed_picks: Counter[str] = Counter()
-        self._outcomes = {outcome.value: 0 for outcome in Outcome if outcome is not Outcome.MOVED}
+        self._outcomes = Counter({o.value: 0 for o in Outcome if o not in (Outcome.MOVED, Outcome.UNSEEN)})
         self._mismatches = 0
         self._hits: dict[str, tuple[dict[str, str], Histogram, Histogram]] = {}
         self._process = CollectorRegistry()
@@ -142,7 +142,7 @@ class Telemetry(RouterObserver):
         first_token_at = lease.first_token_at if lease.status < 400 else None
         if first_token_at is not None:
             row.ttft["true"].observe(first_token_at - request.arrived)
-        if lease.outcome is Outcome.ABORTED:
+        if request.unseen or lease.outcome is Outcome.ABORTED:
             return
         if lease.outcome is Outcome.FAILED:
             row.errors["ModelServerError"] += 1

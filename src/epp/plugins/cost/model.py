@@ -165,7 +165,8 @@ class CostModel(Observer):
         (load, booked), now, request = found, self._clock(), lease.request
         estimate, s_per_work = self.estimate(request), load.prefill_s_per_work(self.speeds)
         completed = lease.outcome is Outcome.COMPLETED
-        prefilled = completed or (lease.outcome is Outcome.ABORTED and lease.first_token_at is not None)
+        cut_short = lease.outcome is Outcome.ABORTED and lease.first_token_at is not None
+        prefilled = completed or cut_short or lease.outcome is Outcome.UNSEEN
         if prefilled:
             load.prefills.finish(booked, now, s_per_work, just_now=False)
         else:

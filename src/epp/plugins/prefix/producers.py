@@ -160,7 +160,7 @@ class PrefixProducer(Observer):
 
     def released(self, lease: Lease) -> None:
         added = self._unconfirmed.pop(lease, None)
-        if added and lease.outcome not in (Outcome.COMPLETED, Outcome.ABORTED):
+        if added and lease.outcome not in (Outcome.COMPLETED, Outcome.ABORTED, Outcome.UNSEEN):
             self._index.remove(lease.endpoint, added)
 
     def cache_match(self, request: Request, endpoint: Endpoint) -> CacheMatch | None:

@@ -1,0 +1,48 @@
+"""The settings and the state that all exchanges share."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from epp.core.flow_control import CallAt
+from epp.core.router import Router
+from epp.extproc.backlog import Backlog
+from epp.extproc.gateways import GatewayLimits
+from epp.extproc.headers import DESTINATION
+from epp.extproc.unseen import UnseenResponses
+
+if TYPE_CHECKING:
+    from epp.extproc.exchange import Exchange
+
+
+@dataclass(slots=True)
+class Shared:
+    router: Router
+    call_at: CallAt = lambda at, action: None
+    apis: Container[str] | None = None
+    max_request_bytes: int = 64 << 20
+    max_buffered_bytes: int = 512 << 20
+    upload_timeout: float = 300.0
+    honour_subset: bool = True
+    ignored_headers: Sequence[str] = ()
+    """Control headers that are not obeyed, and that pass on as any other header does."""
+    emit_scores: bool = False
+    destination_key: str = DESTINATION
+    metadata_namespace: str = "envoy.lb"
+    backlog: Backlog = field(default_factory=Backlog)
+    open_streams: int = 0
+    buffered_bytes: int = 0
+    uploads: dict["Exchange", float] = field(default_factory=dict)
+    """When each unfinished upload began, oldest first."""
+    gateway: GatewayLimits = field(default_factory=GatewayLimits)
+    unseen: UnseenResponses = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.unseen = UnseenResponses(self.router, self.call_at)
+
+    def expire_uploads(self) -> None:
+        """Refuses slow uploads; call it now and then. In full duplex the proxy has no deadline for them."""
+        began_by = self.router.clock() - self.upload_timeout
+        for exchange in list(takewhile(lambda each: self.uploads[each] <= began_by, self.uploads)):
+            exchange.expire()
