@@ -76,19 +76,24 @@ def main():
     gc.freeze()
     gc.set_threshold(100_000)
     lab, rows, detailed = Lab(args.policy, args.cache, args.draws), [], args.seeds and not args.brief
-    for seed in seeds:
-        rows.append(lab.run(case := make_case(seed, fixed, args.requests)))
-        if detailed:
-            report.show_case(case, rows[-1])
-        elif len(rows) % 25 == 0:
-            print(f"{len(rows)} of {len(seeds)} cases", file=sys.stderr)
+    try:
+        for seed in seeds:
+            rows.append(lab.run(case := make_case(seed, fixed, args.requests)))
+            if detailed:
+                report.show_case(case, rows[-1])
+            elif len(rows) % 25 == 0:
+                print(f"{len(rows)} of {len(seeds)} cases", file=sys.stderr)
+    except KeyboardInterrupt:
+        print(f"Interrupted after {len(rows)} of {len(seeds)} cases.")
+        if not rows:
+            return 1
     if not detailed:
         report.show_search(rows, args.worst)
     figures = report.figures(rows)
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
         args.json.write_text(json.dumps({"version": 1, "policy": args.policy, **figures, "rows": rows}))
-    return int(not figures["targets_met"])
+    return int(len(rows) < len(seeds) or not figures["targets_met"])
 
 
 sys.exit(main())

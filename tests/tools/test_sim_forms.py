@@ -91,7 +91,7 @@ def test_a_file_describes_an_engine_for_the_simulator_and_the_live_server(tmp_pa
         ENGINES["qwen3-32b"], parallel=True, slowdown=0.5, chunk_tokens=4, idle_kv_usage=0.1
     )
     assert make_engine(model, Random(0)).gauges(0).kv_usage == 0.1
-    (spec,) = parse(["--engine", str(path)])
+    (spec,) = parse(["--engine-file", str(path)])
     assert (spec.engine, spec.stream_interval) == (replace(model, block_tokens=16), 4)
 
 

@@ -49,9 +49,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=list_of(ports), action="extend", metavar="PORT,...", help="(default: 8000)")
     add("--model", type=list_of(str), action="extend", metavar="NAME,...", help="(default: serve any name)")
     add("--lora", type=list_of(str), action="extend", metavar="NAME,...", help="LoRA adapters to serve")
-    add(
-        "--engine", default=DEFAULT_ENGINE, help=f"{', '.join(ENGINES)} or a YAML file (default: %(default)s)"
-    )
+    engine = parser.add_mutually_exclusive_group().add_argument
+    engine("--engine", choices=ENGINES, default=DEFAULT_ENGINE, help="what to imitate (default: %(default)s)")
+    engine("--engine-file", metavar="FILE", help="an engine described in YAML, as for `epp simulate`")
     add(
         "--speed",
         type=list_of(speeds),
@@ -82,7 +82,7 @@ def parse(argv: list[str]) -> list[ServerSpec]:
             f"--speed has {len(args.speed)} values; give one, or as many as --port ({len(ports)})"
         )
     sizes = {name: n for name in ("kv_tokens", "block_tokens", "max_running") if (n := getattr(args, name))}
-    engine = replace(find_engine(args.engine), **sizes)
+    engine = replace(find_engine(args.engine_file or args.engine), **sizes)
     if engine.block_tokens > engine.kv_tokens:
         raise SetupError(f"--block-tokens must be no more than --kv-tokens, which is {engine.kv_tokens}")
     return [
