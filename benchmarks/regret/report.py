@@ -1,5 +1,6 @@
 """The search's figures and tables."""
 
+import math
 from statistics import geometric_mean
 
 from benchmarks.regret.lab import BASELINES, OURS
@@ -118,7 +119,9 @@ def show_case(case, row):
     else:
         print(f"{len(case.jobs)} requests at {case.rate:.3g} a second.")
     for fault in case.setup.faults:
-        until = f"until request {fault.end_job}" if fault.end_job else f"for {fault.duration_s} s"
+        until = f"until request {fault.end_job}" if fault.end_job else "on"
+        if fault.duration_s < math.inf:
+            until = f"for {fault.duration_s} s"
         limit = f" at {fault.limit} open requests" if "pressure" in case.traits["fault"] else ""
         print(
             f"From request {fault.first_job} {until}, each of replicas {fault.servers} {fault.trouble.value}{limit}."
