@@ -70,10 +70,11 @@ class _Server:
         settings, resolved = self.settings, self.components.configured.config
         for note in (*settings.notes, *resolved.notes):
             log.info(note)
-        cluster = await open_cluster(settings, resolved.file_discovery)
+        file = settings.file_discovery(resolved.file_discovery)
+        cluster = await open_cluster(settings, file)
         if cluster:
             self.resources.push_async_callback(cluster.close)
-        discovery = choose_discovery(settings, resolved.file_discovery, cluster, self.store)
+        discovery = choose_discovery(settings, file, cluster, self.store)
         self.components.telemetry.supply({"informer_age": discovery.seconds_since_contact})
         if cluster and settings.ha_enable_leader_election:
             self.election = self._election(cluster)

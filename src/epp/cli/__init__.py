@@ -7,6 +7,7 @@ from importlib import import_module
 from epp.core.errors import SetupError
 
 COMMANDS = {
+    "proxy": "run the picker and Envoy in front of model servers, with no cluster",
     "demo": "run the picker, Envoy and simulated model servers on loopback",
     "check-config": "check a config and print the pipeline that it builds",
     "doctor": "check a deployment, and give the fix for each fault",

@@ -24,7 +24,7 @@ from epp.tools.doctor import Inputs, examine
 from epp.tools.doctor.findings import Finding, Level, counted
 
 FORMAT_VERSION = 1
-_DISCOVERY_FLAGS = {"pool-name", "endpoint-selector", "endpoints"}
+_DISCOVERY_FLAGS = {"pool-name", "endpoint-selector", "endpoints", "endpoints-file"}
 
 
 def main(argv: list[str]) -> int:

@@ -111,7 +111,8 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("pool-group", _one_of(*_POOL_GROUPS)),
         Flag("endpoint-selector", str, "SELECTOR: pods by label, with no InferencePool"),
         Flag("endpoint-target-ports", _target_ports, "PORTS: the ports of those pods", repeats=True),
-        Flag("endpoints", str, "HOST:PORT[{LABEL=VALUE}],...: a fixed list, with no cluster", repeats=True),
+        Flag("endpoints", str, "URL[{LABEL=VALUE}],...: a fixed list, with no cluster", repeats=True),
+        Flag("endpoints-file", _path, "FILE: the same from a file, which is followed"),
         Flag("kubeconfig", _optional),
     ],
     "Routing": [

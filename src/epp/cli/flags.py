@@ -42,6 +42,8 @@ _EXCLUSIVE = (
     ("shared-state-url", "ha-enable-leader-election"),
     ("pool-name", "endpoint-selector"),
     ("endpoints", "endpoint-selector"),
+    ("endpoints-file", "endpoint-selector"),
+    ("endpoints-file", "endpoints"),
 )
 
 
@@ -93,7 +95,9 @@ def _pop_unused(values: dict[str, Any], environ: Mapping[str, str]) -> list[str]
             reasons[f"--{flag.name}"] = flag.inert
     if values.get("endpoint-target-ports") and not values.get("endpoint-selector"):
         reasons["--endpoint-target-ports"] = "it goes with --endpoint-selector"
-    if values.get("pool-group") and (values.get("endpoints") or values.get("endpoint-selector")):
+    if values.get("pool-group") and any(
+        map(values.get, ("endpoints", "endpoints-file", "endpoint-selector"))
+    ):
         reasons["--pool-group"] = "no InferencePool is watched"
     if not values.get("secure-serving", True):
         unused = ["cert-path"]

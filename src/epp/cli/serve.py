@@ -24,7 +24,13 @@ def main(argv: list[str]) -> int:
         print(f"epp {__version__}")
         return 0
     settings = flags.parse(argv, os.environ)
+    prepare_process(settings)
+    uvloop.run(_serve(settings))
+    return 0
 
+
+def prepare_process(settings: Settings) -> None:
+    """Sets up logging, and the limit on open files."""
     from epp.telemetry import logs
 
     as_json = settings.zap_encoder == "json" if settings.zap_encoder else not sys.stderr.isatty()
@@ -32,8 +38,6 @@ def main(argv: list[str]) -> int:
         as_json, settings.v, level=settings.zap_log_level, time_encoding=settings.zap_time_encoding
     )
     _raise_file_limit()
-    uvloop.run(_serve(settings))
-    return 0
 
 
 def _raise_file_limit() -> None:

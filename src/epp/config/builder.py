@@ -51,6 +51,7 @@ class ConfiguredRouter:
             not settings.pool_name
             or settings.endpoints
             or settings.endpoint_selector
+            or settings.endpoints_file
             or config.file_discovery
         ):
             models.set_inference_models(config.rules)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from epp.config.resolved import ScrapeSettings
+from epp.config.resolved import FileDiscovery, ScrapeSettings
+from epp.core.errors import SetupError
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +15,7 @@ class Settings:
     endpoint_selector: str = ""
     endpoint_target_ports: tuple[int, ...] = ()
     endpoints: str = ""
+    endpoints_file: Path | None = None
     kubeconfig: str | None = None
 
     config_file: Path | None = None
@@ -73,6 +75,12 @@ class Settings:
     """Flags that probably do not say what was meant."""
     notes: tuple[str, ...] = ()
     """Flags and variables that have no effect here."""
+
+    def file_discovery(self, configured: FileDiscovery | None) -> FileDiscovery | None:
+        """The file of endpoints that `--endpoints-file` names, or else the config."""
+        if self.endpoints_file and configured:
+            raise SetupError("the config's file-discovery excludes --endpoints-file; keep one")
+        return FileDiscovery(self.endpoints_file, watch=True) if self.endpoints_file else configured
 
     @property
     def buffer_budget(self) -> int:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from epp import config
@@ -40,6 +40,7 @@ class Inputs:
 async def examine(inputs: Inputs) -> list[Finding]:
     settings, picker = inputs.settings, inputs.picker
     resolved = _build_config(settings)
+    resolved = replace(resolved, file_discovery=settings.file_discovery(resolved.file_discovery))
     findings: list[Finding] = []
     rules: list[Rule] = []
     endpoints: list[Endpoint] = []

@@ -1,6 +1,8 @@
 """Finds the Envoy program, and gives the command that runs it."""
 
+import re
 import shutil
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,6 +26,22 @@ def find_envoy() -> Path:
             "which is what the `proxy` and `demo` extras install"
         )
     return Path(found)
+
+
+def minor_version(envoy: Path) -> int:
+    """The N of Envoy 1.N."""
+    try:
+        result = subprocess.run(
+            [envoy, "--version"], capture_output=True, text=True, errors="replace", timeout=60
+        )
+        said = result.stdout + result.stderr
+    except (OSError, subprocess.TimeoutExpired) as error:
+        said = str(error)
+    if not (version := re.search(r"version: \w*/1\.(\d+)\.", said)):
+        raise SetupError(
+            f"{envoy} does not run as Envoy ({said.strip()[:300]}); put a working `envoy` first on PATH"
+        )
+    return int(version[1])
 
 
 def envoy_command(envoy: Path, config_path: Path, workers: int, log_level: str = "warn") -> list[object]:

@@ -77,6 +77,8 @@ def answers(port: int, path: str, host: str = LOOPBACK) -> bool:
 class Process:
     """Starts a program, with its output appended to `log_path`.
 
+    With no `log_path` it shares this process's output. `stdout` is a descriptor for its standard output alone.
+
     It runs in a process group of its own, out of reach of the terminal's Ctrl-C, beside a guard that kills
     the group once this object is stopped or this process is gone. `env` replaces the environment.
     """
@@ -85,14 +87,15 @@ class Process:
         self,
         name: str,
         argv: Sequence[object],
-        log_path: Path,
+        log_path: Path | None,
         *,
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
+        stdout: int | None = None,
     ) -> None:
         self.name = name
         self.log_path = log_path
-        with log_path.open("ab") as log:
+        with log_path.open("ab") if log_path else contextlib.nullcontext() as log:
             self._guard = subprocess.Popen(
                 _GUARD, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0
             )
@@ -100,7 +103,7 @@ class Process:
                 self._child = subprocess.Popen(
                     [str(word) for word in argv],
                     stdin=subprocess.DEVNULL,
-                    stdout=log,
+                    stdout=log if stdout is None else stdout,
                     stderr=log,
                     env=env,
                     cwd=cwd,
@@ -123,7 +126,7 @@ class Process:
         return self._child.poll()
 
     def log(self) -> str:
-        return self.log_path.read_text(errors="replace")
+        return self.log_path.read_text(errors="replace") if self.log_path else ""
 
     def signal(self, number: int) -> None:
         self._child.send_signal(number)
@@ -168,6 +171,8 @@ class Process:
             self.wait()
 
     def _failure(self, what: str) -> SetupError:
+        if self.log_path is None:
+            return SetupError(f"{self.name} {what}")
         tail = "".join(f"\n  {line[:500]}" for line in self.log().splitlines()[-20:])
         return SetupError(
             f"{self.name} {what}" + (f"; its log ends:{tail}" if tail else " and wrote nothing")
