@@ -40,7 +40,9 @@ def kept(pipeline, headers=ID):
 @either
 def test_a_token_brings_the_client_back(kind):
     pipeline = Pipeline(config(kind), 8)
+    pipeline.router.store.set_endpoints(())
     pipeline.endpoints[5].namespace = "ns"
+    pipeline.router.store.set_endpoints(pipeline.endpoints)
     assert turn(pipeline, {}, to=5) == (5, {TOKEN: token("ns/e5")})
     assert {turn(pipeline, {TOKEN: token("ns/e5")})[0] for _ in range(10)} == {5}
 
@@ -215,3 +217,19 @@ def test_mistakes_are_refused(declared, message):
 def test_settings_with_no_effect_get_a_note(declared, note):
     (only,) = resolve(config("queue-scorer", declared)).notes
     assert note in only
+
+
+@pytest.mark.parametrize("kind", [FILTER, by_id()], ids=["token", "id"])
+@pytest.mark.parametrize("second_has", [("b",), ("a", "b")])
+def test_a_session_that_alternates_models_keeps_a_pod_for_each(kind, second_has):
+    pipeline, headers, picks = Pipeline(config(kind), 8), dict(ID), {"a": set(), "b": set()}
+    for number, endpoint in enumerate(pipeline.endpoints):
+        endpoint.models = {name: {} for name in (("a",) if number < 4 else second_has)}
+    for at, model in enumerate("a" + "ab" * 20):
+        asked = request(b"hi", headers=dict(headers))
+        asked.model = asked.target_model = model
+        asked.subset = None if at else frozenset({pipeline.endpoints[2].address})
+        with completed(route(pipeline.router, asked)) as booking:
+            picks[model].add(pipeline.endpoints.index(booking.route.targets[0]))
+            headers |= booking.respond(200)
+    assert (picks["a"], len(picks["b"])) == ({2}, 1)

@@ -3,11 +3,13 @@
 There are two strategies, as upstream. The client may carry a token that names the endpoint, or the picker
 may keep a table of session ids. A token is only compared with the candidates, so a client cannot use one to
 reach an endpoint that it could not reach otherwise.
+
+A session that asks for a model which its endpoint lacks gets another endpoint for that model, and keeps the first.
 """
 
-from base64 import b64decode, b64encode
+from base64 import b64encode
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -31,6 +33,7 @@ from epp.plugins.identity import FromHeaders
 from epp.plugins.params import HeaderName, existing_profile
 
 MAX_SESSIONS = 100_000
+_MAX_TOKEN_ENDPOINTS = 4
 
 
 class TokenConfig(Params):
@@ -95,28 +98,45 @@ class _Turn:
     """False if `picked` runs another stage, such as the prefill."""
 
 
-class _TokenStrategy:
-    """The `encoded_endpoint_header` strategy. The client sends back base64 of the endpoint's `namespace/name`."""
+def _token_of(endpoint: Endpoint) -> str:
+    return b64encode(f"{endpoint.namespace}/{endpoint.name}".encode()).decode()
 
-    def __init__(self, config: TokenConfig) -> None:
+
+def _lacks_model(endpoint: Endpoint, request: Request) -> bool:
+    models = endpoint.models
+    names = filter(None, (request.target_model, request.adapter))
+    return models is not None and any(name not in models for name in names)
+
+
+class _TokenStrategy:
+    """The `encoded_endpoint_header` strategy. The client sends back base64 of the endpoint's `namespace/name`.
+
+    A session that needs several endpoints for its models has a token for each, with commas between them.
+    """
+
+    def __init__(self, config: TokenConfig, pool: Mapping[str, Endpoint]) -> None:
         self._header = config.header or "x-session-token"
+        self._pool = pool
 
     def find(self, request: Request, turn: _Turn, endpoints: Sequence[Endpoint]) -> Endpoint | None:
-        try:
-            wanted = b64decode(request.headers.get(self._header, "").strip(), validate=True).decode()
-        except ValueError:
-            return None
-        namespace, _, name = wanted.partition("/")
-        return next((e for e in endpoints if e.name == name and e.namespace == namespace), None)
+        return next((endpoint for endpoint in self._named(request) if endpoint in endpoints), None)
 
     def routed(self, turn: _Turn, endpoint: Endpoint) -> None:
         pass
 
-    def answered(self, turn: _Turn, endpoint: Endpoint, headers: dict[str, str]) -> None:
-        headers[self._header] = b64encode(f"{endpoint.namespace}/{endpoint.name}".encode()).decode()
+    def answered(self, request: Request, turn: _Turn, endpoint: Endpoint, headers: dict[str, str]) -> None:
+        """Puts the endpoint in place of the one that the session had for this model, and keeps the others."""
+        named = self._named(request)
+        replaced = turn.bound or next((e for e in named if not _lacks_model(e, request)), None)
+        kept = dict.fromkeys([*(endpoint if e is replaced else e for e in named), endpoint])
+        headers[self._header] = ",".join(map(_token_of, list(kept)[-_MAX_TOKEN_ENDPOINTS:]))
 
     def failed(self, turn: _Turn) -> None:
         pass
+
+    def _named(self, request: Request) -> list[Endpoint]:
+        tokens = request.headers.get(self._header, "").split(",", _MAX_TOKEN_ENDPOINTS)
+        return [endpoint for token in tokens if (endpoint := self._pool.get(token.strip()))]
 
 
 class _TableStrategy:
@@ -136,14 +156,18 @@ class _TableStrategy:
         if not (session := next(filter(None, (s.session_id(request) for s in self._sources)), "")):
             return None
         turn.key = xxh3_128_intdigest(session.encode(errors="surrogatepass"))
-        endpoint, last_used = self._table.get(turn.key, (None, 0.0))
-        return endpoint if endpoint in endpoints and self._clock() - last_used <= self._ttl_s else None
+        model = f"{request.target_model}:{request.adapter}".encode(errors="surrogatepass")
+        model_key = turn.key ^ xxh3_128_intdigest(model)
+        own, for_model = self._current(turn.key), self._current(model_key)
+        if for_model or (own and own not in endpoints and _lacks_model(own, request)):
+            turn.key, own = model_key, for_model
+        return own if own in endpoints else None
 
     def routed(self, turn: _Turn, endpoint: Endpoint) -> None:
         """Binds a new session, or renews a binding. One request that went elsewhere does not move it."""
         self._bind(turn.key, turn.bound or endpoint)
 
-    def answered(self, turn: _Turn, endpoint: Endpoint, headers: dict[str, str]) -> None:
+    def answered(self, request: Request, turn: _Turn, endpoint: Endpoint, headers: dict[str, str]) -> None:
         """Moves the binding if the gateway used a fallback endpoint."""
         if endpoint is not turn.picked:
             self._bind(turn.key, endpoint)
@@ -163,6 +187,10 @@ class _TableStrategy:
             self._table.pop(key, None)
         elif age_s <= self._ttl_s:
             self._bind(key, endpoint, age_s)
+
+    def _current(self, key: int) -> Endpoint | None:
+        endpoint, last_used = self._table.get(key, (None, 0.0))
+        return endpoint if self._clock() - last_used <= self._ttl_s else None
 
     def _bind(self, key: int | None, endpoint: Endpoint, age_s: float = 0.0) -> None:
         if key is None:
@@ -184,11 +212,19 @@ class Affinity(Observer):
     def __init__(self, params: SessionParams, context: Context) -> None:
         _warn_of_unused(params, context)
         self._profile = params.profile_name and existing_profile(context, params.profile_name, "profileName")
+        self._by_token: dict[str, Endpoint] = {}
         self._strategy = (
             _TableStrategy(params.session_id_config or IdConfig(), context)
             if params.strategy == "session_id"
-            else _TokenStrategy(params.encoded_endpoint_header_config or TokenConfig())
+            else _TokenStrategy(params.encoded_endpoint_header_config or TokenConfig(), self._by_token)
         )
+
+    def endpoint_added(self, endpoint: Endpoint) -> None:
+        self._by_token[_token_of(endpoint)] = endpoint
+
+    def endpoint_removed(self, endpoint: Endpoint) -> None:
+        if self._by_token.get(token := _token_of(endpoint)) is endpoint:
+            del self._by_token[token]
 
     def export_state(self, request: Request, endpoints: Sequence[Endpoint]) -> ReplicatedState | None:
         """The hash of the request's session id, with the session's endpoint if it has one."""
@@ -223,7 +259,8 @@ class Affinity(Observer):
         if lease.status >= 500:
             self._strategy.failed(turn)
         else:
-            self._strategy.answered(turn, lease.endpoint if turn.is_destination else turn.picked, headers)
+            endpoint = lease.endpoint if turn.is_destination else turn.picked
+            self._strategy.answered(lease.request, turn, endpoint, headers)
 
 
 @register("session-affinity-scorer")
