@@ -79,7 +79,7 @@ class Sent:
         """Streams the first token, beginning the response if need be."""
         booking = self._responding()
         booking.stream_began()
-        booking.count_chunk(1)
+        booking.count_chunk(1, 0)
         booking.first_token()
         self._pool._check()
 

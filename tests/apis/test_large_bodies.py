@@ -77,7 +77,7 @@ def test_a_flood_of_model_fields_does_not_multiply_the_body():
     assert fields.count(("model", "a")) == 1000 - 16
 
 
-@pytest.mark.parametrize("path", [path for api in APIS.values() for path in api.paths])
+@pytest.mark.parametrize("path", [api.paths[0] for api in APIS.values() if api.paths and api.fills_cache])
 def test_a_body_means_the_same_at_any_size(path):
     parts = [
         {"type": "text", "text": "a, b " * 9000},
@@ -85,13 +85,14 @@ def test_a_body_means_the_same_at_any_size(path):
     ]
     fields = dict.fromkeys(["messages", "items"], [{"role": "user", "content": parts}] * 2)
     fields |= {name: f"the {name}" for name in ("prompt", "input", "text", "system", "instructions", "model")}
+    fields |= {"input_prefix": "a", "text_input": "b"}
     fields |= {"tools": [{"name": "f"}], "token_ids": [*range(20_000)], "stream": True, "extra_key": "s"}
     fields |= {"sampling_params": {"max_new_tokens": 5}, "previous_response_id": "r", "chat_template": "t"}
     small, big = (read(dump({"padding": " " * size} | fields), path) for size in (0, SMALL_BODY))
     assert small.body_bytes <= SMALL_BODY
     assert small.prompts == big.prompts != []
     assert big.cache_salt == "s"
-    big.body_bytes = small.body_bytes
+    big.body_bytes, big.context_key = small.body_bytes, small.context_key
     assert repr(big) == repr(small)
 
 

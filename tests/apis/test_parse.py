@@ -39,7 +39,7 @@ def key(path, **body):
         ("/inference/v1/generate", "vllm_generate"),
         ("/generate", "sglang_generate"),
         ("/v1/autocompletions", ""),
-        ("/v1/audio/transcriptions", ""),
+        ("/v1/audio/transcriptions", "transcriptions"),
         ("*", ""),
     ],
 )

@@ -5,20 +5,20 @@ scanned, and if decoding would take too long, only the fields that routing canno
 """
 
 import json
-import re
 from collections.abc import Container
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
-from epp.apis import scan
+from epp.apis import form, scan, target
+from epp.apis.options import read_options, text_of
 from epp.apis.prompts import Body
 from epp.apis.steps import SMALL_BODY, Steps, finish
-from epp.apis.table import APIS, Api, api_at
+from epp.apis.table import APIS, OTHER, WEBSOCKET, Api, api_at, stored_at
 from epp.core.errors import Code, Rejected
-from epp.core.types import Request
+from epp.core.types import ModelSource, Request
 
 _MAX_DECODING_NS = 32e6
 """Leaves room under the 50 ms of docs/limits.md for the work that the estimate leaves out."""
@@ -26,12 +26,7 @@ _STDLIB_SLOWDOWN = 3
 """How many times longer Python's own parser can take than msgspec."""
 _RAW_SURROGATE_NS = 1_000
 _MAX_SCANNED_STRING_BYTES = 64 << 10
-_MAX_OPTION_CHARS = 512 << 10
-"""A longer model name, salt or id is ignored."""
-_OUTPUT_CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
-_PREVIOUS_RESPONSE = "previous_response_id"
-_STORING_PATHS = "|".join(re.escape(p) for api in APIS.values() if api.stores_responses for p in api.paths)
-_STORED_RESPONSE_PATH = re.compile(rf"[^?#]*?(?:{_STORING_PATHS})/([^/?#]+)")
+_MAX_FORM_VALUE_BYTES = 4096
 _TOO_COSTLY = object()
 _decode = msgspec.json.Decoder().decode
 
@@ -47,26 +42,31 @@ def read_body(request: Request, data: bytes, enabled: Container[str] | None = No
 def reading(request: Request, data: bytes, enabled: Container[str] | None = None) -> Steps[None]:
     """`read_body` in steps. A small body takes only one."""
     request.body_bytes = len(data)
-    api = api_at(request.path)
-    if api is None:
-        if stored := _STORED_RESPONSE_PATH.match(request.path):
-            request.response_id = unquote(stored[1])
+    api = api_at(request.path) or OTHER
+    if api is OTHER or (api.id_fields and not api.parser):
+        request.response_id = stored[1] if (stored := stored_at(request.path)) else ""
+    if data:
+        request.context_key = xxh3_64_intdigest(data)
+    elif request.headers.get("upgrade", "").lower() == "websocket":
+        # Its work comes later, in frames that the picker does not read.
+        set_api(request, (api := WEBSOCKET).name)
+    if enabled is not None and api.name not in enabled:
+        if api is WEBSOCKET:
+            request.model_source = ModelSource.NONE
         return
-    if not data or (enabled is not None and api.name not in enabled):
-        return
-    if request.headers.get("content-encoding", "identity").lower() != "identity":
-        return
-    try:
-        if len(data) <= SMALL_BODY:
-            try:
-                return _fill(request, api, _load(data))
-            except RecursionError:
-                pass
-        yield from _read_cautiously(request, api, data)
-    except ValueError as error:
-        # Under another content type the body is not malformed JSON: it is something else.
-        if "json" in request.headers.get("content-type", "json").partition(";")[0].lower():
-            raise Rejected(Code.BAD_REQUEST, f"the request body is not valid JSON: {_fault(error)}") from None
+    if data and request.headers.get("content-encoding", "identity").lower() == "identity":
+        try:
+            if not api.parser:
+                yield from _read_any_body(request, api, data)
+            elif len(data) > SMALL_BODY or not _read_at_once(request, api, data):
+                yield from _read_cautiously(request, api, data)
+        except ValueError as error:
+            # Under another content type the body is not malformed JSON: it is something else.
+            if api.parser and "json" in request.headers.get("content-type", "json").partition(";")[0].lower():
+                message = f"the request body is not valid JSON: {_fault(error)}"
+                raise Rejected(Code.BAD_REQUEST, message) from None
+    if not request.model:
+        _read_target(request, api)
 
 
 def set_api(request: Request, name: str) -> None:
@@ -74,19 +74,64 @@ def set_api(request: Request, name: str) -> None:
     request.api = name
     # A newer replica may name an API that this one lacks.
     if api := APIS.get(name):
-        request.has_output, request.fills_cache = api.has_output, api.fills_cache
+        request.has_output, request.fills_cache, request.prefills = (
+            api.has_output,
+            api.fills_cache,
+            api.prefills,
+        )
 
 
-def _load(data: bytes) -> Any:
+def _read_target(request: Request, api: Api) -> None:
+    """Looks in the path and the query for the model of a request whose body names none."""
+    # The engines ignore a query on the APIs that upstream parses.
+    name = text_of(target.model_in(request.path, query=not api.parser))
+    if name:
+        request.model, request.takes_default_model = name, False
+    if name and request.headers.get(":path") == request.path:
+        request.model_source = ModelSource.TARGET
+    elif name or not api.parser:
+        request.model_source = ModelSource.NONE
+
+
+def _read_any_body(request: Request, api: Api, data: bytes) -> Steps[None]:
+    """Reads a body that may be a form, JSON or neither."""
+    content_type = request.headers.get("content-type", "")
+    if boundary := form.boundary_of(content_type):
+        parts = yield from form.parts_of(data, boundary)
+        short = (
+            part for part in parts if not part.is_file and part.end - part.start <= _MAX_FORM_VALUE_BYTES
+        )
+        fields: Body = {part.name: data[part.start : part.end].decode(errors="replace") for part in short}
+        fields["stream"] = fields.get("stream", "").lower() == "true"
+        _fill(request, api, fields)
+        request.model_source = ModelSource.FORM
+        if request.api and request.prefills:
+            request.media_items = sum(part.is_file for part in parts)
+            request.has_media = request.media_items > 0
+        return
+    is_json = "json" in content_type.lower() or data[:64].lstrip().startswith(b"{")
+    if is_json and (len(data) > SMALL_BODY or not _read_at_once(request, api, data)):
+        yield from _read_cautiously(request, api, data)
+
+
+def _read_at_once(request: Request, api: Api, data: bytes) -> bool:
+    """Reads a small body. False if it is nested too deeply for that."""
     try:
-        return _decode(data)
-    except ValueError:
-        # Model servers use Python's parser, which also takes a byte-order mark, NaN and lone surrogates.
-        return json.loads(data)
+        try:
+            document = _decode(data)
+        except ValueError:
+            # Model servers use Python's parser, which also takes a byte-order mark, NaN and lone surrogates.
+            document = json.loads(data)
+        _fill(request, api, document)
+    except RecursionError:
+        request.media_items = 0
+        return False
+    return True
 
 
 def _read_cautiously(request: Request, api: Api, data: bytes) -> Steps[None]:
     """Reads a body that is large, or nested too deeply for the decoder."""
+    yield
     data, _ = yield from scan.as_utf8(data)
     with suppress(RecursionError):
         if (document := (yield from _load_if_cheap(data))) is not _TOO_COSTLY:
@@ -96,12 +141,12 @@ def _read_cautiously(request: Request, api: Api, data: bytes) -> Steps[None]:
             yield
             return
     if (yield from scan.object_start(data)) is not None:
-        fields = [api.model_field, _PREVIOUS_RESPONSE] if api.stores_responses else [api.model_field]
+        fields = [api.model_field, *api.reference_fields]
         _fill(request, api, (yield from _string_fields(data, fields)))
 
 
 def _load_if_cheap(data: bytes) -> Steps[Any]:
-    """`_load`, or `_TOO_COSTLY` if that would hold other streams up for too long."""
+    """The decoded body, or `_TOO_COSTLY` if that would hold other streams up for too long."""
     cost_ns = yield from scan.decoding_cost_ns(data)
     if cost_ns > _MAX_DECODING_NS:
         return _TOO_COSTLY
@@ -128,25 +173,20 @@ def _fill(request: Request, api: Api, document: Any) -> None:
     """Copies what routing needs from a decoded body. One that is not an object is left unread."""
     if not isinstance(document, dict):
         return
-    api.read_prompts(request, document)
-    set_api(request, api.name)
-    request.model = _text(document.get(api.model_field))
-    request.cache_salt = _text(document.get("cache_salt") or document.get("extra_key"))
-    request.response_id = _text(document.get(_PREVIOUS_RESPONSE))
-    request.stream = document.get("stream") is True
-    sampling = document.get("sampling_params")
-    options = sampling if isinstance(sampling, dict) else document
-    for name in _OUTPUT_CAPS:
-        if type(cap := options.get(name)) is int and 0 < cap < 1 << 31:
-            request.max_tokens = cap
+    model = text_of(document.get(api.model_field))
+    for name in api.reference_fields:
+        if reference := document.get(name):
+            request.response_id = text_of(reference.get("id") if isinstance(reference, dict) else reference)
             break
-
-
-def _text(value: object) -> str:
-    """The value if it is a string of a usable length, with lone surrogates replaced so that it can be encoded."""
-    if not isinstance(value, str) or len(value) > _MAX_OPTION_CHARS:
-        return ""
-    return value if value.isascii() else value.encode("utf-8", "replace").decode()
+    if api is OTHER:
+        if not model:
+            return
+        # The call may load or delete the model, so a rule for every name must not redirect it.
+        request.takes_default_model = False
+    api.read_prompts(request, document)
+    request.api, request.model = api.name, model
+    request.has_output, request.fills_cache, request.prefills = api.has_output, api.fills_cache, api.prefills
+    read_options(request, document)
 
 
 def _fault(error: ValueError) -> str:

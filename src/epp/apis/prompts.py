@@ -5,8 +5,10 @@ its JSON. Any shape gives some key, since judging a request is the engine's job.
 """
 
 import json
+import re
 from array import array
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -25,7 +27,15 @@ _MAX_ITEMS = 16_384
 _TEXT_PARTS = frozenset({"text", "input_text", "output_text"})
 _MEDIA_WORDS = ("image", "audio", "video", "file", "document", "embeds")
 # Clients move their cache markers from turn to turn, and the engine sees none of these.
-_UNSEEN = frozenset({"cache_control", "annotations", "id", "status", "type"})
+_UNSEEN = frozenset(
+    {"cache_control", "annotations", "citations", "encrypted_content", "id", "signature", "status", "type"}
+)
+_SYSTEM_ROLES = ("system", "developer")
+_SYSTEM_FIELDS = ("system", "instructions")
+# Claude Code begins its system prompt with this line, which differs in every request. Engines drop it.
+_BILLING_LINE = re.compile(r"x-anthropic-billing-header:(?: ?[\w.-]{1,64}=[^;\n]{0,256};?){0,32}\s{0,4}")
+# A query is run once with each document. Past this many bytes, the keys stop repeating it.
+_MAX_REPEATED_BYTES = 4 << 20
 
 _encode = msgspec.json.Encoder().encode
 
@@ -68,6 +78,24 @@ class _Key:
         elif value is not None:
             self.parts.append(_json(value))
 
+    def add_system(self, value: Any) -> None:
+        """Adds a system prompt, as text or as parts, less what the engine drops from it."""
+        if isinstance(value, list) and value and isinstance(value[0], dict) and self.room > 0:
+            if isinstance(text := value[0].get("text"), str) and (line := _BILLING_LINE.match(text)):
+                value = [value[0] | {"text": text[line.end() :]}, *value[1:]]
+        elif isinstance(value, str) and (line := _BILLING_LINE.match(value)):
+            value = value[line.end() :]
+        self.add(value)
+
+    def prompts(self, value: Any) -> list[bytes]:
+        """The keys of one prompt or of a list of them, as text or as token ids."""
+        items = value if isinstance(value, list) and value and not isinstance(value[0], int) else [value]
+        prompts = [self.prompt(item) for item in items[:_MAX_ITEMS]]
+        if rest := items[_MAX_ITEMS:]:
+            self.room = 0
+            prompts.append(self.prompt(rest))
+        return prompts
+
     def prompt(self, item: Any) -> bytes:
         """The key of one prompt of a batch."""
         if isinstance(item, list) and item:
@@ -85,6 +113,8 @@ class _Key:
         role, text = value.get("role"), value.get("content")
         if len(value) == 2 and role and isinstance(role, str) and isinstance(text, str):
             # Nearly every message is this, and a long conversation has hundreds.
+            if role in _SYSTEM_ROLES and (line := _BILLING_LINE.match(text)):
+                text = text[line.end() :]
             self.parts += (f"\n{role}:".encode(errors="surrogatepass"), text.encode(errors="surrogatepass"))
             return
         self.room -= len(value)
@@ -98,6 +128,7 @@ class _Key:
                 return
             if any(word in kind for word in _MEDIA_WORDS) and not kind.endswith("_call"):
                 self.request.has_media = True
+                self.request.media_items += 1
                 seen = {name: value[name] for name in sorted(value.keys() - _UNSEEN)}
                 self.parts.append(xxhash.xxh3_128_digest(_json(seen)))
                 return
@@ -105,7 +136,10 @@ class _Key:
             self.parts.append(b"\n")
             self.add(role)
             self.parts.append(b":")
-        self.add(text)
+        if role in _SYSTEM_ROLES:
+            self.add_system(text)
+        else:
+            self.add(text)
         for name in sorted(value.keys() - _UNSEEN - {"role", "content"}):
             # An object here, such as a tool's input, is the user's data and not more parts.
             if isinstance(field := value[name], dict):
@@ -119,9 +153,14 @@ def conversation(*fields: str, preamble: tuple[str, ...]) -> PromptReader:
 
     def read(request: Request, body: Body) -> None:
         key = _Key(request)
-        key.parts += [_json(body[name]) for name in preamble if body.get(name)]
+        for name in preamble:
+            if value := body.get(name):
+                key.parts.append(_json(_without_cache_markers(value)))
         for name in fields:
-            key.add(body.get(name))
+            if name in _SYSTEM_FIELDS:
+                key.add_system(body.get(name))
+            else:
+                key.add(body.get(name))
         request.prompts = [key.take()] if key.parts else []
 
     return read
@@ -134,18 +173,59 @@ def batch(*fields: str, otherwise: PromptReader) -> PromptReader:
     """
 
     def read(request: Request, body: Body) -> None:
-        value = next((body[name] for name in fields if body.get(name)), None)
-        if value is None:
+        if (value := _first(body, fields)) is None:
             otherwise(request, body)
-            return
-        items = value if isinstance(value, list) and not isinstance(value[0], int) else [value]
-        key = _Key(request)
-        prompts = [key.prompt(item) for item in items[:_MAX_ITEMS]]
-        if rest := items[_MAX_ITEMS:]:
-            key.room = 0
-            prompts.append(key.prompt(rest))
-        if len(prompts) > _MAX_PROMPTS:
-            prompts[_MAX_PROMPTS - 1 :] = [b"".join(prompts[_MAX_PROMPTS - 1 :])]
-        request.prompts = prompts
+        else:
+            request.prompts = _bounded(_Key(request).prompts(value))
 
     return read
+
+
+def pairs(queries: tuple[str, ...], documents: tuple[str, ...]) -> PromptReader:
+    """Reads a query and the documents to rank against it. The engine runs each pair as one prompt.
+
+    Each argument has the names that the field may have. Several queries are paired with the documents in turn.
+    """
+
+    def read(request: Request, body: Body) -> None:
+        key = _Key(request)
+        firsts, seconds = key.prompts(_first(body, queries)), key.prompts(_first(body, documents))
+        if len(firsts) == 1 and firsts[0]:
+            firsts *= max(1, min(len(seconds), _MAX_REPEATED_BYTES // len(firsts[0])))
+        prompts = [first + second for first, second in zip_longest(firsts, seconds, fillvalue=b"")]
+        request.prompts = _bounded(prompts) if any(prompts) else []
+
+    return read
+
+
+def no_prompt(request: Request, body: Body) -> None:
+    """For calls that put nothing in a prefix cache, and gain nothing from one."""
+
+
+def add_media(request: Request, fields: list[Any]) -> None:
+    """Counts the media in fields beside the prompts, and puts its digest before each prompt."""
+    request.has_media = True
+    request.media_items += sum(len(field) if isinstance(field, list) else 1 for field in fields)
+    digest = xxhash.xxh3_128_digest(_json(fields))
+    request.prompts = [digest + prompt for prompt in request.prompts or [b""]]
+
+
+def _first(body: Body, fields: tuple[str, ...]) -> Any:
+    for name in fields:
+        if value := body.get(name):
+            return value
+    return None
+
+
+def _bounded(prompts: list[bytes]) -> list[bytes]:
+    if len(prompts) > _MAX_PROMPTS:
+        prompts[_MAX_PROMPTS - 1 :] = [b"".join(prompts[_MAX_PROMPTS - 1 :])]
+    return prompts
+
+
+def _without_cache_markers(value: Any) -> Any:
+    """A list of tools as the engine sees it. Clients mark the last tool, and only in some turns."""
+    if isinstance(value, list) and isinstance(last := value[-1], dict) and "cache_control" in last:
+        value = [*value[:-1], last.copy()]
+        del value[-1]["cache_control"]
+    return value

@@ -3,13 +3,40 @@
 import json
 import re
 
-from epp.apis import scan
+from epp.apis import form, scan
 from epp.apis.scan import STRING
 from epp.apis.steps import Steps, joined
+from epp.apis.table import APIS
+from epp.core.types import ModelSource, Request
+
+_MAX_FORM_REPEATS = 16
 
 
 def _quoted(name: str | int) -> bytes:
     return json.dumps(name, ensure_ascii=False).encode()
+
+
+def rewriting(request: Request, body: bytes) -> Steps[bytes]:
+    """The request's body, with its target model in place of the client's name for it."""
+    if request.model_source is ModelSource.TARGET:
+        return body
+    field = APIS[request.api].model_field
+    if request.model_source is ModelSource.FORM:
+        boundary = form.boundary_of(request.headers["content-type"]) or b""
+        return (yield from _setting_form_field(body, boundary, field, request.target_model))
+    return (yield from setting_model(body, field, request.target_model))
+
+
+def _setting_form_field(body: bytes, boundary: bytes, field: str, value: str) -> Steps[bytes]:
+    named = [
+        part for part in (yield from form.parts_of(body, boundary)) if part.name == field and not part.is_file
+    ]
+    view, copied = memoryview(body), 0
+    pieces: list[bytes | memoryview] = []
+    for part in named[-_MAX_FORM_REPEATS:]:
+        pieces += view[copied : part.start], value.encode()
+        copied = part.end
+    return (yield from joined([*pieces, view[copied:]]))
 
 
 def setting_model(body: bytes, field: str, name: str | int) -> Steps[bytes]:

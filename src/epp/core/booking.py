@@ -67,10 +67,14 @@ class Booking:
         """The response is a stream of events, and the picker will see each."""
         self.lease.streaming = True
 
-    def count_chunk(self, size: int) -> None:
-        """A piece of the response's body passed."""
+    def count_chunk(self, size: int, text_bytes: int | None = None) -> None:
+        """A piece of the response's body passed. `text_bytes` is None if it had no output, 0 if unmeasured."""
+        lease = self.lease
         self.response_bytes += size
-        self.lease.chunks += 1
+        lease.chunks += 1
+        if text_bytes is not None:
+            lease.output_events += 1
+            lease.output_bytes += text_bytes
 
     def stream_failed(self, status: int) -> None:
         """A stream that began with 200 carried an error event, which stands for this status."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 
-from epp.core.types import Request
+from epp.core.types import ModelSource, Request
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +54,14 @@ class ModelRules:
         """Sets the request's target model and priority. A rule overrides a target given in a header."""
         model = self.inference_models.get(request.model)
         request.priority = self.objectives.get(request.objective, model.priority if model else 0)
-        if not request.api:
+        source = request.model_source
+        if source is ModelSource.NONE or not (request.api or source is ModelSource.TARGET):
             # A body that was not parsed cannot be rewritten.
             request.target_model = request.model
             return
-        rule = self.rewrites.get(request.model) or model or self.rewrites.get(None)
+        rule = self.rewrites.get(request.model) or model
+        if rule is None and request.takes_default_model:
+            rule = self.rewrites.get(None)
         if rule and rule.targets:
             request.target_model, request.rewrite_rule = rule.draw(rng), rule.source
         elif not request.target_model:

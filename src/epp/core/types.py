@@ -38,6 +38,18 @@ def canonical_address(text: str) -> str:
     return text if text.count(":") == 1 else canonical_host(text)
 
 
+class ModelSource(Enum):
+    """Where a request names its model, and so what a rewrite changes."""
+
+    JSON = "json"
+    FORM = "form"
+    """A field of a multipart upload."""
+    TARGET = "target"
+    """The path or the query."""
+    NONE = "none"
+    """Nowhere that the picker may change."""
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     """What the scheduler knows about one HTTP request."""
@@ -67,7 +79,7 @@ class Request:
     stream: bool = False
     max_tokens: int | None = None
     response_id: str = ""
-    """The stored response of the Responses API that the request continues, or asks about."""
+    """The stored response, job or file that the request continues, or asks about."""
     objective: str = ""
     priority: int = 0
     fairness_id: str = "default-flow"
@@ -95,6 +107,11 @@ class Request:
     """How many more endpoints the gateway wants, to try if it cannot connect to the first."""
     unseen: bool = False
     """The gateway will not show the picker its response, so its lease ends by prediction, as `UNSEEN`."""
+    adapter: str = ""
+    """The LoRA adapter, if a field other than the model names one, as SGLang's `lora_path` does."""
+    model_source: ModelSource = ModelSource.JSON
+    takes_default_model: bool = True
+    """A rewrite rule for every name applies to it. False on paths whose meaning the picker does not know."""
     _dropped_bytes: int = field(default=0, init=False, repr=False)
 
     @property
@@ -135,11 +152,13 @@ class Metrics:
     max_running: int | None = None
     """The most sequences that the engine runs at once."""
     generated_tokens: float | None = None
-    """The engine's counter of output tokens."""
+    """The engine's counter of output tokens. SGLang and llama.cpp add a request's only when it ends."""
     cache_queries: float | None = None
     """The engine's counter of tokens that it looked up in its prefix cache."""
     cache_hits: float | None = None
     """The engine's counter of tokens that it found there."""
+    process_start: float | None = None
+    """When the engine's process started, by its own clock."""
 
     def fresh(self, now: float, threshold: float) -> bool:
         """Whether the scrape is no older than `threshold` seconds, or three intervals if that is longer."""
@@ -221,7 +240,7 @@ class Lease:
     output_events: int = 0
     """Chunks that carried output, and not only comments, pings or a role. One may hold several tokens."""
     output_bytes: int = 0
-    """A cheap measure of the output so far, for estimating tokens if no usage is reported."""
+    """About how much text a stream has carried, without its events' JSON: `BYTES_PER_TOKEN` for each token."""
 
 
 @dataclass(slots=True, eq=False)

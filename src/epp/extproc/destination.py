@@ -1,9 +1,11 @@
 """Builds the reply that tells the proxy where a request goes, and the body that goes there."""
 
-from epp.apis.rename import setting_model
+from epp.apis.rename import rewriting, setting_model
 from epp.apis.steps import Steps
 from epp.apis.table import APIS
+from epp.apis.target import with_model
 from epp.core.booking import Booking
+from epp.core.types import ModelSource
 from epp.extproc import headers, replies
 from epp.extproc.listing import asks_for_models
 from epp.extproc.shared import Shared
@@ -15,8 +17,8 @@ def edited_body(body: bytes, booking: Booking, options: Shared) -> Steps[bytes]:
     if request.api:
         options.gateway.check_edit(request)
         if request.target_model != request.model:
-            body = yield from setting_model(body, APIS[request.api].model_field, request.target_model)
-        if priority is not None:
+            body = yield from rewriting(request, body)
+        if priority is not None and APIS[request.api].parser:
             body = yield from setting_model(body, "priority", priority)
         request.body_bytes = len(body)
     return body
@@ -40,6 +42,8 @@ def destination_reply(
     if request.target_model != request.model or (not request.body_bytes and asks_for_models(request)):
         # A compressed response cannot be edited.
         remove.append("accept-encoding")
+        if request.model_source is ModelSource.TARGET and request.target_model != request.model:
+            fields[":path"] = with_model(request.path, request.target_model)
 
     if options.emit_scores:
         scores = {key: destination, f"{headers.DESTINATION}-scores": _scores(booking)}

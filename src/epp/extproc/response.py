@@ -3,7 +3,7 @@
 from epp._proto import ext_proc_pb2 as pb
 from epp.apis.rename import NameRestorer
 from epp.apis.response import ResponseReader
-from epp.apis.table import APIS
+from epp.apis.table import APIS, OTHER, stored_at
 from epp.core.booking import Booking
 from epp.core.router import Router
 from epp.core.types import Request
@@ -47,7 +47,7 @@ class Response:
                     return
             elif not end and self._mode != pb.NONE:
                 self._prepare_for_body(reader, request, status, headers)
-            if not reader.token_marker:
+            if not reader.awaits_token:
                 # A decode sidecar sends no headers until the prefill is done.
                 booking.prefilled()
             self.unedited = reader if self._mode == pb.FULL_DUPLEX_STREAMED and not self._editor else None
@@ -63,14 +63,24 @@ class Response:
         self, reader: ResponseReader, request: Request, status: int, headers: dict[str, str]
     ) -> None:
         """Arranges to read the body, and to restore the model's name, if it is plain JSON or events."""
-        api = APIS.get(request.api)
         content_type = headers.get("content-type", "json").lower()
         events = "text/event-stream" in content_type
-        if api is None or headers.get("content-encoding", "identity").lower() != "identity":
+        # After 101 come a WebSocket's frames.
+        if status < 200 or headers.get("content-encoding", "identity").lower() != "identity":
             return
         if not events and "json" not in content_type:
             return
-        reader.read_as(api, succeeded=status < 300, streamed=events and self._mode != pb.BUFFERED)
+        api = APIS.get(request.api)
+        if api is not None:
+            reader.read_usage(api)
+        if status < 300:
+            if events:
+                reader.read_events(api or OTHER, timed=api is not None and self._mode != pb.BUFFERED)
+            if api is not None and api.id_fields:
+                reader.read_ids(api)
+            elif request.response_id and (stored := stored_at(request.path)):
+                # A finished batch names its output file, which is on the same server.
+                reader.read_ids(stored[0])
         if request.target_model != request.model and 0 < len(request.model) <= _MAX_NAME_CHARS:
             lines = events or "ndjson" in content_type
             self._editor = NameRestorer(request.target_model, request.model, events=lines)
@@ -104,8 +114,7 @@ class Response:
     def close(self) -> None:
         """The stream is over. If the proxy shows no bodies, that is the only sign of the response's end."""
         if self._reader is not None:
-            # SDKs hang up at the last event, without waiting for the end of the body.
-            self._release(complete=self._mode == pb.NONE or self._reader.saw_last_event())
+            self._release(ended=self._mode == pb.NONE)
 
     def _send_in_pieces(self, data: bytes, end: bool) -> None:
         for piece in replies.pieces(wire.RESPONSE_BODY, data, end):
@@ -113,10 +122,10 @@ class Response:
 
     def _end(self) -> None:
         self._ended = True
-        self._release(complete=True)
+        self._release(ended=True)
 
-    def _release(self, *, complete: bool) -> None:
+    def _release(self, *, ended: bool) -> None:
         reader = self._reader
         self._booking = self._reader = self.unedited = None
         if reader is not None:
-            reader.release(complete=complete)
+            reader.release(ended=ended)

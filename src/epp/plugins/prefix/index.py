@@ -17,6 +17,8 @@ _BLOCKS_PER_SPLIT = 256
 def seed_of(request: Request) -> int:
     """The seed of a request's block hashes. Engines share no blocks between models, adapters or cache salts."""
     model = request.target_model.encode(errors="surrogatepass")
+    if request.adapter:
+        model += b":" + request.adapter.encode(errors="surrogatepass")
     return xxh3_64_intdigest(request.cache_salt.encode(errors="surrogatepass"), xxh3_64_intdigest(model)) >> 1
 
 
