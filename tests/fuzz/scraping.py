@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from epp.config.resolved import MetricSpec, ScrapeSettings
 from epp.scrape.engines import EngineMappings
-from epp.scrape.page import find
+from epp.scrape.page import Page
 from tests.fuzz.target import target
 
 NAME = "vllm:num_requests_waiting"
@@ -34,11 +34,14 @@ WELL_FORMED = re.compile(rf"[a-z][a-z:_]*(?:\{{(?:{_LABEL},)*(?:{_LABEL})?\}})? 
 )
 def page(data):
     """Any page gives sane metrics, and well-formed lines read as they do for prometheus-client."""
-    if engine := ENGINES.detect(data, {}):
-        metrics = engine.read(data)
+    if engine := ENGINES.detect(Page(data), {}):
+        metrics = engine.read(Page(data))
         counts = metrics.waiting, metrics.running, metrics.block_size, metrics.num_blocks, metrics.max_lora
         assert all(n is None or (type(n) is int and n >= 0) for n in counts)
         assert 0 <= (metrics.kv_usage or 0) <= 1
+    # A page that is read again, with what was learned of its layout, says the same.
+    known = Page(data)
+    assert known.find(MetricSpec(NAME)) == known.find(MetricSpec(NAME))
     for line in filter(WELL_FORMED.fullmatch, data.decode(errors="replace").split("\n")):
         try:
             samples = [s for family in text_string_to_metric_families(line) for s in family.samples]
@@ -46,6 +49,6 @@ def page(data):
             continue
         wanted = [(s.labels, float(s.value)) for s in samples if s.name == NAME and abs(s.value) < 1e308]
         found = [
-            sample for sample in find(line.encode(), MetricSpec(NAME)) if math.fabs(sample.value) < 1e308
+            sample for sample in Page(line.encode()).find(MetricSpec(NAME)) if math.fabs(sample.value) < 1e308
         ]
         assert found == wanted

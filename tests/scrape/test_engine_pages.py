@@ -5,6 +5,7 @@ import pytest
 from epp.config.resolved import ScrapeSettings
 from epp.core.types import Metrics
 from epp.scrape.engines import EngineMappings
+from epp.scrape.page import Page
 
 VLLM_OLD = """\
 # TYPE vllm:cache_config_info gauge
@@ -80,17 +81,20 @@ llamacpp:n_busy_slots_per_decode 1.5
 LOAD = {"waiting": 3, "running": 5, "kv_usage": 0.25}
 ADAPTERS = {"max_lora": 4, "running_lora": {"a", "b"}, "waiting_lora": {"c"}}
 CASES = {
-    "vllm-old": (VLLM_OLD, Metrics(engine="vllm", **LOAD, block_size=16, num_blocks=900, **ADAPTERS)),
+    "vllm-old": (
+        VLLM_OLD,
+        Metrics(engine="vllm", **LOAD | {"waiting": 3 + 9}, block_size=16, num_blocks=900, **ADAPTERS),
+    ),
     "vllm-new": (
         VLLM_NEW,
         Metrics(engine="vllm", waiting=7, running=11, kv_usage=0.375, block_size=32, num_blocks=400),
     ),
-    "sglang": (SGLANG, Metrics(engine="sglang", **LOAD, block_size=64, num_blocks=100)),
+    "sglang": (SGLANG, Metrics(engine="sglang", **LOAD | {"waiting": 3 + 9}, block_size=64, num_blocks=100)),
     "trtllm-serve": (TRTLLM_SERVE, Metrics(engine="trtllm-serve", **LOAD, block_size=32, num_blocks=900)),
     "triton": (TRITON, Metrics(engine="triton", waiting=8)),
     "triton-trtllm": (
         TRITON_TRTLLM,
-        Metrics(engine="triton-tensorrt-llm", **LOAD, block_size=32, num_blocks=800),
+        Metrics(engine="triton-tensorrt-llm", **LOAD, block_size=32, num_blocks=800, max_running=64),
     ),
     "llama.cpp": (LLAMA_CPP, Metrics(engine="llama.cpp", waiting=3, running=5)),
 }
@@ -98,6 +102,6 @@ CASES = {
 
 @pytest.mark.parametrize(("page", "expected"), CASES.values(), ids=CASES)
 def test_an_engine_is_recognised_and_its_page_read(page, expected):
-    mapping = EngineMappings(ScrapeSettings()).detect(page.encode(), {})
-    assert mapping.read(page.encode()) == expected
+    mapping = EngineMappings(ScrapeSettings()).detect(Page(page.encode()), {})
+    assert mapping.read(Page(page.encode())) == expected
     assert mapping.missing(expected) == []

@@ -8,13 +8,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from epp.config.resolved import EngineSpec, MetricSpec, ScrapeSettings
 from epp.core.types import Metrics
 from epp.scrape.engines import EngineMappings
-from epp.scrape.page import find
+from epp.scrape.page import Page
 
 GIE_LABEL = "inference.networking.k8s.io/engine-type"
 
 
 def read(page, labels=None, **settings):
-    page = page.encode() if isinstance(page, str) else page
+    page = Page(page.encode() if isinstance(page, str) else page)
     engine = EngineMappings(ScrapeSettings(**settings)).detect(page, labels or {})
     return engine and engine.read(page)
 
@@ -46,7 +46,7 @@ def lines(draw):
 def test_the_byte_search_agrees_with_the_full_parser(lines, newline, ended):
     text = newline.join(lines) + newline * ended
     for name in NAMES:
-        assert find(text.encode(), MetricSpec(name)) == oracle(text, name)
+        assert Page(text.encode()).find(MetricSpec(name)) == oracle(text, name)
 
 
 def test_the_byte_search_agrees_with_the_full_parser_on_real_pages(shared):
@@ -60,7 +60,7 @@ def test_the_byte_search_agrees_with_the_full_parser_on_real_pages(shared):
                 if sample.value == sample.value:
                     expected.setdefault(sample.name, []).append((sample.labels, sample.value))
         assert expected
-        assert {name: find(text.encode(), MetricSpec(name)) for name in expected} == expected
+        assert {name: Page(text.encode()).find(MetricSpec(name)) for name in expected} == expected
 
 
 @given(
@@ -90,7 +90,62 @@ def test_no_page_raises(pieces):
 )
 def test_real_pages_need_no_label(shared, file, expected):
     page = (shared / f"samples/metrics/{file}.txt").read_bytes()
-    assert replace(read(page), at=0) == Metrics(0, 0, *expected)
+    extras = dict.fromkeys(
+        ["max_running", "generated_tokens", "cache_queries", "cache_hits", "process_start"]
+    )
+    assert replace(read(page), at=0, **extras) == Metrics(0, 0, *expected)
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [
+        ("captured-vllm", (None, 35, 2441, 896, 1798189191.98)),
+        ("vllm-old", (None, 955, None, None, None)),
+        ("sglang-old", (None, 7557572, None, None, None)),
+        ("triton-trtllm", (512, None, None, None, None)),
+        ("llamacpp", (None, 25352, 121315 + 2252970, 2252970, None)),
+    ],
+)
+def test_real_pages_give_their_limit_and_counters(shared, file, expected):
+    m = read((shared / f"samples/metrics/{file}.txt").read_bytes())
+    assert (m.max_running, m.generated_tokens, m.cache_queries, m.cache_hits, m.process_start) == expected
+
+
+@pytest.mark.parametrize(
+    "queue", ["grammar", "prefill_prealloc", "prefill_bootstrap", "decode_prealloc", "decode_transfer"]
+)
+def test_sglangs_other_queues_are_waiting_requests_unless_a_flag_names_the_gauge(queue):
+    ranks = "".join(f'sglang:num_{queue}_queue_reqs{{tp_rank="{rank}"}} 50\n' for rank in (0, 1))
+    page = f"sglang:num_queue_reqs 1\nsglang:num_running_reqs 2\nmine 7\n{ranks}"
+    assert (read(page).waiting, read(page).running) == (51, 2)
+    assert read(page, overrides={"waiting": MetricSpec("mine")}).waiting == 7
+
+
+@pytest.mark.parametrize(("awake", "asleep"), [((1,), False), ((0,), True), ((0, 1), False), ((), False)])
+def test_an_engine_sleeps_when_none_of_its_ranks_is_awake(awake, asleep):
+    page = 'vllm:num_requests_waiting 0\nvllm:engine_sleep_state{sleep_state="discard_all"} 0\n'
+    page += "".join(
+        f'vllm:engine_sleep_state{{engine="{i}",sleep_state="awake"}} {n}\n' for i, n in enumerate(awake)
+    )
+    assert read(page).asleep is asleep
+    assert read(page, engines={"vllm": EngineSpec(MetricSpec("vllm:num_requests_waiting"))}).asleep is asleep
+
+
+FILLER = "".join(f'other_bucket{{le="{n}"}} 0.0\n' for n in range(1000))
+
+
+@given(
+    st.lists(st.tuples(st.lists(st.integers(0, 10**9), min_size=3, max_size=3), st.booleans(), st.booleans()))
+)
+def test_a_remembered_layout_reads_as_a_new_search_does(scrapes):
+    known = Page()
+    for (a, b, c), moved, grown in scrapes:
+        parts = [f"first {a}\n", FILLER, f'load{{r="0"}} {b}\nload{{r="1"}} {c}\n', FILLER]
+        parts += [f'{name}{{model_name="{"m" * 100}"}} 1\n' for name in ("load", "new") if grown]
+        text = "".join(parts[1:] + parts[:1] if moved else parts).encode()
+        known.load(text)
+        for spec in map(MetricSpec, ("first", "load", "new")):
+            assert known.find(spec) == Page(text).find(spec)
 
 
 @pytest.mark.parametrize(

@@ -167,6 +167,7 @@ def test_a_hung_pod_delays_no_other_goes_stale_and_comes_back(simulate, caplog):
     async def story(it, store, pods, now):
         sick, well = pods
         sick.page = well.page = BUSY
+        well.endpoint.inflight = 3
         await asyncio.sleep(1)
         sick.page, sick.delay = None, 5
         await asyncio.sleep(12)
@@ -243,16 +244,61 @@ def test_a_load_that_never_moves_is_taken_for_none_until_the_next_request(simula
         frozen, ours, theirs = pods
         frozen.page = ours.page = BUSY
         ours.endpoint.inflight = 1
-        for second in range(65):
+        for second in range(14):
             theirs.page = BUSY.replace(b"0.5", b"0.%d" % second)
             await asyncio.sleep(1)
-            assert second > 58 or running() == [3, 3, 3]
+            assert second in (9, 10) or running() == [3 * (second < 9), 3, 3]
         assert (running(), frozen.endpoint.metrics.kv_usage) == ([0, 3, 3], 0)
         it.wake(frozen.endpoint)
         await asyncio.sleep(1)
         assert running() == [3, 3, 3]
+        ours.endpoint.inflight = 3
+        await asyncio.sleep(1)
+        ours.endpoint.inflight = 0
+        await asyncio.sleep(2.2)
+        assert running() == [3, 0, 3]
 
     simulate(3, story)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        BUSY + b"vllm:generation_tokens_total %d\n",
+        b"llamacpp:requests_processing 3\nllamacpp:n_decode_total %d\n",
+    ],
+    ids=["tokens are made", "no KV gauge"],
+)
+def test_a_steady_load_is_not_taken_for_a_frozen_one(simulate, page):
+    async def story(it, store, pods, now):
+        for second in range(30):
+            pods[0].page = page % second
+            await asyncio.sleep(1)
+            assert pods[0].endpoint.metrics.running == 3
+
+    simulate(1, story)
+
+
+@pytest.mark.parametrize(
+    ("series", "values", "resets"),
+    [
+        (b'vllm:engine_sleep_state{sleep_state="awake"}', [1, 0, 0, 1, 0], [0, 1, 1, 1, 2]),
+        (b"process_start_time_seconds", [100, 100, None, 100, 200, 200], [0, 0, 0, 0, 1, 1]),
+        (b"vllm:generation_tokens_total", [5, 9, None, 9, 0, 0, 3, None, 1], [0, 0, 0, 0, 1, 1, 1, 1, 2]),
+        (b"vllm:prefix_cache_hits_total 0\nvllm:prefix_cache_queries_total", [5, 9, 2, 2], [0, 0, 1, 1]),
+    ],
+    ids=["sleep", "start time", "output counter", "prompt counter"],
+)
+def test_each_restart_and_each_sleep_is_one_cache_reset(simulate, series, values, resets):
+    async def story(it, store, pods, now):
+        seen = []
+        for value in values:
+            pods[0].page = PAGE if value is None else PAGE + b"%b %d\n" % (series, value)
+            await asyncio.sleep(2)
+            seen.append(pods[0].endpoint.metrics.cache_resets)
+        assert seen == resets
+
+    simulate(1, story)
 
 
 def test_a_page_with_no_known_series_is_told_from_a_pod_that_does_not_answer(simulate):

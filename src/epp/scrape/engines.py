@@ -6,12 +6,46 @@ from typing import Any
 
 from epp.config.resolved import EngineSpec, MetricSpec, ScrapeSettings
 from epp.core.types import Metrics
-from epp.scrape.page import Sample, find, find_largest
+from epp.scrape.page import Page, Sample
 
 _ENGINE_LABELS = ("llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type")
 _SHARD_LABELS = frozenset({"tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank"})
 """Series that differ only in these describe the same requests and the same cache."""
 _MAX_COUNT = 2**40
+_PROCESS_START = MetricSpec("process_start_time_seconds")
+
+
+@dataclass(frozen=True, slots=True)
+class ExtraSeries:
+    """Series that only a built-in engine has. A config cannot name them, and a page may lack any of them."""
+
+    waiting: tuple[MetricSpec, ...] = ()
+    """Queues that the main gauge leaves out."""
+    running: tuple[MetricSpec, ...] = ()
+    awake: MetricSpec | None = None
+    max_running: MetricSpec | None = None
+    generated_tokens: MetricSpec | None = None
+    cache_hits: MetricSpec | None = None
+    cache_queries: MetricSpec | None = None
+    cache_misses: MetricSpec | None = None
+    """For an engine that counts these instead of its queries."""
+
+    def read(self, page: Page, metrics: Metrics) -> None:
+        if self.waiting and metrics.waiting is not None:
+            metrics.waiting += sum(_total(page, spec) or 0 for spec in self.waiting)
+        if self.running and metrics.running is not None:
+            metrics.running += sum(_total(page, spec) or 0 for spec in self.running)
+        if awake := _by_replica(page, self.awake):
+            metrics.asleep = not any(awake)
+        if self.max_running:
+            metrics.max_running = _total(page, self.max_running) or None
+        metrics.generated_tokens = _total(page, self.generated_tokens)
+        if (hits := _total(page, self.cache_hits)) is not None:
+            metrics.cache_hits, metrics.cache_queries = hits, _total(page, self.cache_queries)
+            if self.cache_misses and (misses := _total(page, self.cache_misses)) is not None:
+                metrics.cache_queries = hits + misses
+        if starts := page.find(_PROCESS_START):
+            metrics.process_start = starts[0].value
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +57,9 @@ class EngineMapping:
     path: str = "/metrics"
     capacity: MetricSpec | None = None
     """The cache's size in tokens, for a page that gives no block count."""
+    extra: ExtraSeries = ExtraSeries()
 
-    def read(self, page: bytes) -> Metrics:
+    def read(self, page: Page) -> Metrics:
         spec = self.spec
         metrics = Metrics(engine=self.name)
         metrics.waiting = _total(page, spec.waiting)
@@ -32,9 +67,9 @@ class EngineMapping:
         if usage := _by_replica(page, spec.kv_usage):
             metrics.kv_usage = min(1.0, sum(usage) / len(usage))
         # Old adapter series stay on the page, and each one's value is the time at which it was last true.
-        if spec.lora and (newest := find_largest(page, spec.lora)):
+        if spec.lora and (newest := page.find_largest(spec.lora)):
             _read_lora(newest, metrics)
-        if spec.cache_info and (samples := find(page, spec.cache_info)):
+        if spec.cache_info and (samples := page.find(spec.cache_info)):
             # Data-parallel vLLM repeats the sum over its ranks in each rank's series.
             metrics.block_size = _largest_label(samples, spec.block_size_label)
             metrics.num_blocks = _largest_label(samples, spec.num_blocks_label)
@@ -50,7 +85,17 @@ class EngineMapping:
         if not metrics.num_blocks and (capacity := _total(page, self.capacity)):
             metrics.block_size = metrics.block_size or 1
             metrics.num_blocks = capacity // metrics.block_size
+        self.extra.read(page, metrics)
         return metrics
+
+    def with_spec(self, spec: EngineSpec) -> "EngineMapping":
+        """The same engine, as a config describes it. A load gauge of the config's choice is read alone."""
+        extra = replace(
+            self.extra,
+            waiting=self.extra.waiting if spec.waiting == self.spec.waiting else (),
+            running=self.extra.running if spec.running == self.spec.running else (),
+        )
+        return replace(self, spec=spec, extra=extra)
 
     def missing(self, metrics: Metrics) -> list[str]:
         """The names of the load metrics that this engine should give and did not."""
@@ -69,10 +114,19 @@ def _vllm(prefix: str, kv_usage: str) -> EngineMapping:
             lora=MetricSpec(f"{prefix}lora_requests_info"),
             cache_info=MetricSpec(f"{prefix}cache_config_info"),
         ),
+        extra=ExtraSeries(
+            waiting=(MetricSpec(f"{prefix}num_requests_swapped"),),
+            awake=MetricSpec(f"{prefix}engine_sleep_state", (("sleep_state", "awake"),)),
+            generated_tokens=MetricSpec(f"{prefix}generation_tokens_total"),
+            cache_hits=MetricSpec(f"{prefix}prefix_cache_hits_total"),
+            cache_queries=MetricSpec(f"{prefix}prefix_cache_queries_total"),
+        ),
     )
 
 
 def _sglang(prefix: str) -> EngineMapping:
+    # Newer versions say `prefill_bootstrap` for `prefill_prealloc`.
+    queues = ("grammar", "prefill_prealloc", "prefill_bootstrap", "decode_prealloc", "decode_transfer")
     return EngineMapping(
         "sglang",
         EngineSpec(
@@ -86,6 +140,14 @@ def _sglang(prefix: str) -> EngineMapping:
             num_blocks=MetricSpec(f"{prefix}num_pages"),
         ),
         capacity=MetricSpec(f"{prefix}max_total_num_tokens"),
+        extra=ExtraSeries(
+            waiting=tuple(MetricSpec(f"{prefix}num_{queue}_queue_reqs") for queue in queues),
+            # These have been prefilled, and hold their memory until it has been sent to a decode pod.
+            running=(MetricSpec(f"{prefix}num_prefill_inflight_queue_reqs"),),
+            generated_tokens=MetricSpec(f"{prefix}generation_tokens_total"),
+            cache_hits=MetricSpec(f"{prefix}cached_tokens_total"),
+            cache_queries=MetricSpec(f"{prefix}prompt_tokens_total"),
+        ),
     )
 
 
@@ -114,6 +176,10 @@ _BUILT_IN = (
             num_blocks=MetricSpec("trtllm_kv_cache_max_blocks"),
         ),
         path="/prometheus/metrics",
+        extra=ExtraSeries(
+            max_running=MetricSpec("trtllm_max_num_active_requests"),
+            generated_tokens=MetricSpec("trtllm_generation_tokens_total"),
+        ),
     ),
     EngineMapping(
         "triton-tensorrt-llm",
@@ -124,6 +190,7 @@ _BUILT_IN = (
             block_size=_triton_blocks("tokens_per"),
             num_blocks=_triton_blocks("max"),
         ),
+        extra=ExtraSeries(max_running=_triton_requests("max")),
     ),
     # Upstream reads `nv_inference_exec_count` as the running requests, but that counts all since start-up.
     EngineMapping("triton", EngineSpec(waiting=MetricSpec("nv_inference_pending_request_count"))),
@@ -133,6 +200,11 @@ _BUILT_IN = (
             waiting=MetricSpec("llamacpp:requests_deferred"),
             running=MetricSpec("llamacpp:requests_processing"),
         ),
+        extra=ExtraSeries(
+            generated_tokens=MetricSpec("llamacpp:tokens_predicted_total"),
+            cache_hits=MetricSpec("llamacpp:prompt_tokens_cached_total"),
+            cache_misses=MetricSpec("llamacpp:prompt_tokens_total"),
+        ),
     ),
 )
 
@@ -141,14 +213,15 @@ class EngineMappings:
     """The built-in engines, as a config and the flags have changed them."""
 
     def __init__(self, settings: ScrapeSettings) -> None:
-        paths = {engine.name: engine.path for engine in _BUILT_IN}
+        built_in = {engine.name: engine for engine in reversed(_BUILT_IN)}
         engines = [engine for engine in _BUILT_IN if engine.name not in settings.engines]
-        engines += [
-            EngineMapping(name, spec, paths.get(name, "/metrics")) for name, spec in settings.engines.items()
-        ]
+        for name, spec in settings.engines.items():
+            engines.append(
+                replace(built_in.get(name, EngineMapping(name, spec)), capacity=None).with_spec(spec)
+            )
         overrides: Mapping[str, Any] = settings.overrides
         self._all = [
-            replace(e, spec=replace(e.spec, **overrides), path=settings.path or e.path) for e in engines
+            replace(e.with_spec(replace(e.spec, **overrides)), path=settings.path or e.path) for e in engines
         ]
         self._labels = (settings.engine_label,) if settings.engine_label else _ENGINE_LABELS
         self._default = settings.default_engine
@@ -158,7 +231,7 @@ class EngineMappings:
         expected = [engine.path for engine in self._expected(labels)]
         return list(dict.fromkeys(expected + sorted({engine.path for engine in self._all})))
 
-    def detect(self, page: bytes, labels: Mapping[str, str]) -> EngineMapping | None:
+    def detect(self, page: Page, labels: Mapping[str, str]) -> EngineMapping | None:
         """The expected engine if the page has any of its series, else the one that finds the most metrics."""
         expected = self._expected(labels)
         if expected and not any(_specs(expected[0].spec)):
@@ -191,14 +264,14 @@ def _specs(spec: EngineSpec) -> Iterator[MetricSpec]:
     return (value for value in values if isinstance(value, MetricSpec))
 
 
-def _by_replica(page: bytes, spec: MetricSpec | None) -> list[float]:
+def _by_replica(page: Page, spec: MetricSpec | None) -> list[float]:
     """One value for each data-parallel rank or model behind the endpoint."""
     if spec is None:
         return []
     # Engines write -1 for a metric that they lack.
-    samples = [sample for sample in find(page, spec) if 0 <= sample.value <= _MAX_COUNT]
-    if len(samples) == 1:
-        return [samples[0].value]
+    samples = [sample for sample in page.find(spec) if 0 <= sample.value <= _MAX_COUNT]
+    if len(samples) < 2:
+        return [samples[0].value] if samples else []
     # SGLang gives the total under an empty priority, and then its parts.
     totals = [sample for sample in samples if sample.labels.get("priority") == ""]
     replicas: dict[frozenset[tuple[str, str]], float] = {}
@@ -208,7 +281,9 @@ def _by_replica(page: bytes, spec: MetricSpec | None) -> list[float]:
     return list(replicas.values())
 
 
-def _total(page: bytes, spec: MetricSpec | None) -> int | None:
+def _total(page: Page, spec: MetricSpec | None) -> int | None:
+    if spec is None:
+        return None
     values = _by_replica(page, spec)
     return round(sum(values)) if values else None
 

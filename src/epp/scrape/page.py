@@ -11,6 +11,8 @@ from epp.config.resolved import MetricSpec
 _MAX_LINE_BYTES = 16 * 1024
 _MAX_SERIES = 4096
 """Bounds the time that one page can hold the event loop."""
+_MAX_DRIFT_BYTES = 48
+"""How far longer or shorter numbers may move a line. Less than a new series adds to a large page."""
 
 _LABEL = re.compile(rb'[ \t]*(\w+)[ \t]*=[ \t]*"([^"\\]*(?:\\.[^"\\]*)*)"[ \t]*(?:,[ \t]*|\Z)')
 _ESCAPE = re.compile(r'\\([\\"n])')
@@ -21,27 +23,63 @@ class Sample(NamedTuple):
     value: float
 
 
-def find(page: bytes, spec: MetricSpec) -> list[Sample]:
-    """The finite samples of exactly that name that carry the spec's labels. Broken lines are skipped."""
-    return [sample for line in _lines(page, spec.name)[:_MAX_SERIES] if (sample := _sample(line, spec))]
+class Page:
+    """One endpoint's latest page.
 
+    Searching a whole page for each name would be most of the cost of reading it. From one scrape to the next only
+    the digits change, so it remembers where each name's lines were, and which names were absent.
+    """
 
-def find_largest(page: bytes, spec: MetricSpec) -> Sample | None:
-    """The largest of what `find` looks for. There may be thousands, so the others' labels are not read."""
-    for line in sorted(_lines(page, spec.name), key=_value, reverse=True)[:_MAX_SERIES]:
-        if sample := _sample(line, spec):
-            return sample
-    return None
+    def __init__(self, text: bytes = b"") -> None:
+        self._text = text
+        self._searched_bytes = len(text)
+        """The page's size when `_places` was last emptied."""
+        self._places: dict[str, tuple[int, int, int]] = {}
+        """For each name, where its lines start and end, and how many there are."""
 
+    def load(self, text: bytes) -> None:
+        """Takes the next scrape's text. If its size has changed by as much as a line, series may have come."""
+        self._text = text
+        if abs(len(text) - self._searched_bytes) > min(_MAX_DRIFT_BYTES, len(text) >> 10):
+            self._searched_bytes = len(text)
+            self._places.clear()
 
-def _lines(page: bytes, name: str) -> list[bytes]:
-    """What follows the name on each of its lines: labels, a value, and perhaps a timestamp."""
-    needle, pattern = _patterns(name)
-    first = page.find(needle)
-    if first < 0:
-        return []
-    start, end = page.rfind(b"\n", 0, first) + 1, page.find(b"\n", page.rfind(needle))
-    return pattern.findall(b"\n" + page[start : end if end >= 0 else None])
+    def unload(self) -> None:
+        """Frees the text, and keeps only what it knows of its layout."""
+        self._text = b""
+
+    def find(self, spec: MetricSpec) -> list[Sample]:
+        """The finite samples of exactly that name that carry the spec's labels. Broken lines are skipped."""
+        return [sample for line in self._lines(spec.name)[:_MAX_SERIES] if (sample := _sample(line, spec))]
+
+    def find_largest(self, spec: MetricSpec) -> Sample | None:
+        """The largest of what `find` looks for. There may be thousands, so the others' labels are not read."""
+        for line in sorted(self._lines(spec.name), key=_value, reverse=True)[:_MAX_SERIES]:
+            if sample := _sample(line, spec):
+                return sample
+        return None
+
+    def _lines(self, name: str) -> list[bytes]:
+        """What follows the name on each of its lines: labels, a value, and perhaps a timestamp."""
+        text, (needle, pattern) = self._text, _patterns(name)
+        if place := self._places.get(name):
+            start, end, count = place
+            if not count:
+                return []
+            end = text.find(b"\n", end)
+            if (
+                start >= 0
+                and len(lines := pattern.findall(text, start, end if end >= 0 else len(text))) == count
+            ):
+                return lines
+        if (first := text.find(needle)) < 0:
+            self._places[name] = 0, 0, 0
+            return []
+        start, last = text.rfind(b"\n", 0, first) + 1, text.rfind(needle)
+        end = text.find(b"\n", last)
+        lines = pattern.findall(b"\n" + text[start : end if end >= 0 else None])
+        self._places[name] = start - 1 - _MAX_DRIFT_BYTES, last + _MAX_DRIFT_BYTES, len(lines)
+        return lines
 
 
 @cache

@@ -14,6 +14,8 @@ from epp.core.events import RouterObserver
 from epp.core.types import Clock, Endpoint, Metrics
 from epp.scrape.client import Client, ScrapeError, tls_context
 from epp.scrape.engines import EngineMapping, EngineMappings, count_known
+from epp.scrape.history import History
+from epp.scrape.page import Page
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +24,6 @@ _DETECT_EVERY_S = 60.0
 """Detection is repeated, because some engines add series only after their first request."""
 _TICK_S = 0.05
 """Distant scrapes are rounded to a multiple of this, so that several share one wake-up of the process."""
-_FROZEN_AFTER_S = 60.0
-"""Some engines refresh their gauges only while they work, so a pod that is avoided would look busy for good."""
 _FIRST_SCRAPE_GAP_S = 0.001
 """A thousand pods that arrive together must not be dialled in one turn of the event loop."""
 
@@ -44,10 +44,8 @@ class _Target:
     path: str = ""
     detected_at: float = -math.inf
     needs_key: bool = False
-    load: object = None
-    """The last scraped load, to notice one that never changes."""
-    load_since: float = 0.0
-    """When its metrics last changed, or it last had a request of ours."""
+    page: Page = field(default_factory=Page)
+    history: History = field(default_factory=History)
     failures: int = 0
     error: str | None = None
     reported: set[str] = field(default_factory=set)
@@ -109,7 +107,7 @@ class Scraper(RouterObserver):
         """Switches an endpoint that was just booked to the shorter interval of busy ones."""
         if not (target := self._targets.get(endpoint)):
             return
-        target.load = None
+        target.history.booked(endpoint.inflight)
         if endpoint in self._busy or target.failures:
             return
         self._busy.add(endpoint)
@@ -176,7 +174,7 @@ class Scraper(RouterObserver):
         """Stores new metrics, and returns how long after `started` the next scrape is due."""
         endpoint = target.endpoint
         metrics = await self._fetch(target, started)
-        _zero_frozen_load(target, metrics, started)
+        target.history.revise(metrics, started, endpoint.inflight)
         endpoint.metrics, endpoint.blank = metrics, False
         if is_busy(endpoint):
             self._busy.add(endpoint)
@@ -195,15 +193,18 @@ class Scraper(RouterObserver):
         labels = target.endpoint.labels
         problems, blank = [], False
         for path in [target.path] if target.mapping else self._mappings.paths(labels):
-            status, page = await self._get(target, path)
+            status, text = await self._get(target, path)
             if status != 200:
                 hint = " (redirects are not followed)" if 300 <= status < 400 else ""
                 problems.append(f"{path} answered {status}{hint}")
                 continue
             if target.mapping and now - target.detected_at < _DETECT_EVERY_S:
-                metrics = target.mapping.read(page)
+                target.page.load(text)
+                metrics = target.mapping.read(target.page)
+                target.page.unload()
                 if count_known(metrics):
                     return metrics
+            page, target.page = Page(text), Page()
             if mapping := self._mappings.detect(page, labels):
                 target.mapping, target.path, target.detected_at = mapping, path, now
                 metrics = mapping.read(page)
@@ -247,13 +248,3 @@ class Scraper(RouterObserver):
         wait = min(_MAX_BACKOFF_S, 0.25 * 2.0 ** min(target.failures - 1, 8))
         # The first retry comes soon. After that, a failing endpoint costs no more than an idle one.
         return wait if target.failures == 1 else max(wait, self._interval(target.endpoint))
-
-
-def _zero_frozen_load(target: _Target, metrics: Metrics, now: float) -> None:
-    """Treats a load that has not changed for a minute as zero, until the endpoint gets another request."""
-    load = metrics.waiting, metrics.running, metrics.kv_usage
-    if target.endpoint.inflight or load != target.load:
-        target.load, target.load_since = load, now
-    elif now - target.load_since > _FROZEN_AFTER_S and (metrics.waiting or metrics.running):
-        metrics.waiting, metrics.running = metrics.waiting and 0, metrics.running and 0
-        metrics.kv_usage = metrics.kv_usage and 0.0
