@@ -136,7 +136,7 @@ def test_files_that_cannot_be_read(data, message, tmp_path):
         (f"{HEAD}plugins:\n- name: a", "c.yaml:4: plugins[0].type: is required"),
         (f"{HEAD}plugin: []", "c.yaml:3: plugin: unknown field; did you mean 'plugins'?"),
         ("kind: EndpointPickerConfig", "c.yaml: apiVersion: is required"),
-        (TYPED.replace("v1alpha1", "v1"), "c.yaml:1: apiVersion: should be 'llm-d.ai/v1alpha1' or"),
+        (TYPED.replace("v1alpha1", "v2"), "c.yaml:1: apiVersion: should be 'llm-d.ai/v1alpha1', "),
         (
             TYPED.replace("1000", "many"),
             "c.yaml:6: plugins[0].parameters.threshold: should be a valid integer",

@@ -70,7 +70,7 @@ def scrape_settings(
     if not document.data_layer.inject_defaults and not scraper:
         report.note(("dataLayer", "injectDefaults"), "has no effect: model servers are always scraped")
     if not scraper:
-        for name in ("metrics-data-source", "core-metrics-extractor"):
+        for name in ("metrics-data-source", "core-metrics-extractor", "model-server-protocol-metrics"):
             if isinstance(given := plugins.get(name), MetricsSource | MetricsExtractor):
                 plugins.referenced.add(name)
                 scraper.append(given)
@@ -102,10 +102,11 @@ def model_list_settings(
     return settings
 
 
-def file_discovery(document: Document, plugins: Plugins) -> FileDiscovery | None:
+def file_discovery(document: Document, plugins: Plugins, report: Report) -> FileDiscovery | None:
     """The file of endpoints, if the config names one."""
-    ref = document.data_layer.discovery
-    given = ref and plugins.find(
-        ref.plugin_ref, ("dataLayer", "discovery"), FileDiscoveryEntry, "a file-discovery"
-    )
+    section = document.data_layer.discovery
+    name = section.endpoints.plugin_ref if section.endpoints else section.plugin_ref
+    given = name and plugins.find(name, ("dataLayer", "discovery"), FileDiscoveryEntry, "a file-discovery")
+    if section.endpoints and section.plugin_ref:
+        report.note(("dataLayer", "discovery", "pluginRef"), "has no effect, because endpoints is set")
     return given.settings if given else None

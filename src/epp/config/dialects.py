@@ -10,19 +10,24 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
-from epp.config.document import LLM_D_API, Document
+from epp.config.document import LLM_D_API, LLM_D_APIS, Document
 from epp.config.report import Location, Report
 from epp.config.validate import spellings
 from epp.plugin import Params
+from epp.plugins.deciders import PREFIX_DECIDER as PREFIX_DECIDER
 from epp.plugins.flow.utilization import UtilizationParams
 from epp.plugins.gie_0_5_filters import LoraAffinityParams, LowQueueParams
 from epp.plugins.params import LOAD_PRODUCER
 from epp.plugins.params import PREFIX_PRODUCER as PREFIX_PRODUCER
 from epp.plugins.prefix.producers import GieLoadProducer, GiePrefixParams, GiePrefixProducer
 from epp.plugins.prefix.scorers import GiePrefixAffinityFilter
+from epp.plugins.priority import PRIORITY_PROPAGATOR as PRIORITY_PROPAGATOR
+from epp.plugins.split import DISAGG_HANDLER, PD_HANDLER
 
 DETECTOR = "utilization-detector"
 PREFIX_SCORER = "prefix-cache-scorer"
+ALWAYS_DECIDER = "always-disagg-pd-decider"
+SPLIT_HANDLERS = (PD_HANDLER, DISAGG_HANDLER)
 DEFAULT_PRODUCERS = (PREFIX_PRODUCER, LOAD_PRODUCER)
 """Declared with default parameters when a plugin asks for one that the config lacks."""
 
@@ -158,7 +163,7 @@ def dialect_of(document: Document, declared: Mapping[str, Declaration], report: 
     Every upstream version reads GIE's apiVersion, so under it the content decides. The oldest dialect that
     the config shows a sign of wins, and with no sign it is GIE 1.x.
     """
-    if document.api_version == LLM_D_API:
+    if document.api_version in LLM_D_APIS:
         return Dialect.LLM_D
     plugins = declared.values()
     llm_d = next(_signs_of_llm_d(document, plugins), None)

@@ -8,6 +8,7 @@ from epp.plugin import Params
 
 GIE_API = "inference.networking.x-k8s.io/v1alpha1"
 LLM_D_API = "llm-d.ai/v1alpha1"
+LLM_D_APIS = (LLM_D_API, "llm-d.ai/v1")
 
 Quantity = str | int | float
 
@@ -42,16 +43,40 @@ class Detector(Params):
 
 class RequestHandler(Params):
     parsers: tuple[Ref, ...] = ()
+    propagate_priority: bool = Field(
+        default=False, description="Writes the priority into the request's body."
+    )
+    compose_fairness_ids: bool = Field(default=False, alias="composeFairnessIDs")
+    request_stream_usage: bool = False
+    forward_input_control_headers: bool = False
+    reject_client_prompt_ids: bool = Field(default=False, alias="rejectClientPromptIDs")
+    trust_caller_fields: bool = False
+    data_producers: tuple[Ref, ...] = ()
 
 
 class DataSource(Ref):
     extractors: tuple[Ref, ...] = ()
 
 
+class Discovery(Params):
+    """llm-d's v1 has `endpoints.pluginRef` where v1alpha1 has `pluginRef`."""
+
+    plugin_ref: str | None = None
+    endpoints: Ref | None = None
+    peers: Ref | None = None
+
+
+class CrossReplica(Params):
+    syncer_plugin_ref: str | None = None
+    sync_interval: str | None = None
+    publish_timeout: str | None = None
+
+
 class DataLayer(Params):
     sources: tuple[DataSource, ...] = ()
     inject_defaults: bool = True
-    discovery: Ref | None = None
+    discovery: Discovery = Discovery()
+    cross_replica: CrossReplica = CrossReplica()
     peer_discovery: Ref | None = None
     cross_replica_syncer_plugin_ref: str | None = None
     cross_replica_sync_interval: str | None = None
@@ -61,6 +86,9 @@ class Band(Params):
     priority: int = 0
     max_bytes: Quantity | None = None
     max_requests: Quantity | None = None
+    max_bytes_per_flow: Quantity | None = None
+    max_requests_per_flow: Quantity | None = None
+    default_request_ttl: str | None = Field(default=None, alias="defaultRequestTTL")
     fairness_policy_ref: str | None = None
     ordering_policy_ref: str | None = None
 
@@ -75,7 +103,13 @@ class FlowControl(Params):
     default_priority_band: Band | None = None
     default_negative_priority_band: Band | None = None
     usage_limit_policy_plugin_ref: str | None = None
+    band_selection_policy_plugin_ref: str | None = None
     enable_eviction: bool = False
+
+
+class MetricsSection(Params):
+    tpot_buckets: tuple[float, ...] = Field(default=(), alias="requestTPOTBuckets")
+    itl_buckets: tuple[float, ...] = Field(default=(), alias="requestITLBuckets")
 
 
 class Target(Params):
@@ -105,7 +139,7 @@ class Objective(Params):
 class Document(Params):
     """Configures an Endpoint Picker: its plugins, and the profiles that run them."""
 
-    api_version: Literal["llm-d.ai/v1alpha1", "inference.networking.x-k8s.io/v1alpha1"]
+    api_version: Literal["llm-d.ai/v1alpha1", "llm-d.ai/v1", "inference.networking.x-k8s.io/v1alpha1"]
     kind: Literal["EndpointPickerConfig"]
     feature_gates: tuple[str, ...] = ()
     plugins: tuple[PluginEntry, ...] = ()
@@ -115,5 +149,6 @@ class Document(Params):
     request_handler: RequestHandler = RequestHandler()
     data_layer: DataLayer = DataLayer()
     flow_control: FlowControl = FlowControl()
+    metrics: MetricsSection = MetricsSection()
     models: tuple[ModelEntry, ...] = ()
     objectives: tuple[Objective, ...] = ()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from epp.config import gaps
 from epp.config.dialects import Dialect
 from epp.config.document import Band, FlowControl, Quantity
 from epp.config.plugins import Plugins
@@ -49,9 +50,21 @@ def build_flow(
             plugins.add(default)
         return plugins.named(name, location, role, what)
 
+    def ttl(value: str | None, *location: str | int) -> float | None:
+        """None if it is not given. Zero is no limit."""
+        seconds = number(parse_duration, value, *location)
+        return None if seconds is None else seconds or math.inf
+
+    default_ttl = ttl(section.default_request_ttl, *_SECTION, "defaultRequestTTL") or (
+        _LLM_D_TTL_S if llm_d else math.inf
+    )
+
     def band(given: Band, *path: str | int) -> BandSpec:
         location = (*_SECTION, *path)
         fairness, ordering = (*location, "fairnessPolicyRef"), (*location, "orderingPolicyRef")
+        for key, value in given.model_dump(by_alias=True).items():
+            if key in gaps.BAND_FIELDS and value not in (None, 0, "0"):
+                report.problem((*location, key), f"is not supported; {gaps.BAND_FIELDS[key]}")
         return BandSpec(
             limits(given, location, QueueLimits(_LLM_D_BAND_REQUESTS if llm_d else 0, _BAND_BYTES)),
             policy(
@@ -64,11 +77,8 @@ def build_flow(
             policy(
                 given.ordering_policy_ref, "fcfs-ordering-policy", ordering, Ordering, "an ordering policy"
             ),
+            ttl(given.default_request_ttl, *location, "defaultRequestTTL"),
         )
-
-    def ttl(value: str | None, field: str, default: float) -> float:
-        seconds = number(parse_duration, value, *_SECTION, field)
-        return default if seconds is None else seconds or math.inf
 
     bands = {}
     for index, given in enumerate(section.priority_bands):
@@ -80,7 +90,6 @@ def build_flow(
         bands[given.priority] = band(given, "priorityBands", index)
     default_band = band(section.default_priority_band or Band(), "defaultPriorityBand")
     negative = section.default_negative_priority_band
-    default_ttl = ttl(section.default_request_ttl, "defaultRequestTTL", _LLM_D_TTL_S if llm_d else math.inf)
     limit_ref, limit_location = (
         section.usage_limit_policy_plugin_ref,
         (*_SECTION, "usageLimitPolicyPluginRef"),
@@ -94,6 +103,7 @@ def build_flow(
         default_band=default_band,
         negative_band=band(negative, "defaultNegativePriorityBand") if negative else default_band,
         ttl=default_ttl,
-        no_endpoint_ttl=ttl(section.no_endpoint_request_ttl, "noEndpointRequestTTL", default_ttl),
+        no_endpoint_ttl=ttl(section.no_endpoint_request_ttl, *_SECTION, "noEndpointRequestTTL")
+        or default_ttl,
         expired=Code.RESOURCE_EXHAUSTED if llm_d else Code.UNAVAILABLE,
     )

@@ -70,12 +70,36 @@ PLUGINS = {
 }
 """Plugin types that are refused, with the nearest thing to each."""
 
-FIELDS = {
+FIELDS: dict[tuple[str, ...], str] = {
     ("dataLayer", "peerDiscovery"): _REPLICAS,
+    ("dataLayer", "discovery", "peers"): _REPLICAS,
     ("dataLayer", "crossReplicaSyncerPluginRef"): _REPLICAS,
+    ("dataLayer", "crossReplica", "syncerPluginRef"): _REPLICAS,
     ("flowControl", "enableEviction"): _EVICTION,
+    ("flowControl", "bandSelectionPolicyPluginRef"): "nearest: priority-holdback-policy",
+    ("requestHandler", "composeFairnessIDs"): "nearest: agent-identity, for requests that name no tenant",
+    ("requestHandler", "requestStreamUsage"): "nearest: have clients set stream_options.include_usage",
+    ("requestHandler", "forwardInputControlHeaders"): "nearest: propagatePriority",
+    ("requestHandler", "rejectClientPromptIDs"): "bodies are not policed; nearest: a check in the gateway",
 }
 """Fields that are refused when they are set."""
+
+BAND_FIELDS = dict.fromkeys(
+    ["maxRequestsPerFlow", "maxBytesPerFlow"], "nearest: the band's limits, with round-robin-fairness-policy"
+)
+"""The same, of a priority band."""
+
+_SYNC = "with --shared-state-url, replicas sync every 10 ms"
+
+IGNORED_FIELDS: dict[tuple[str, ...], str] = {
+    ("dataLayer", "crossReplicaSyncInterval"): _SYNC,
+    ("dataLayer", "crossReplica", "syncInterval"): _SYNC,
+    ("dataLayer", "crossReplica", "publishTimeout"): _SYNC,
+    ("requestHandler", "trustCallerFields"): "a client's fields are always passed on",
+    ("requestHandler", "dataProducers"): "a producer runs when a plugin first asks it",
+    ("metrics",): "the buckets of histograms are fixed",
+}
+"""Fields that are accepted with a note, and why each has no effect."""
 
 _TOKENIZER = "real tokenizers are not used; nearest: token-producer without it, which estimates"
 
@@ -96,7 +120,12 @@ PARAMETERS: dict[tuple[str, str], tuple[str, tuple[object, ...]]] = {
 IGNORED_PARAMETERS = {
     **{
         ("pd-profile-handler", parameter): "the decider chooses the prefix index"
-        for parameter in ("prefixPluginType", "prefixPluginName", "prefixMatchInfoProducerName")
+        for parameter in (
+            "prefixPluginType",
+            "prefixPluginName",
+            "prefixMatchInfoProducerName",
+            "hashBlockSize",
+        )
     },
     ("active-request-scorer", "requestTimeout"): "a request counts until it ends",
     ("prefix-cache-affinity-filter", "latencyPredictionInfoProducerName"): "no latency is predicted",

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from epp.config import data_layer, dialects, gaps, translate
-from epp.config.document import GIE_API, LLM_D_API, Document
+from epp.config.document import GIE_API, LLM_D_API, LLM_D_APIS, Document
 from epp.config.flow import build_flow
 from epp.config.model_rules import read_rules
 from epp.config.pacing import Pacing
@@ -22,6 +22,7 @@ from epp.config.validate import validate
 from epp.core.errors import SetupError
 from epp.core.guard import Named
 from epp.core.policy import Policy
+from epp.core.scheduler import Scheduler
 from epp.plugin import (
     Admitter,
     Context,
@@ -87,13 +88,15 @@ def _build(
     dialect = dialects.dialect_of(document, declared, report)
     gates = translate.check_gates(document, dialect, environ, report)
     _check_fields(document, gates, report)
+    translate.thresholds_to_deciders(declared, report)
+    translate.declare_propagator(document, declared)
     translate.split_prefix_scorers(dialect, declared, report)
     detector_name, detector_location = translate.choose_detector(document, declared, report)
     translate.apply_environment(environ, declared, report)
 
     names = tuple(dict.fromkeys(p.name for p in document.scheduling_profiles)) or (DEFAULT_PROFILE,)
     trial = replace(context, profiles=names, flow_control="flowControl" in gates)
-    plugins = trial.plugins = Plugins(declared, dialect, document.api_version == LLM_D_API, report, trial)
+    plugins = trial.plugins = Plugins(declared, dialect, document.api_version in LLM_D_APIS, report, trial)
     for name in list(declared):
         plugins.build(name)
     scheduler = build_scheduler(document, plugins, report)
@@ -104,7 +107,7 @@ def _build(
     apis = data_layer.parsed_apis(document, plugins, report)
     scrape = data_layer.scrape_settings(document, plugins, report, scrape)
     models = data_layer.model_list_settings(document, plugins, report, scrape)
-    discovery = data_layer.file_discovery(document, plugins)
+    discovery = data_layer.file_discovery(document, plugins, report)
     rules, objectives = read_rules(document, "flowControl" in gates, report)
     shared = [
         Named(owner, declared[owner].type, value)
@@ -114,6 +117,7 @@ def _build(
     _check_declared(plugins, shared, report)
     report.stop_if_wrong()
     assert scheduler is not None
+    _note_fallback_lists(scheduler, plugins, report)
 
     context.profiles, context.plugins = names, plugins
     order = list(declared)
@@ -161,9 +165,10 @@ def _document(text: str, report: Report) -> Document:
     if data.get("kind") == "ConfigMap":
         raise SetupError(f"{report.name}: this is a ConfigMap; give the config that is under its data")
 
-    if (version := data.get("apiVersion")) and version not in (LLM_D_API, GIE_API):
+    if (version := data.get("apiVersion")) and version not in (*LLM_D_APIS, GIE_API):
         # Carry on under a valid version, so that one run reports the other problems too.
-        report.problem(("apiVersion",), f"should be {LLM_D_API!r} or {GIE_API!r}, not {version!r}")
+        known = ", ".join(map(repr, LLM_D_APIS))
+        report.problem(("apiVersion",), f"should be {known} or {GIE_API!r}, not {version!r}")
         data["apiVersion"] = GIE_API
 
     def unknown(location: Location, fix: str) -> None:
@@ -179,17 +184,35 @@ def _document(text: str, report: Report) -> Document:
 def _check_fields(document: Document, gates: set[str], report: Report) -> None:
     """Reports the fields that are not supported, or that have no effect."""
     given = document.model_dump(by_alias=True, exclude_defaults=True)
-    for (section, key), nearest in gaps.FIELDS.items():
-        if given.get(section, {}).pop(key, None):
-            report.problem((section, key), f"is not supported; {nearest}")
-    if "crossReplicaSyncInterval" in given.get("dataLayer", {}):
-        report.note(
-            ("dataLayer", "crossReplicaSyncInterval"),
-            "has no effect: with --shared-state-url, replicas sync every 10 ms",
-        )
+    for path, nearest in gaps.FIELDS.items():
+        if _pop(given, path):
+            report.problem(path, f"is not supported; {nearest}")
+    for path, reason in gaps.IGNORED_FIELDS.items():
+        if _pop(given, path):
+            report.note(path, f"has no effect: {reason}")
     if "flowControl" not in gates:
         for key in sorted(given.get("flowControl", {}).keys() - {"saturationDetector"}):
             report.note(("flowControl", key), "has no effect without the flowControl feature gate")
+
+
+def _pop(data: dict[str, Any], path: Sequence[str]) -> object:
+    """Removes and returns the value at a path of keys. None if there is none."""
+    for key in path[:-1]:
+        data = data.get(key, {})
+    return data.pop(path[-1], None)
+
+
+def _note_fallback_lists(scheduler: Scheduler, plugins: Plugins, report: Report) -> None:
+    """Notes each picker that names several destinations. The picks of an earlier stage are no fallback list."""
+    pickers = {p.picker.name for name, p in scheduler.profiles.items() if name not in ("prefill", "encode")}
+    for info in plugins.info:
+        count = info.parameters.get("maxNumOfEndpoints")
+        if info.name in pickers and isinstance(count, int) and count > 1:
+            report.note(
+                (*plugins.declared[info.name].parameters_location, "maxNumOfEndpoints"),
+                "a fallback list needs Istio, or an Envoy config of this project's. Envoy AI Gateway, kgateway "
+                "and llm-d's proxy answer it with 503; see docs/gateways.md",
+            )
 
 
 def _check_declared(plugins: Plugins, shared: Sequence[Named[object]], report: Report) -> None:

@@ -225,5 +225,6 @@ ENTRY_TYPES: Mapping[str, type[SettingsEntry]] = {
     "models-data-source": ModelsSource,
     "models-data-extractor": ModelsExtractor,
     "core-metrics-extractor": MetricsExtractor,
+    "model-server-protocol-metrics": MetricsExtractor,
     "file-discovery": FileDiscoveryEntry,
 }

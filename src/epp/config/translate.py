@@ -1,15 +1,20 @@
 """Rewrites the older spellings of a config as plain plugin declarations, so that the loader knows only one."""
 
+import math
 from collections.abc import Mapping
 
 from pydantic import ValidationError
 
 from epp.config.dialects import (
+    ALWAYS_DECIDER,
     DETECTOR,
     GIE_GATES,
     IGNORED_VARIABLES,
+    PREFIX_DECIDER,
     PREFIX_PRODUCER,
     PREFIX_SCORER,
+    PRIORITY_PROPAGATOR,
+    SPLIT_HANDLERS,
     VARIABLES,
     Declaration,
     Dialect,
@@ -17,6 +22,7 @@ from epp.config.dialects import (
 )
 from epp.config.document import Document
 from epp.config.report import Location, Report, suggest
+from epp.plugin import BYTES_PER_TOKEN
 
 _STANDBY_GATE = "haPopulateNonLeaderDatastore"
 _BOOLEANS = {word: word[0] in "1t" for word in ("1", "t", "true", "0", "f", "false")}
@@ -56,6 +62,37 @@ def split_prefix_scorers(dialect: Dialect, declared: dict[str, Declaration], rep
                 producer.default("autoTune", False)
             if name != PREFIX_PRODUCER:
                 scorer.default("prefixMatchInfoProducerName", name)
+
+
+def thresholds_to_deciders(declared: dict[str, Declaration], report: Report) -> None:
+    """Gives a decider to each split handler that has the old `threshold`, as KServe's configs do.
+
+    It is the uncached bytes of prompt from which a request is split, so at 0 every request is.
+    """
+    for handler in [d for d in declared.values() if d.type in SPLIT_HANDLERS]:
+        if (key := handler.key("threshold")) is None:
+            continue
+        size, location = handler.parameters.pop(key), (*handler.parameters_location, key)
+        if any(map(handler.key, ("deciders", "deciderPluginName", "prefillDeciderPluginName"))):
+            report.note(location, "has no effect, because a decider is named")
+            continue
+        if type(size) not in (int, float) or not 0 <= size < math.inf:
+            report.problem(location, f"should be a number of bytes, 0 or more, not {size!r:.80}")
+            size = 0
+        kind, tokens = PREFIX_DECIDER if size else ALWAYS_DECIDER, math.ceil(size / BYTES_PER_TOKEN)
+        name = f"{handler.name}/{kind}"
+        parameters = {"nonCachedTokens": tokens} if size else {}
+        declared[name] = Declaration(name, kind, parameters, location, location, True)
+        # A handler takes either the nested or the flat form of its parameters.
+        nested = {"deciders": {"prefill": name}}
+        handler.parameters |= nested if handler.key("profiles") else {"deciderPluginName": name}
+
+
+def declare_propagator(document: Document, declared: dict[str, Declaration]) -> None:
+    """`requestHandler.propagatePriority` is another way to declare the plugin that does it."""
+    if document.request_handler.propagate_priority:
+        name, location = PRIORITY_PROPAGATOR, ("requestHandler", "propagatePriority")
+        declared.setdefault(name, Declaration(name, name, {}, location, location, True))
 
 
 def choose_detector(

@@ -34,7 +34,7 @@ class Observer:
         """The request is parsed, and not yet queued. Its `fairness_id` may still be changed."""
 
     def route_chosen(self, request: Request, picks: Mapping[str, Sequence[Endpoint]], route: Route) -> None:
-        """The profile handler found a route, which is not yet booked. Stages and headers may be added to it.
+        """The handler found a route, which is not yet booked. It may be given stages, headers and a priority.
 
         `picks` has the picks of each profile that ran and found something, by the profile's name.
         """
@@ -158,7 +158,7 @@ def _edit_request(hook: Hook, request: Request) -> None:
 def _edit_route(hook: Hook, request: Request, picks: Mapping[str, Sequence[Endpoint]], route: Route) -> None:
     hook(request, picks, edited := replace(route, stages=dict(route.stages), headers=dict(route.headers)))
     check_route(edited, [*route.targets, *route.stages.values(), *(e for p in picks.values() for e in p)])
-    route.stages, route.headers = edited.stages, edited.headers
+    route.stages, route.headers, route.priority = edited.stages, edited.headers, edited.priority
 
 
 def _edit_headers(hook: Hook, lease: Lease, served: str | None, headers: dict[str, str]) -> None:

@@ -147,7 +147,8 @@ class FlowControl:
         if self.waiting:
             if self._advanced_at is None:
                 self._advanced_at = self._clock()
-            due = min(self._deadline(spec, next(iter(self.waiting))), self._clock() + _RECHECK_S)
+            deadlines = (self._deadline(spec, band) for band in self.bands.values() if band.requests)
+            due = min(*deadlines, self._clock() + _RECHECK_S)
             if due < self._timer_at:
                 self._timer_at = due
                 self._call_at(due, self._on_timer)
@@ -208,18 +209,20 @@ class FlowControl:
                 self._leave(other.last(), full)
         return None
 
-    def _deadline(self, spec: FlowSpec, ticket: Ticket) -> float:
-        """When the ticket expires. A later ticket never expires sooner, so only the oldest needs a timer."""
+    def _deadline(self, spec: FlowSpec, band: Band) -> float:
+        """When the band's oldest ticket expires. A later one never expires sooner, so it needs no timer."""
+        ticket = next(iter(band.tickets))
         if self._pool_empty:
             return ticket.enqueued + spec.no_endpoint_ttl
         # Time spent waiting for the pool's first endpoint does not count against the request.
         start = min(max(ticket.enqueued, self._pool_filled_at), ticket.enqueued + spec.no_endpoint_ttl)
-        return start + spec.ttl
+        return start + (band.spec.ttl or spec.ttl)
 
     def _expire(self, spec: FlowSpec) -> None:
         outcome = QueueOutcome.EXPIRED_WITH_NO_ENDPOINTS if self._pool_empty else QueueOutcome.EXPIRED
-        while self.waiting and self._deadline(spec, oldest := next(iter(self.waiting))) <= self._clock():
-            self._leave(oldest, outcome)
+        for band in list(self.bands.values()):
+            while band.requests and self._deadline(spec, band) <= self._clock():
+                self._leave(next(iter(band.tickets)), outcome)
 
     def _leave(self, ticket: Ticket, outcome: QueueOutcome) -> None:
         done = self.waiting.pop(ticket)

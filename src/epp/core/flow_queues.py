@@ -42,6 +42,8 @@ class BandSpec:
     limits: QueueLimits
     fairness: Named[Fairness]
     ordering: Named[Ordering]
+    ttl: float | None = None
+    """Takes the place of `FlowSpec.ttl`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,8 @@ class Band:
     guard: Guard
     flows: dict[str, list[Ticket]] = field(default_factory=dict)
     """By fairness id, least recently served first."""
+    tickets: dict[Ticket, None] = field(default_factory=dict)
+    """Oldest first."""
     requests: int = 0
     bytes: int = 0
 
@@ -88,6 +92,7 @@ class Band:
         rank = self.guard.call("OrderingPolicy", ordering, number_from, arguments, ticket.enqueued)
         ticket.order = rank, ticket.order[1]
         insort(self.flows.setdefault(ticket.request.fairness_id, []), ticket, key=_ORDER)
+        self.tickets[ticket] = None
         self.requests += 1
         self.bytes += ticket.size
 
@@ -97,6 +102,7 @@ class Band:
         del flow[bisect_left(flow, ticket.order, key=_ORDER)]
         if not flow:
             del self.flows[name]
+        del self.tickets[ticket]
         self.requests -= 1
         self.bytes -= ticket.size
 

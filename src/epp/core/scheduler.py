@@ -111,6 +111,8 @@ def check_route(route: Route, offered: Sequence[Endpoint]) -> None:
     check_headers(route.headers)
     if route.port and not 0 < int(route.port) < 65536:
         raise ValueError(f"gave the route the port {route.port}")
+    if route.priority is not None and type(route.priority) is not int:
+        raise TypeError("gave the route a priority that is not a whole number")
     if route.stages and not all(stage and isinstance(stage, str) for stage in route.stages):
         raise ValueError("gave the route a stage with no name")
 
