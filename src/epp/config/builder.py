@@ -40,8 +40,9 @@ class ConfiguredRouter:
             prepare(config)
         # Plugins and their context refer to each other. Break that cycle when their last request has ended.
         weakref.finalize(self.config.policy, self.context.plugins.clear)
-        self.config, self.context = config, context
-        self.apply_rules()
+        old, self.config, self.context = self.config, config, context
+        if old.rules or old.objectives or config.rules or config.objectives:
+            self.apply_rules()
         self.router.adopt(config.policy)
 
     def apply_rules(self) -> None:
@@ -91,5 +92,7 @@ def build_router(
     # A request's priority is known only once it has been read, so a full queue must leave room for uploads.
     router.flow.cap_bytes(settings.buffer_budget * 3 // 4)
     configured = ConfiguredRouter(router, config, context, source, settings)
-    configured.apply_rules()
+    # A config with no rules leaves alone those that the caller has put in the store.
+    if config.rules or config.objectives:
+        configured.apply_rules()
     return configured
