@@ -16,6 +16,7 @@ from epp.core.types import Endpoint, Metrics, Request, Usage
 from epp.telemetry import series
 from epp.testkit import config
 from epp.tools.testbed.fetch import tool
+from tests.support.ext_proc import SSE, Stream, body, headers
 from tests.support.routing import submit
 
 HERE = Path(__file__).parent
@@ -67,6 +68,9 @@ async def busy_page(schemes, handler, folder):
             booking.first_token()
             booking.response_bytes = 100
             booking.release(complete=True, usage=Usage(1000, 10, 0))
+        request = headers("request", {":path": "/v1/completions"}), body("request", b"{}", end=True)
+        token = body("response", b'data: {"choices":[{"text":"a"}]}\n\n')
+        Stream(picker.processor).feed(*request, headers("response", SSE), token, token).close()
         return picker.telemetry.render().decode()
 
 

@@ -13,7 +13,7 @@ from epp.admin.gateway import GatewayWatch
 from epp.admin.history import History
 from epp.app.polling import Polling
 from epp.app.reload import ConfigReloader
-from epp.config import build_router, read_file
+from epp.config import build_router, read_file, swap
 from epp.config.options import Settings
 from epp.config.resolved import Resolved
 from epp.core.datastore import Datastore
@@ -21,6 +21,8 @@ from epp.core.errors import SetupError
 from epp.core.events import RouterObserver
 from epp.extproc.backlog import Backlog
 from epp.extproc.exchange import Processor
+from epp.extproc.headers import ignored_headers
+from epp.extproc.timed import TimedProcessor
 from epp.replication.outbox import Outbox
 from epp.replication.sharing import Sharing
 from epp.telemetry.logs import request_log
@@ -64,7 +66,10 @@ class Components:
         self.config = ConfigReloader(self.configured, text)
 
         self.polling = Polling(store, clock, settings.environ, resolved)
-        self.telemetry = Telemetry(store, clock, schemes=settings.metric_names, staleness=staleness)
+        for note in swap.notes(settings, resolved):
+            log.info(note)
+        schemes, implied = swap.metric_names(settings, resolved), not settings.metric_names
+        self.telemetry = Telemetry(store, clock, schemes=schemes, staleness=staleness, implied=implied)
         self.gateway = GatewayWatch(store, clock, leader)
         self.history = History(store, clock) if settings.admin_port else None
         outbox = Outbox(uuid4().hex, clock) if settings.shared_state_url else None
@@ -78,7 +83,7 @@ class Components:
         ]:
             store.subscribe(observer)
         self.sharing = Sharing(settings, router, outbox) if outbox else None
-        self.processor = Processor(
+        self.processor = (TimedProcessor if "llm-d" in schemes else Processor)(
             router,
             call_at,
             apis=resolved.apis,
@@ -86,6 +91,7 @@ class Components:
             max_buffered_bytes=settings.buffer_budget,
             upload_timeout=settings.upload_timeout,
             honour_subset=not settings.disable_endpoint_subset_filter,
+            ignored_headers=ignored_headers(settings.control_headers),
             emit_scores=settings.emit_endpoint_scores,
             destination_key=settings.destination_endpoint_hint_key,
             metadata_namespace=settings.destination_endpoint_hint_metadata_namespace,
@@ -141,12 +147,15 @@ class Components:
 
     def _supply_metrics(self) -> None:
         self.telemetry.watch(self.router)
+        if isinstance(self.processor, TimedProcessor):
+            self.processor.timings = self.telemetry.watch_streams()
         self.telemetry.supply(
             {
                 "config_generation": lambda: self.config.generation,
                 "config_refused": lambda: bool(self.config.error),
                 "scrapes": lambda: self.polling.scraper.scrapes,
                 "scrape_errors": lambda: self.polling.scraper.errors,
+                "poll_errors": lambda: {"metrics-data-source": self.polling.scraper.errors},
                 "buffered_bytes": lambda: self.processor.buffered_bytes,
                 "open_streams": lambda: self.processor.open_streams,
                 "leader": self.gateway.leader,

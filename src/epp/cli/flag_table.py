@@ -73,6 +73,13 @@ def _metric_names(text: str) -> tuple[str, ...]:
     return tuple(map(_one_of("gie", "llm-d", "v0.5"), _items(text) or [""]))
 
 
+def _control_headers(text: str) -> tuple[str, ...]:
+    names = tuple(map(_one_of("gie", "llm-d", "none"), _items(text) or [""]))
+    if "none" in names and len(names) > 1:
+        raise ValueError("none excludes the others")
+    return names
+
+
 def _tls_version(text: str) -> str:
     # HTTP/2 needs 1.2, so a lower floor changes nothing.
     version = _one_of("", "VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13")(text)
@@ -155,12 +162,14 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("enable-cert-reload", boolean),
         Flag("tls-min-version", _tls_version),
         Flag("tls-cipher-suites", _ciphers, repeats=True),
+        Flag("control-headers", _control_headers, "LIST: whose headers may set a priority: gie, llm-d, none (both)",
+             repeats=True),
         Flag("metrics-endpoint-auth", boolean, "=BOOL: /metrics needs a Kubernetes token (true)"),
         Flag("metrics-cert-dir", _path),
         Flag("metrics-client-ca-file", _path),
     ],
     "Metrics and logs": [
-        Flag("metric-names", _metric_names, "LIST: any of gie, llm-d, v0.5 (gie)", repeats=True),
+        Flag("metric-names", _metric_names, "LIST: any of gie, llm-d, v0.5 (by the config)", repeats=True),
         Flag("tracing", boolean, "=BOOL: OpenTelemetry spans (on if $OTEL_TRACES_EXPORTER is set)"),
         Flag("record-trace", _path, "FILE: record traffic for `epp simulate`, with no text"),
         Flag("record-trace-max-bytes", _size),
@@ -195,7 +204,7 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("grpc-max-send-msg-size", lambda text: parse_quantity(text or "0"),
              inert="replies are as large as the proxy's mode needs"),
         Flag("enable-grpc-stream-metrics", boolean,
-             inert="open streams are always exported, as epp_open_streams"),
+             inert="they are exported whenever llm-d's metric names are"),
         Flag("allow-experimental-plugins", boolean, inert="no plugin needs it"),
         Flag("zap-devel", boolean, inert="use --v and --zap-encoder"),
         Flag("zap-stacktrace-level", _one_of("info", "error", "panic"),

@@ -54,12 +54,15 @@ class Settings:
     max_buffered_bytes: int = 512 << 20
     upload_timeout: float = 300.0
     grpc_max_recv_msg_size: int = 0
+    control_headers: tuple[str, ...] | None = None
+    """None obeys both spellings."""
     disable_endpoint_subset_filter: bool = False
     emit_endpoint_scores: bool = False
     destination_endpoint_hint_key: str = "x-gateway-destination-endpoint"
     destination_endpoint_hint_metadata_namespace: str = "envoy.lb"
 
-    metric_names: tuple[str, ...] = ("gie",)
+    metric_names: tuple[str, ...] = ()
+    """With none, the config decides."""
     metrics_staleness_threshold: float = 2.0
     tracing: bool = False
     record_trace: Path | None = None

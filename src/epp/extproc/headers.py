@@ -31,7 +31,7 @@ _FAIRNESS_ID = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-i
 _REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")
 _PATH_WITHOUT_PSEUDO_HEADER = ("x-original-path", "x-forwarded-path")
 
-CONTROL_BY_SPELLING = {
+_CONTROL_BY_SPELLING = {
     "llm-d": (_OBJECTIVE[0], _FAIRNESS_ID[0], _REWRITE[0], "x-llm-d-slo-ttft-ms"),
     "gie": (_OBJECTIVE[1], _FAIRNESS_ID[1], _REWRITE[1], "x-slo-ttft-ms"),
 }
@@ -50,6 +50,12 @@ _BODY_MODES = {
 def as_dict(message: pb.HttpHeaders) -> dict[str, str]:
     """The headers by lower-case name. Proxies put a value in either of two fields."""
     return {h.key.lower(): h.raw_value.decode("utf-8", "replace") or h.value for h in message.headers.headers}
+
+
+def ignored_headers(obeyed: Sequence[str] | None) -> list[str]:
+    """The control headers that are not in these spellings. None obeys them all."""
+    spellings = () if obeyed is None else _CONTROL_BY_SPELLING.keys() - obeyed
+    return [name for spelling in spellings for name in _CONTROL_BY_SPELLING[spelling]]
 
 
 def new_request(headers: dict[str, str], now: float, ignored: Sequence[str] = ()) -> Request:

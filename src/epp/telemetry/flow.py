@@ -15,7 +15,7 @@ from epp.telemetry.series import new_histogram
 
 class FlowMetrics(RouterObserver):
     def __init__(self, flow: FlowControl, rows: Rows, pool: str, *, by_stage: bool) -> None:
-        """With `by_stage`, saturation is also given for each stage of split serving."""
+        """With `by_stage`, GIE's name for saturation also has each stage of split serving."""
         self._flow = flow
         self._rows = rows
         self._pool = {"inference_pool": pool}
@@ -42,7 +42,8 @@ class FlowMetrics(RouterObserver):
             "queue_wait": partial(self._by_outcome, self._waits),
             "enqueue": partial(self._by_outcome, self._enqueues),
             "dispatch_cycle": lambda: [({}, self._cycles)] if self._cycles.count else None,
-            "saturation": self._saturation,
+            "saturation": partial(self._saturation, self._by_stage),
+            "stage_saturation": partial(self._saturation, True),
             "dequeued": lambda: [(labels, waits.count) for labels, waits in self._by_outcome(self._waits)],
             "band_use_requests": partial(self._band_use, "requests"),
             "band_use_bytes": partial(self._band_use, "bytes"),
@@ -60,9 +61,9 @@ class FlowMetrics(RouterObserver):
             totals[self._rows.of(ticket.request)] += ticket.size if unit == "bytes" else 1
         return [(row.labels | self._pool, total) for row, total in totals.items()]
 
-    def _saturation(self) -> Iterator[Sample]:
+    def _saturation(self, by_stage: bool) -> Iterator[Sample]:
         for stage, value in self._flow.saturation().items():
-            if self._by_stage or stage == "effective":
+            if by_stage or stage == "effective":
                 yield self._pool | {"stage": stage}, value
 
     def _band_use(self, unit: str) -> Iterator[Sample]:

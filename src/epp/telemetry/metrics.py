@@ -26,6 +26,7 @@ from epp.telemetry.flow import FlowMetrics
 from epp.telemetry.pool import outlier_suppliers, pool_suppliers
 from epp.telemetry.rows import OTHER, Row, Rows
 from epp.telemetry.series import new_histogram
+from epp.telemetry.streams import StreamMetrics
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,20 @@ _CacheHit = tuple[float, float]
 
 
 class Telemetry(RouterObserver):
-    def __init__(self, store: Datastore, clock: Clock, *, schemes: Sequence[str], staleness: float) -> None:
+    def __init__(
+        self,
+        store: Datastore,
+        clock: Clock,
+        *,
+        schemes: Sequence[str],
+        staleness: float,
+        implied: bool = False,
+    ) -> None:
+        """`implied` says that no flag chose the schemes, so they only add names and change no label."""
         self._store = store
-        self._families = series.families(schemes)
-        self._llm_d = "llm-d" in schemes
-        self._rows = Rows(store, by_flow=self._llm_d)
+        self._families = series.families(schemes, staged=not implied)
+        self._staged = "llm-d" in schemes and not implied
+        self._rows = Rows(store, by_flow="llm-d" in schemes)
         self._scheduling = new_histogram("scheduling")
         self._plugin_calls: dict[tuple[str, str, str], Histogram] = defaultdict(
             partial(new_histogram, "plugin_duration")
@@ -68,9 +78,15 @@ class Telemetry(RouterObserver):
     def watch(self, router: Router) -> None:
         """Adds the metrics of the router's flow control and outlier detector."""
         store = self._store
-        flow = FlowMetrics(router.flow, Rows(store, by_flow=True), store.name, by_stage=self._llm_d)
+        flow = FlowMetrics(router.flow, Rows(store, by_flow=True), store.name, by_stage=self._staged)
         store.subscribe(flow)
         self.supply(flow.suppliers() | outlier_suppliers(router))
+
+    def watch_streams(self) -> StreamMetrics:
+        """Adds the metrics of ext_proc streams. The caller must feed what this returns."""
+        streams = StreamMetrics(self._rows)
+        self.supply(streams.suppliers())
+        return streams
 
     def render(self) -> bytes:
         return b"".join(self.pieces())

@@ -17,6 +17,9 @@ def pool_suppliers(store: Datastore, clock: Clock, staleness_s: float) -> dict[s
         now = clock()
         return [e for e in store.endpoints if e.metrics.fresh(now, staleness_s)]
 
+    def stale() -> int:
+        return len(store.endpoints) - len(fresh())
+
     def summarize(field: str, summary: Callable[[Sequence[float]], float]) -> Iterator[Sample]:
         if known := [value for e in fresh() if (value := getattr(e.metrics, field)) is not None]:
             yield {"name": store.name}, summary(known)
@@ -24,7 +27,10 @@ def pool_suppliers(store: Datastore, clock: Clock, staleness_s: float) -> dict[s
     each = partial(_by_endpoint, store)
     return {
         "ready_endpoints": lambda: {store.name: len(fresh())},
-        "stale_endpoints": lambda: {store.name: len(store.endpoints) - len(fresh())},
+        "stale_endpoints": lambda: {store.name: stale()},
+        "detector_stale": lambda: (
+            {policy.detector.name: stale()} if (policy := store.events.policy) else None
+        ),
         "mean_waiting": partial(summarize, "waiting", _mean),
         "mean_running": partial(summarize, "running", _mean),
         "mean_kv_usage": partial(summarize, "kv_usage", _mean),

@@ -56,6 +56,10 @@ NORMALIZED_PER_TOKEN = _bounds("0.001 0.002 0.005 0.01 0.02 0.05 0.1 0.2 0.5 1 2
 PER_TOKEN = _bounds(
     "0.0005 0.00205 0.005 0.01 0.02 0.04 0.06 0.08 0.1 0.125 0.15 0.2 0.3 0.4 0.5 0.6 0.8 1 2"
 )
+BETWEEN_CHUNKS = _bounds("0.001 0.005 0.01 0.02 0.04 0.06 0.08 0.1 0.15 0.2 0.3 0.5 0.75 1 2")
+REQUEST_WORK = _bounds("0.0005 0.001 0.002 0.005 0.01 0.015 0.025 0.04 0.06 0.1 0.25 0.5 1 2.5 5 10")
+RESPONSE_WORK = _bounds("0.0001 0.00025 0.0005 0.001 0.0025 0.005 0.01 0.025 0.05 0.1 0.25 0.5 1 2.5 5")
+STREAM_LIFE = _bounds("0.001 0.005 0.01 0.05 0.1 0.5 1 5 10 30 60 120 300 600")
 FAST = _bounds("0.0001 0.0002 0.0005 0.001 0.002 0.005 0.01 0.02 0.05 0.1")
 QUEUE_WAIT = _bounds("0.0001 0.0005 0.001 0.005 0.01 0.025 0.05 0.1 0.25 0.5 1 2.5 5 10 30 60")
 RATIO = tuple(tenths / 10 for tenths in range(11))
@@ -116,6 +120,8 @@ PER_REQUEST = {
         llmd=f"llm_d_epp_request_ttft_seconds {_MODEL} {_FLOW} streaming"),
     "tpot": histogram(PER_TOKEN, "Mean seconds between the tokens of a streamed response.",
         llmd=f"llm_d_epp_request_streaming_tpot_seconds {_MODEL} {_FLOW}"),
+    "itl": histogram(BETWEEN_CHUNKS, "Seconds between two chunks of a streamed response.",
+        llmd=f"llm_d_epp_request_streaming_itl_seconds {_MODEL} {_FLOW}"),
     "rewrites": counter("Requests whose target model was chosen by a rewrite rule.",
         gie=f"inference_extension_model_rewrite_decisions_total {_REWRITE}",
         llmd=f"llm_d_epp_model_rewrite_decisions_total {_REWRITE}"),
@@ -208,8 +214,11 @@ METRICS = PER_REQUEST | FROM_PLUGINS | {
         gie="inference_extension_flow_control_dispatch_cycle_duration_seconds",
         llmd="llm_d_epp_flow_control_dispatch_cycle_duration_seconds"),
     "saturation": gauge("How full the pool is. Dispatch stops at 1 by default.",
-        gie="inference_extension_flow_control_pool_saturation inference_pool stage",
+        gie="inference_extension_flow_control_pool_saturation inference_pool stage"),
+    "stage_saturation": gauge("How full the pool is. Dispatch stops at 1 by default.",
         llmd="llm_d_epp_flow_control_pool_saturation inference_pool stage"),
+    "detector_stale": gauge("Endpoints in the pool that have no fresh metrics.",
+        llmd="llm_d_epp_flow_control_stale_endpoints detector"),
     "dequeued": counter("Requests that have left the queue.",
         llmd="llm_d_epp_flow_control_requests_total outcome priority inference_pool"),
     "band_use_requests": gauge("Share of a priority band's request limit in use.",
@@ -228,7 +237,17 @@ METRICS = PER_REQUEST | FROM_PLUGINS | {
     "config_refused": gauge("1 while the config file differs from the config in use.", "epp_config_refused"),
     "scrapes": counter("Scrapes of model servers.", "epp_scrapes_total"),
     "scrape_errors": counter("Scrapes of model servers that failed.", "epp_scrape_errors_total"),
-    "open_streams": gauge("ext_proc streams that are open.", "epp_open_streams"),
+    "poll_errors": counter("Scrapes of model servers that failed.",
+        llmd="llm_d_epp_datalayer_poll_errors_total source_type"),
+    "open_streams": gauge("ext_proc streams that are open.", "epp_open_streams",
+        llmd="llm_d_epp_extproc_streams_inflight"),
+    "streams": counter("ext_proc streams that have ended.", llmd="llm_d_epp_extproc_streams_total code"),
+    "stream_duration": histogram(STREAM_LIFE, "Seconds that an ext_proc stream was open.",
+        llmd="llm_d_epp_extproc_stream_duration_seconds"),
+    "request_processing": histogram(REQUEST_WORK, "Seconds from a request's headers until it was answered.",
+        llmd="llm_d_epp_request_processing_duration_seconds"),
+    "response_processing": histogram(RESPONSE_WORK, "Seconds that the picker worked on a response.",
+        llmd="llm_d_epp_response_processing_duration_seconds"),
     "buffered_bytes": gauge("Bytes of request bodies that are held until routed.", "epp_buffered_bytes"),
     "informer_age": gauge("Seconds since the API server last answered a watch.",
         "epp_informer_age_seconds kind"),
@@ -261,8 +280,11 @@ def new_histogram(key: str) -> Histogram:
     return Histogram(METRICS[key].buckets)
 
 
-def families(schemes: Sequence[str]) -> list[tuple[str, Family]]:
-    """What is exported under these schemes, each with its row's key. A name that they share comes once."""
+def families(schemes: Sequence[str], *, staged: bool = True) -> list[tuple[str, Family]]:
+    """What is exported under these schemes, each with its row's key. A name that they share comes once.
+
+    llm-d's picker added the label `stage` to GIE's name for saturation. Without `staged`, that is left as it was.
+    """
     if unknown := [scheme for scheme in schemes if scheme not in SCHEMES]:
         raise SetupError(
             f"--metric-names: there is no scheme {unknown[0]!r}; choose from {', '.join(SCHEMES)}"
@@ -271,8 +293,7 @@ def families(schemes: Sequence[str]) -> list[tuple[str, Family]]:
     for key, metric in METRICS.items():
         for text in dict.fromkeys(text for scheme in schemes for text in metric.names[scheme]):
             name, *labels = text.split()
-            # llm-d's picker added `stage`, and puts it on GIE's name too. GIE's own picker lacks it.
-            if "llm-d" not in schemes and "stage" in labels:
+            if key == "saturation" and not (staged and "llm-d" in schemes):
                 labels.remove("stage")
             found.append((key, Family(name, metric.kind, metric.help, labels)))
     return found
