@@ -1,7 +1,7 @@
 # Requests are buffered, so that they survive a picker that is down: Envoy then balances over its
 # own list of model servers. Replace the list with yours.
 #
-# Envoy (1.37 or later) listens on 127.0.0.1:8080 and calls a picker on 127.0.0.1:9002 over TLS,
+# Envoy (1.40 or later) listens on 127.0.0.1:8080 and calls a picker on 127.0.0.1:9002 over TLS,
 # without checking its certificate. Before taking traffic from clients that you do not trust, add
 # the objective, fairness and model-rewrite headers to those that it removes, as
 # tenants-api-key.yaml does.
