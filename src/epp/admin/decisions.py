@@ -26,6 +26,7 @@ MEANINGS = {
     "crowding": "slowing other answers",
     "decode": "writing its answer",
     "memory_wait": "KV cache is full",
+    "load": "requests there, while predictions miss",
     "unseen": "no fresh metrics",
     "adapter": "loading its LoRA",
 }

@@ -135,6 +135,10 @@ FROM_PLUGINS = {
     "pd_decisions_total": counter("Routed requests, by the stages that were given pods of their own.",
         f"llm_d_epp_pd_decision_total {_PLUGIN} model_name decision_type",
         "llm_d_inference_scheduler_pd_decision_total model_name decision_type"),
+    "cost_prediction_error_ratio": gauge("How far the default policy's recent predictions were from the truth.",
+        "epp_prediction_error_ratio plugin_name belief"),
+    "cost_trust_ratio": gauge("The say that each of the default policy's beliefs has in picks, from 0 to 1.",
+        "epp_prediction_trust_ratio plugin_name belief"),
 }
 
 METRICS = PER_REQUEST | FROM_PLUGINS | {

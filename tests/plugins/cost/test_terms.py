@@ -52,10 +52,10 @@ def test_an_overdue_prefill_is_no_backlog(pool):
     assert term(pool, "backlog") == [0, 0]
 
 
-def test_queue_is_a_typical_prefill_for_each_unexplained_waiting_request_and_ttft_counts_it(pool):
+def test_queue_is_three_typical_prefills_for_each_unexplained_waiting_request_and_ttft_counts_one(pool):
     pool.scrape(pool.endpoints[0], waiting=5)
     queue_s = 5 * S_PER_WORK * 1000 * (1 + 1000 / 65536)
-    assert term(pool, "queue") == approx([queue_s, 0])
+    assert term(pool, "queue") == approx([3 * queue_s, 0])
     assert predict(pool).ttft_s == approx(queue_s + PREFILL_S + 1.5 * (IDLE_STEP_S + 5 * S_PER_WORK))
 
 
@@ -106,7 +106,7 @@ def test_unseen_is_the_others_mean_queue_plus_a_second_once_a_scrape_is_overdue(
         pool.now += 3
         for waiting, endpoint in enumerate(pool.endpoints[1:]):
             pool.scrape(endpoint, waiting=waiting)
-        assert term(pool, "unseen") == approx([S_PER_WORK * 1000 * (1 + 1000 / 65536) + penalty_s, 0])
+        assert term(pool, "unseen") == approx([3 * S_PER_WORK * 1000 * (1 + 1000 / 65536) + penalty_s, 0])
 
 
 def test_adapter_is_the_time_to_load_it_plus_an_answer_if_no_slot_is_free():
@@ -154,7 +154,7 @@ def test_an_endpoint_outside_the_pool_is_predicted_as_idle_and_has_no_speed(pool
 
 
 def test_speed_shows_which_endpoint_is_slow(pool):
-    for endpoint in pool.endpoints * 10:
+    for endpoint in pool.endpoints * 20:
         pace = 3 if endpoint is pool.endpoints[0] else 1
         pool.serve(pool.text(8000), on=endpoint, ttft=0.3 * pace, rest=2 * pace, usage=Usage(2000, 100))
     slow, usual = map(pool.scorer.speed, pool.endpoints[:2])

@@ -28,10 +28,12 @@ _MAX_FREE_ENTRIES = 8192
 class PromptHashes:
     """One prompt's block hashes, as `keys`. Each stands for its own `sizes` bytes and all before them."""
 
-    __slots__ = ("_text", "blocks", "keys", "sizes")
+    __slots__ = ("_text", "blocks", "keys", "matched_key", "sizes")
 
     def __init__(self, prompt: bytes, seed: int) -> None:
         text = self._text = memoryview(prompt)[:_MAX_BYTES]
+        self.matched_key: int | None = None
+        """Names the longest prefix that the last `match` found."""
         count = self.blocks = bisect_right(_ENDS, len(text)) - 1
         keys = self.keys = [seed := xxh3_64_intdigest(text[block], seed) for block in _BLOCKS[:count]]
         sizes = self.sizes = _SIZES[:count]
@@ -77,8 +79,7 @@ class PromptHashes:
                 cached[i], pinned[i] = _ENDS[depth], _ENDS[held]
             if depth > deepest:
                 deepest = depth
-        if deepest:
-            self._refine(caches, cached, deepest)
+        self.matched_key = self._refine(caches, cached, deepest) if deepest else None
         return cached, pinned
 
     def _depth(self, held: Container[int], low: int, guess: int) -> int:
@@ -90,8 +91,8 @@ class PromptHashes:
             return guess
         return bisect_left(keys, True, low + 1, high, key=lambda key: key not in held)
 
-    def _refine(self, caches: Sequence["CacheModel"], cached: list[int], depth: int) -> None:
-        """Follows the longest match past its last whole block."""
+    def _refine(self, caches: Sequence["CacheModel"], cached: list[int], depth: int) -> int:
+        """Follows the longest match past its last whole block, and returns the key that it ends with."""
         text, start, seed = self._text, _ENDS[depth], self.keys[depth - 1]
         key = seed ^ 1
         deepest = compress(enumerate(caches), map(start.__eq__, cached))
@@ -105,6 +106,7 @@ class PromptHashes:
                     for i, _ in found:
                         cached[i] = start
             size >>= 1
+        return seed
 
 
 class CacheModel:
@@ -167,7 +169,8 @@ class CacheModel:
         self.free_bytes += size
 
     def forget(self) -> None:
-        """Drops all that no request in progress holds."""
+        """Drops all that no request in progress holds. The rest stays only if its request completes."""
+        self._uncomputed.update(self.pins)
         self.free.clear()
         self.free_bytes = 0
 

@@ -4,14 +4,19 @@ import math
 from collections import deque
 from collections.abc import Iterable
 
-from epp.plugin import Endpoint, Metrics
+from epp.plugin import BYTES_PER_TOKEN, Endpoint, Metrics
 from epp.plugins.cost.cache_model import PromptHashes
 from epp.plugins.cost.kv_memory import KvMemory
-from epp.plugins.cost.prefill_queue import LeaseLoad, PrefillQueue
-from epp.plugins.cost.speeds import Slowdown, Speeds, step_work
+from epp.plugins.cost.prefill_queue import LeaseLoad, Mark, PrefillQueue
+from epp.plugins.cost.slots import SequenceLimit
+from epp.plugins.cost.slowdown import Slowdown
+from epp.plugins.cost.speeds import Speeds
+from epp.plugins.cost.trust import HitCounters, HitTrust
 
+_NEARLY_FULL = 0.9
+"""A KV gauge this high is believed even though nothing runs, until the engine has served a request of ours."""
 _IDLE_USAGE = 0.02
-"""An idle engine may keep a few blocks for itself."""
+"""An idle engine that has no gauge of running requests may show this much."""
 _GAUGE_LAG_S = 0.25
 """How long an engine may go on counting a request that we have seen end."""
 MAX_MODELS = 1024
@@ -52,49 +57,103 @@ class ModelsInUse:
 class EndpointLoad:
     """After changing it, call `refresh`."""
 
-    def __init__(self, endpoint: Endpoint, now: float) -> None:
+    def __init__(self, endpoint: Endpoint, speeds: Speeds, now: float) -> None:
         self.endpoint = endpoint
         self.joined_at = now
         self.prefills = PrefillQueue(now)
         self.memory = KvMemory()
         self.models = ModelsInUse()
+        self._speeds = speeds
+
+        # Learned.
         self.prefill_slowdown = Slowdown()
         self.decode_slowdown = Slowdown()
+        self.limit = SequenceLimit()
+        self.hits = HitTrust()
+        self.hit_counters = HitCounters()
 
         # From our bookings.
         self.sequences = 0
         self.context_tokens = 0.0
         """The prompts of those sequences. Shared tokens count each time."""
+        self.last_booked_at = -math.inf
+        self.progress = 0
+        """Counts the first tokens and the completions that we have seen."""
         self._changes: deque[tuple[float, int, int]] = deque(maxlen=64)
         """When the bookings changed, with the sequences and the pinned bytes until then."""
 
         # From the last scrape.
         self.fresh_until = -math.inf
+        self.cache_resets = endpoint.metrics.cache_resets
         self.external_requests = 0
         """Other clients' requests."""
         self.unexplained_waiting = 0
         """Waiting requests that our own prefills do not account for."""
+        self.slots = math.inf
+        """The most sequences that it runs at once: its own limit, or else that of the pool's other engines."""
+        self._idle_usage = 0.0
 
         # Set by `refresh`.
-        self.running = 0
-        self.step_work = step_work(0, 0)
-        self.decode_stretch = 1.0
-        """How many times as long decoding takes because prefills interrupt it."""
+        self.running: float = 0
+        self.free_slots = math.inf
+        """Negative while requests wait for one."""
+        self.batch_tokens = 0.0
+        """The contexts of the running sequences."""
+        self._refreshed_at = now
+        self._sequence_s = self._context_token_s = 0.0
+        self.apply_beliefs()
+        self.refresh(now, BYTES_PER_TOKEN)
 
-    def prefill_s_per_work(self, pool: Speeds) -> float:
-        return pool.prefill_s_per_work * self.prefill_slowdown.value
-
-    def decode_s_per_work(self, pool: Speeds) -> float:
-        return pool.decode_s_per_work * self.decode_slowdown.value
+    def apply_beliefs(self) -> None:
+        """Works out what follows from the speeds, the slowdowns and the checks, after any of them changed."""
+        self.hit_trust = self.hits.value(1 - self._speeds.missed_share)
+        self.prefill_s_per_work = self._speeds.prefill_s_per_work * self.prefill_slowdown.value
 
     def refresh(self, now: float, bytes_per_token: float) -> None:
         """Works out what every pick needs, once for each change and not once for each pick."""
-        running = self.running = self.sequences + self.external_requests
-        self.step_work = step_work(running, self.context_tokens + self.memory.unbooked_tokens)
-        self.memory.refresh(running, bytes_per_token)
-        busy = self.prefills.busy_share(now)
+        elapsed_s, self._refreshed_at, speeds = now - self._refreshed_at, now, self._speeds
+        self._sequence_s += self.running * elapsed_s
+        self._context_token_s += self.batch_tokens * elapsed_s
+        held = self.sequences + self.external_requests
+        self.free_slots = self.slots - held
+        running = self.running = held if held <= self.slots else self.slots
+        context_tokens = self.context_tokens if running == held else self.context_tokens * running / held
+        self.batch_tokens = context_tokens + self.memory.unbooked_tokens
+        self.memory.refresh(held, bytes_per_token)
+        self.step_s = self.decode_slowdown.value * (
+            speeds.step_s + speeds.step_s_per_sequence * running + speeds.step_s_per_token * self.batch_tokens
+        )
+        crowded_s = speeds.prefill_s_per_work_per_sequence * running * self.prefill_slowdown.value
+        self.loaded_s_per_work = self.prefill_s_per_work + crowded_s
+        """Its prefill speed at its present load."""
         # Idle endpoints must tie, whatever they did a moment ago.
-        self.decode_stretch = 1.0 if not running else 1 / (1 - busy) if busy < 0.9 else 10.0
+        busy = speeds.stall_share * self.prefills.busy_share(now) if running else 0.0
+        self.decode_stretch = 1 / (1 - busy) if busy < 0.9 else 10.0
+        """How many times as long decoding takes because prefills interrupt it."""
+
+    def mark(self, now: float) -> Mark:
+        elapsed_s = now - self._refreshed_at
+        return Mark(
+            now,
+            self._sequence_s + self.running * elapsed_s,
+            self._context_token_s + self.batch_tokens * elapsed_s,
+            self.prefills.work_done(now, self.prefill_s_per_work),
+        )
+
+    def since(self, then: Mark, now: float) -> tuple[float, float, float]:
+        """The mean sequences and context tokens in its batch since then, and the prefill work that it did."""
+        _, sequence_s, context_token_s, work = self.mark(now)
+        seconds = now - then.at or math.inf
+        return (
+            (sequence_s - then.sequence_s) / seconds,
+            (context_token_s - then.context_token_s) / seconds,
+            max(0.0, work - then.prefill_work),
+        )
+
+    def age(self, seconds: float) -> None:
+        """Fades the evidence that it differs from the pool."""
+        for belief in self.prefill_slowdown, self.decode_slowdown, self.hits:
+            belief.age(seconds)
 
     def book(self, lease: LeaseLoad, prompts: Iterable[PromptHashes], now: float) -> int:
         """Counts a lease's sequences and pins its prompts. Returns the bytes that were not pinned already."""
@@ -102,7 +161,8 @@ class EndpointLoad:
         pinned_before = cache.pinned_bytes
         self._changes.append((now, self.sequences, pinned_before))
         self.sequences += lease.sequences
-        self.context_tokens += lease.prompt_tokens
+        self.context_tokens += lease.context_tokens
+        self.last_booked_at = now
         for hashes in prompts:
             cache.pin(hashes)
         return cache.pinned_bytes - pinned_before
@@ -117,7 +177,7 @@ class EndpointLoad:
         memory = self.memory
         self._changes.append((now, self.sequences, memory.cache.pinned_bytes))
         self.sequences -= lease.sequences
-        self.context_tokens = self.context_tokens - lease.prompt_tokens if self.sequences else 0.0
+        self.context_tokens = self.context_tokens - lease.context_tokens if self.sequences else 0.0
         left, unbooked = self.sequences + self.external_requests, memory.unbooked_tokens
         memory.unbooked_tokens = unbooked - output_tokens if left and unbooked > output_tokens else 0.0
         if self.unexplained_waiting > left:
@@ -135,7 +195,13 @@ class EndpointLoad:
         unexplained = external if prefilling else external + self.sequences
         self.unexplained_waiting = waiting and min(waiting, unexplained)
 
-        memory, usage, pinned_tokens = self.memory, metrics.kv_usage or 0.0, pinned_bytes / bytes_per_token
+        # Some engines keep blocks for themselves, or count cached ones. What an idle one shows is no load.
+        usage = metrics.kv_usage or 0.0
+        if usage < self._idle_usage or (
+            metrics.running == 0 and not waiting and (usage < _NEARLY_FULL or self.progress)
+        ):
+            self._idle_usage = usage
+        memory, usage, pinned_tokens = self.memory, usage - self._idle_usage, pinned_bytes / bytes_per_token
         # Prompts that have yet to be prefilled are in our bookings and not in the gauge.
         all_admitted = not (prefilling or waiting)
         if self.sequences and usage and all_admitted and not external:

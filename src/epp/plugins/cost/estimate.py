@@ -14,7 +14,8 @@ MAX_TOKENS = 10_000_000
 _MAX_HASHED_PROMPTS = 16
 """The items of a batch that are matched against caches."""
 _MEDIA_TOKENS = 1000
-"""The allowance for a request's images, sounds and files."""
+"""The first guess at one image, sound or file."""
+_MAX_CHOICES = 1024
 _MEAN_WINDOW = 200
 
 
@@ -25,16 +26,21 @@ class RequestEstimate:
     model: str
     hashes: list[PromptHashes]
     prompt_bytes: int
-    sequences: int
+    prompts: int
     """One for each item of a batch."""
+    sequences: int
+    """One for each answer that is wanted to each of them."""
     bytes_per_token: float
     prompt_tokens: float
     output_tokens: float
     """The expected length of its answer."""
+    tokens_per_byte: float
+    """Media stand in a prompt as short digests, so their tokens are taken to be spread over it."""
     destination: tuple[EndpointLoad, LeaseLoad] | None = None
     """Where its answer is booked, once it is."""
     _matched_loads: Sequence[EndpointLoad] = ()
     _matched_tokens: Sequence[float] = ()
+    _predicted_ttft_s: Sequence[float] = ()
 
     def match(self, loads: Sequence[EndpointLoad]) -> tuple[list[float], list[int]]:
         """The prompt's tokens that each endpoint has cached, and its bytes that running requests hold there."""
@@ -45,12 +51,25 @@ class RequestEstimate:
             cached = [a + b for a, b in zip(cached, more_cached, strict=True)]
             pinned = [a + b for a, b in zip(pinned, more_pinned, strict=True)]
         # An engine always computes the last token.
-        ratio, most = self.bytes_per_token, self.prompt_tokens - 1
-        return [tokens if (tokens := size / ratio) < most else most for size in cached], pinned
+        ratio, most = self.tokens_per_byte, self.prompt_tokens - 1
+        return [tokens if (tokens := size * ratio) < most else most for size in cached], pinned
 
-    def remember_matches(self, loads: Sequence[EndpointLoad], cached_tokens: Sequence[float]) -> None:
+    @property
+    def prefix(self) -> int | None:
+        """Names the longest match that was found for its prompt, or for the first of a batch."""
+        return self.hashes[0].matched_key if self.hashes else None
+
+    def remember_matches(
+        self, loads: Sequence[EndpointLoad], cached_tokens: Sequence[float], ttft_s: Sequence[float] = ()
+    ) -> None:
         """Keeps the latest matches. Once the request is booked, a new match would find its own prompt."""
-        self._matched_loads, self._matched_tokens = loads, cached_tokens
+        self._matched_loads, self._matched_tokens, self._predicted_ttft_s = loads, cached_tokens, ttft_s
+
+    def remembered_ttft_s(self, load: EndpointLoad) -> float | None:
+        try:
+            return self._predicted_ttft_s[self._matched_loads.index(load)]
+        except (ValueError, IndexError):
+            return None
 
     def remembered_match(self, load: EndpointLoad) -> float | None:
         try:
@@ -67,19 +86,19 @@ class RequestEstimate:
 
     def drop_text(self) -> None:
         """Frees what only a pick needs, since a stream may stay open for minutes."""
-        self._matched_loads = self._matched_tokens = ()
+        self._matched_loads = self._matched_tokens = self._predicted_ttft_s = ()
         for hashes in self.hashes:
             hashes.drop_text()
 
 
 class Mean:
-    """The mean of about the last 200 values, starting from a guess that counts as one."""
+    """The mean of about the last 200 values, starting from a guess that counts as `guesses` of them."""
 
     __slots__ = ("_count", "value")
 
-    def __init__(self, guess: float) -> None:
+    def __init__(self, guess: float, guesses: int = 1) -> None:
         self.value = guess
-        self._count = 1
+        self._count = guesses
 
     def add(self, value: float) -> None:
         if self._count < _MEAN_WINDOW:
@@ -94,13 +113,19 @@ class Lengths:
         self.bytes_per_token = float(BYTES_PER_TOKEN)
         self.prompt_tokens = Mean(1000)
         self.output_tokens = Mean(256)
+        self.media_tokens = Mean(_MEDIA_TOKENS)
+        self.prefill_work = Mean(1000)
+        """What is left of a prompt after its cache hit."""
         self._counted_bytes = Mean(100.0 * BYTES_PER_TOKEN)
         self._counted_tokens = Mean(100.0)
 
     def estimate(self, request: Request) -> RequestEstimate:
         seed, size = seed_of(request), request.prompt_bytes
         ratio = BYTES_PER_TOKEN if request.tokenized else self.bytes_per_token
-        tokens, output = size / ratio + _MEDIA_TOKENS * request.has_media, self.output_tokens.value
+        if not request.prefills:
+            return RequestEstimate(request.target_model, [], 0, 1, 1, ratio, 1.0, 1.0, 1 / ratio)
+        media_tokens = self.media_tokens.value * _media_items(request)
+        tokens, output = min(MAX_TOKENS, size / ratio + media_tokens), self.output_tokens.value
         if not request.api or not size:
             # An upload, or a body too costly to decode. Its size says little of its tokens.
             tokens = tokens or min(request.body_bytes / ratio, self.prompt_tokens.value)
@@ -109,23 +134,44 @@ class Lengths:
         elif request.max_tokens is not None and 0 < request.max_tokens < output:
             output = request.max_tokens
         hashes = [PromptHashes(prompt, seed) for prompt in request.prompts[:_MAX_HASHED_PROMPTS]]
-        sequences = len(request.prompts) or 1
-        return RequestEstimate(request.target_model, hashes, size, sequences, ratio, max(1.0, tokens), output)
+        prompts = len(request.prompts) or 1
+        return RequestEstimate(
+            request.target_model,
+            hashes,
+            size,
+            prompts,
+            prompts * min(_MAX_CHOICES, max(1, request.choices)),
+            ratio,
+            max(1.0, tokens),
+            output,
+            tokens / size if size and media_tokens else 1 / ratio,
+        )
 
     def learn(self, lease: Lease, estimate: RequestEstimate, output_tokens: int | None) -> None:
         """Updates the typical lengths from one completed request."""
         request, size = lease.request, estimate.prompt_bytes
         if not request.api or not size or not request.has_output:
             return
-        self.prompt_tokens.add(estimate.prompt_tokens / estimate.sequences)
+        self.prompt_tokens.add(estimate.prompt_tokens / estimate.prompts)
         if output_tokens:
             self.output_tokens.add(output_tokens / estimate.sequences)
         tokens = plausible(lease.usage.prompt_tokens)
+        if tokens and (items := _media_items(request)):
+            self.media_tokens.add(max(1.0, (tokens - size / self.bytes_per_token) / items))
         # Templates and server-side history add tokens that we never saw, so wild ratios are left out.
-        if tokens and not (request.tokenized or request.has_media) and 1 <= size / tokens <= 12:
+        elif tokens and not request.tokenized and 1 <= size / tokens <= 12:
             self._counted_bytes.add(size)
             self._counted_tokens.add(tokens)
             self.bytes_per_token = min(8.0, max(1.5, self._counted_bytes.value / self._counted_tokens.value))
+
+
+def _media_items(request: Request) -> int:
+    return request.media_items or int(request.has_media)
+
+
+def reported_hit(lease: Lease, booked: LeaseLoad) -> int | None:
+    """The cached tokens in its `usage`. With several sequences, engines report one of them or a sum."""
+    return plausible(lease.usage.cached_tokens) if booked.sequences == 1 else None
 
 
 def plausible(tokens: int | None) -> int | None:
@@ -134,9 +180,13 @@ def plausible(tokens: int | None) -> int | None:
 
 
 def output_tokens_of(lease: Lease) -> int | None:
-    """The length of a finished answer: as reported, or else its number of chunks. None if it is unknown."""
+    """The length of a finished answer: as reported, or else as its stream suggests. None if it is unknown."""
     if not lease.request.has_output:
         return 1
     if (reported := plausible(lease.usage.output_tokens)) is not None:
         return reported
-    return lease.chunks if lease.first_token_at is not None and lease.chunks else None
+    if lease.first_token_at is None:
+        return None
+    # Most chunks hold one token, which makes their number exact. Longer ones hold several.
+    by_size = lease.output_bytes // BYTES_PER_TOKEN
+    return (by_size if by_size > 1.5 * lease.output_events else lease.output_events or lease.chunks) or None

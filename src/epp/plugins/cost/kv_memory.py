@@ -1,6 +1,8 @@
 """One endpoint's KV cache: its size, and how much of it running requests take."""
 
 import math
+from collections import OrderedDict
+from collections.abc import Hashable
 
 from epp.plugin import Metrics
 from epp.plugins.cost.cache_model import CacheModel
@@ -13,10 +15,14 @@ _HEADROOM_TOKENS = 32
 _ANSWER_SO_FAR_TOKENS = 128
 """What a running request is taken to have generated, when the cache's size is inferred."""
 _SAMPLE_DECAY = 0.99
+_REFUSAL_S = 2.0
+"""An engine that has not refused a prompt within this time has taken it."""
 
 
 class KvMemory:
     __slots__ = (
+        "_offered",
+        "_offered_bytes",
         "_sampled_tokens",
         "_sampled_usage",
         "cache",
@@ -39,6 +45,9 @@ class KvMemory:
         self.free_tokens = math.inf
         """The longest prompt that the engine could admit now."""
         self._sampled_tokens = self._sampled_usage = 0.0
+        self._offered: OrderedDict[Hashable, tuple[float, int]] = OrderedDict()
+        """The prompts that the engine may yet refuse, with when each was sent and the bytes that it pinned."""
+        self._offered_bytes = 0
 
     def refresh(self, running: int, bytes_per_token: float) -> None:
         """Works out `used_tokens` and `free_tokens`."""
@@ -46,9 +55,23 @@ class KvMemory:
         capacity = self.capacity_tokens
         self.free_tokens = capacity - used - _HEADROOM_TOKENS * running if used and capacity else math.inf
 
-    def evict(self, bytes_per_token: float) -> None:
+    def offer(self, lease: Hashable, new_bytes: int, now: float) -> None:
+        """Notes a prompt that was just pinned. It evicts nothing until the engine is known to have taken it."""
+        self._offered[lease] = now, new_bytes
+        self._offered_bytes += new_bytes
+
+    def settle(self, lease: Hashable) -> None:
+        """The engine took the prompt, or else it has been unpinned."""
+        if offer := self._offered.pop(lease, None):
+            self._offered_bytes -= offer[1]
+
+    def evict(self, now: float, bytes_per_token: float) -> None:
         """Drops the cached prompts that no longer fit."""
-        self.cache.shrink((self.cache_limit_tokens - self.unbooked_tokens) * bytes_per_token)
+        offered = self._offered
+        while offered and offered[oldest := next(iter(offered))][0] < now - _REFUSAL_S:
+            self.settle(oldest)
+        room_bytes = (self.cache_limit_tokens - self.unbooked_tokens) * bytes_per_token
+        self.cache.shrink(room_bytes + self._offered_bytes)
 
     def sample_capacity(self, pinned_tokens: float, sequences: int, usage: float) -> None:
         """Takes a scrape in which only our requests use memory. Their tokens over the gauge give its size."""

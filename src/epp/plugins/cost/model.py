@@ -1,17 +1,30 @@
 """The cost model: follows the router's events, and keeps each endpoint's load and what the pool has taught us."""
 
+import math
 from collections.abc import Sequence
 from itertools import count
 
 from epp.plugin import CacheMatch, Context, Endpoint, Lease, Observer, Outcome, ReplicatedState, Request
 from epp.plugins.cost.cache_model import PromptHashes
+from epp.plugins.cost.demand import Demand
 from epp.plugins.cost.endpoint_load import MAX_MODELS, EndpointLoad, RecentNames
-from epp.plugins.cost.estimate import Lengths, RequestEstimate, output_tokens_of
+from epp.plugins.cost.estimate import (
+    Lengths,
+    Mean,
+    RequestEstimate,
+    output_tokens_of,
+    plausible,
+    reported_hit,
+)
 from epp.plugins.cost.prefill_queue import LeaseLoad
+from epp.plugins.cost.slots import SequenceLimit
 from epp.plugins.cost.speeds import Speeds, prefill_work
-from epp.plugins.cost.timings import learn_speeds
+from epp.plugins.cost.timings import Timer
+from epp.plugins.cost.trust import TimingTrust
 
 _AGEING_INTERVAL_S = 10
+_MIN_CHECKED_TOKENS = 128
+"""A shorter hit may be less than one of the engine's blocks."""
 
 
 class CostModel(Observer):
@@ -22,9 +35,17 @@ class CostModel(Observer):
     def __init__(self, context: Context) -> None:
         self.speeds = Speeds()
         self.lengths = Lengths()
+        self.demand = Demand()
+        self.timing_trust = TimingTrust()
+        self.hit_error = Mean(0.0, guesses=0)
+        """How far the predicted cached tokens were from those that engines reported, as a share of the prompt."""
         self.loads: dict[Endpoint, EndpointLoad] = {}
         self.adapters = RecentNames()
         """The model names that some endpoint has reported as LoRA adapters."""
+        self._timer = Timer(self.speeds, self.lengths, self.timing_trust)
+        self._applied_fit = self.speeds.fits
+        self._usual_slots = math.inf
+        """The sequence limit that an engine last showed. The others probably have the same."""
         self._context = context
         self._clock = context.clock
         self._leases: dict[Lease, tuple[EndpointLoad, LeaseLoad]] = {}
@@ -37,13 +58,15 @@ class CostModel(Observer):
             estimate = request.state[self] = self.lengths.estimate(request)
         return estimate
 
-    def age_speeds(self, now: float) -> None:
-        """Fades the evidence that an endpoint is slower or faster than the pool."""
-        if (elapsed_s := now - self._aged_at) > _AGEING_INTERVAL_S:
-            self._aged_at = now
+    def catch_up(self, now: float) -> None:
+        """Brings every endpoint up to date with the pool's speeds, and fades the evidence against it."""
+        elapsed_s = now - self._aged_at
+        if elapsed_s > _AGEING_INTERVAL_S or self._applied_fit != self.speeds.fits:
+            self._aged_at, self._applied_fit = now, self.speeds.fits
             for load in self.loads.values():
-                load.prefill_slowdown.age(elapsed_s)
-                load.decode_slowdown.age(elapsed_s)
+                load.age(elapsed_s)
+                load.apply_beliefs()
+                load.refresh(now, self.lengths.bytes_per_token)
 
     # The role CacheIndex
 
@@ -51,8 +74,8 @@ class CostModel(Observer):
         estimate, load = self.estimate(request), self.loads.get(endpoint)
         if load is None or not estimate.prompt_bytes:
             return None
-        tokens = estimate.cached_tokens(load)
-        size = round(tokens * estimate.bytes_per_token)
+        tokens = estimate.cached_tokens(load) * load.hit_trust
+        size = round(tokens / estimate.tokens_per_byte)
         return CacheMatch({"gpu": tokens}, size, size / estimate.prompt_bytes)
 
     def cache_blocks(self) -> int:
@@ -69,19 +92,26 @@ class CostModel(Observer):
         ]
         data = {
             "sequences": estimate.sequences,
+            "prompts": estimate.prompts,
+            "media_items": request.media_items,
+            "prefills": request.prefills,
             "hashes": [(hashes.keys, hashes.sizes) for hashes in estimate.hashes],
             "cached_bytes": [
-                None if tokens is None else round(tokens * estimate.bytes_per_token) for tokens in matches
+                None if tokens is None else round(tokens / estimate.tokens_per_byte) for tokens in matches
             ],
         }
         return ReplicatedState(data, endpoints)
 
     def import_state(self, request: Request, state: ReplicatedState, age_s: float) -> None:
+        # A replica of the first release sends none of `media_items`, `prefills` and `prompts`.
+        request.media_items = state.data.get("media_items", request.media_items)
+        request.prefills = state.data.get("prefills", request.prefills)
         estimate = self.estimate(request)
         estimate.sequences = state.data["sequences"]
+        estimate.prompts = state.data.get("prompts", estimate.sequences)
         estimate.hashes = [PromptHashes.from_keys(keys, sizes) for keys, sizes in state.data["hashes"]]
         cached_tokens = {
-            load: min((cached_bytes or 0) / estimate.bytes_per_token, estimate.prompt_tokens - 1)
+            load: min((cached_bytes or 0) * estimate.tokens_per_byte, estimate.prompt_tokens - 1)
             for endpoint, cached_bytes in zip(state.endpoints, state.data["cached_bytes"], strict=True)
             if endpoint and (load := self.loads.get(endpoint))
         }
@@ -91,7 +121,7 @@ class CostModel(Observer):
 
     def endpoint_added(self, endpoint: Endpoint) -> None:
         if endpoint not in self.loads:
-            self.loads[endpoint] = EndpointLoad(endpoint, self._clock())
+            self.loads[endpoint] = EndpointLoad(endpoint, self.speeds, self._clock())
             self.scraped(endpoint)
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
@@ -100,14 +130,36 @@ class CostModel(Observer):
             load.memory.cache.forget()
 
     def scraped(self, endpoint: Endpoint) -> None:
-        if load := self.loads.get(endpoint):
-            metrics, bytes_per_token = endpoint.metrics, self.lengths.bytes_per_token
-            load.fresh_until = metrics.at + max(self._context.staleness, 3 * metrics.interval)
-            load.reconcile(metrics, bytes_per_token)
-            load.refresh(self._clock(), bytes_per_token)
-            if metrics.running_lora or metrics.waiting_lora:
-                for name in metrics.running_lora | metrics.waiting_lora:
-                    self.adapters.add(name, MAX_MODELS)
+        if not (load := self.loads.get(endpoint)):
+            return
+        metrics, now, bytes_per_token = endpoint.metrics, self._clock(), self.lengths.bytes_per_token
+        load.fresh_until = metrics.at + max(self._context.staleness, 3 * metrics.interval)
+        if metrics.cache_resets > load.cache_resets:
+            load.memory.cache.forget()
+            load.limit = SequenceLimit()
+        load.cache_resets = metrics.cache_resets
+        if counted := load.hit_counters.read(metrics, load.last_booked_at, load.progress):
+            self._check_hit(load, *counted)
+        self._learn_slots(load)
+        load.reconcile(metrics, bytes_per_token)
+        load.refresh(now, bytes_per_token)
+        if metrics.running_lora or metrics.waiting_lora:
+            for name in metrics.running_lora | metrics.waiting_lora:
+                self.adapters.add(name, MAX_MODELS)
+
+    def _learn_slots(self, load: EndpointLoad) -> None:
+        limit, before = load.limit, load.limit.known
+        limit.observe(load.endpoint.metrics, load.progress)
+        if limit.known != before and (limit.known < math.inf or before == self._usual_slots):
+            self._usual_slots = limit.known
+        borrows = limit.known == math.inf and limit.peak <= self._usual_slots
+        load.slots = self._usual_slots if borrows else limit.known
+
+    def _check_hit(self, load: EndpointLoad, prompt_tokens: float, matched: float, actual: float) -> None:
+        self.hit_error.add(min(1.0, abs(matched * load.hit_trust - actual) / prompt_tokens))
+        if matched >= _MIN_CHECKED_TOKENS:
+            load.hits.check(matched, actual)
+            load.apply_beliefs()
 
     # Events of requests
 
@@ -115,28 +167,21 @@ class CostModel(Observer):
         request, now, bytes_per_token = lease.request, self._clock(), self.lengths.bytes_per_token
         if (load := self.loads.get(lease.endpoint)) is None or lease.stage not in ("", "prefill"):
             return
-        estimate, s_per_work = self.estimate(request), load.prefill_s_per_work(self.speeds)
-        tokens, cached = estimate.prompt_tokens, estimate.cached_tokens(load)
-        work, work_done = (
-            prefill_work(tokens, cached, estimate.sequences),
-            load.prefills.work_done(now, s_per_work),
-        )
-        booked = LeaseLoad(estimate.sequences, tokens, cached, work, work_done, load.step_work)
-        booked.shows_speed = (
-            bool(request.api and estimate.prompt_bytes)
-            and estimate.destination is None
-            and not load.unexplained_waiting
-        )
+        estimate, s_per_work = self.estimate(request), load.prefill_s_per_work
+        booked = self._load_of(estimate, load, now)
+        booked.shows_speed = bool(request.api and estimate.prompt_bytes) and estimate.destination is None
         self._leases[lease] = load, booked
 
         newly_pinned_bytes = load.book(booked, estimate.hashes, now)
-        load.prefills.add(booked, now, s_per_work)
+        load.memory.offer(booked, newly_pinned_bytes, now)
         load.models.add(request.target_model)
         if request.late:
             # Another replica sent it a while ago, so its prefill is probably over and scrapes have seen it.
-            load.prefills.withdraw(booked, now, s_per_work)
             load.claim_external(booked.sequences, newly_pinned_bytes / bytes_per_token)
-        load.memory.evict(bytes_per_token)
+        elif request.prefills:
+            load.prefills.add(booked, now, s_per_work)
+            self._count_demand(estimate, load, booked)
+        load.memory.evict(now, bytes_per_token)
         load.refresh(now, bytes_per_token)
 
         if not lease.stage:
@@ -144,8 +189,34 @@ class CostModel(Observer):
         elif estimate.destination:
             # This prefill stage spares the destination its prefill.
             decoder, on_decoder = estimate.destination
-            decoder.prefills.withdraw(on_decoder, now, decoder.prefill_s_per_work(self.speeds))
+            decoder.prefills.withdraw(on_decoder, now, decoder.prefill_s_per_work)
             on_decoder.shows_speed = False
+
+    def _load_of(self, estimate: RequestEstimate, load: EndpointLoad, now: float) -> LeaseLoad:
+        tokens, matched = estimate.prompt_tokens, estimate.cached_tokens(load)
+        return LeaseLoad(
+            estimate.prompts,
+            estimate.sequences,
+            tokens,
+            matched,
+            prefill_work(tokens, matched * load.hit_trust, estimate.prompts),
+            load.prefills.work_left(now, load.prefill_s_per_work),
+            load.running,
+            load.batch_tokens + tokens,
+            load.mark(now),
+            load.free_slots < 1 or load.unexplained_waiting > 0 or load.memory.free_tokens < tokens - matched,
+            estimate.remembered_ttft_s(load),
+        )
+
+    def _count_demand(self, estimate: RequestEstimate, load: EndpointLoad, booked: LeaseLoad) -> None:
+        tokens, matched = booked.prompt_tokens, booked.matched_tokens
+        if (
+            booked.predicted_ttft_s is not None
+        ):  # Another replica's request has no text to find its prefix by.
+            pool_tokens = load.memory.cache_limit_tokens * len(self.loads)
+            self.demand.add(estimate.prefix, (tokens - matched + estimate.output_tokens) / pool_tokens)
+        self.lengths.prefill_work.add(booked.prefill_work / booked.sequences)
+        load.hit_counters.sent(tokens, matched)
 
     def responded(self, lease: Lease, served: str | None, headers: dict[str, str]) -> None:
         if estimate := lease.request.state.get(self):
@@ -154,39 +225,54 @@ class CostModel(Observer):
     def first_token(self, lease: Lease) -> None:
         if found := self._leases.get(lease):
             (load, booked), now = found, self._clock()
-            s_per_work = load.prefill_s_per_work(self.speeds)
-            load.prefills.finish(booked, now, s_per_work, just_now=True)
-            booked.work_done_at_first_token = load.prefills.work_done(now, s_per_work)
-            booked.step_work_at_first_token = load.step_work
+            load.progress += 1
+            load.prefills.finish(booked, now, load.prefill_s_per_work, just_now=True)
+            load.memory.settle(booked)
+            load.memory.evict(now, self.lengths.bytes_per_token)
+            booked.mark = load.mark(now)
+            if booked.shows_speed and booked.predicted_ttft_s is not None:
+                self.timing_trust.check(booked.predicted_ttft_s, now - lease.started)
 
     def released(self, lease: Lease) -> None:
         if not (found := self._leases.pop(lease, None)):
             return
         (load, booked), now, request = found, self._clock(), lease.request
-        estimate, s_per_work = self.estimate(request), load.prefill_s_per_work(self.speeds)
-        completed = lease.outcome is Outcome.COMPLETED
+        estimate, memory = self.estimate(request), load.memory
+        completed = lease.outcome is Outcome.COMPLETED and request.prefills
         cut_short = lease.outcome is Outcome.ABORTED and lease.first_token_at is not None
         prefilled = completed or cut_short or lease.outcome is Outcome.UNSEEN
         if prefilled:
-            load.prefills.finish(booked, now, s_per_work, just_now=False)
+            load.progress += 1
+            load.prefills.finish(booked, now, load.prefill_s_per_work, just_now=False)
         else:
-            load.prefills.withdraw(booked, now, s_per_work)
+            load.prefills.withdraw(booked, now, load.prefill_s_per_work)
 
         output_tokens = output_tokens_of(lease)
         if completed and not lease.stage:
             self.lengths.learn(lease, estimate, output_tokens)
             if booked.shows_speed and not request.late:
-                learn_speeds(self.speeds, self.lengths, lease, load, booked, output_tokens, now)
+                self._learn(lease, load, booked, output_tokens, now)
 
         generated: float = 0
         if prefilled and not lease.stage:
             generated = estimate.output_tokens if output_tokens is None else output_tokens
-        cache, bytes_per_token = load.memory.cache, self.lengths.bytes_per_token
-        load.memory.evict(bytes_per_token)
+        bytes_per_token = self.lengths.bytes_per_token
+        memory.settle(booked)
+        if prefilled:
+            memory.evict(now, bytes_per_token)
         load.release(booked, now, generated)
         if generated > 1:
-            cache.add_answer(next(self._answer_serials), int(generated * bytes_per_token))
+            memory.cache.add_answer(next(self._answer_serials), int(generated * bytes_per_token))
         for hashes in estimate.hashes:
-            cache.unpin(hashes, prefilled and request.fills_cache)
+            memory.cache.unpin(hashes, prefilled and request.fills_cache)
         load.models.remove(request.target_model, lease.endpoint.metrics.max_lora, loaded=prefilled)
         load.refresh(now, bytes_per_token)
+
+    def _learn(
+        self, lease: Lease, load: EndpointLoad, booked: LeaseLoad, output_tokens: int | None, now: float
+    ) -> None:
+        if (cached := reported_hit(lease, booked)) is not None:
+            tokens = plausible(lease.usage.prompt_tokens) or booked.prompt_tokens
+            self._check_hit(load, tokens, booked.matched_tokens * tokens / booked.prompt_tokens, cached)
+        self._timer.learn(lease, load, booked, output_tokens, now)
+        load.apply_beliefs()

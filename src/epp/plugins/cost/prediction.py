@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.estimate import RequestEstimate
 from epp.plugins.cost.model import CostModel
-from epp.plugins.cost.speeds import CONTEXT_TOKENS_PER_WORK, FIRST_TOKEN_STEPS, prefill_work
+from epp.plugins.cost.speeds import prefill_work
 
 TERMS = ("backlog", "queue", "prefill", "lost_hit", "stall", "crowding", "decode", "memory_wait")
 """The terms of every cost, as the admin JSON names them."""
 
 _BACKLOG_WEIGHT = 2.0
+_QUEUE_WEIGHT = 3.0
+_LOAD_WEIGHT = 0.1
 _LOST_HIT_WEIGHT = 2.0
 _LATER_TOKENS_WEIGHT = 0.2
 """What a second counts for when it is spread over an answer, against one before the first token."""
@@ -34,7 +36,12 @@ _FIRST_SCRAPE_S = 5.0
 class Forecast:
     """Each column has one value for each endpoint."""
 
+    matched_tokens: list[float]
+    """What the cache model holds."""
     cached_tokens: list[float]
+    """As much of that as is trusted."""
+    copy_share: float
+    """The part of the price of copying the best match that falls to this request."""
     ttft_s: list[float]
     time_per_token_s: list[float]
     terms_s: dict[str, Sequence[float]]
@@ -51,63 +58,102 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
 
     The loop is most of a pick's CPU in a large pool, which is why its usual path calls no function.
     """
-    cached_tokens, pinned_bytes = request.match(loads)
-    best_cached = max(cached_tokens)
-    prompt_tokens, output_tokens = request.prompt_tokens, request.output_tokens
-    pool_prefill_s, pool_decode_s = model.speeds.prefill_s_per_work, model.speeds.decode_s_per_work
-    typical_work = prefill_work(model.lengths.prompt_tokens.value, 0, 1)
-    typical_prefill_s = max(_MIN_QUEUED_REQUEST_S, pool_prefill_s * typical_work)
-    added_step_work = request.sequences + prompt_tokens / CONTEXT_TOKENS_PER_WORK
-    weighted_output = _LATER_TOKENS_WEIGHT * output_tokens
+    speeds, lengths = model.speeds, model.lengths
+    matched_tokens, pinned_bytes = request.match(loads)
+    cached_tokens = [tokens * load.hit_trust for tokens, load in zip(matched_tokens, loads, strict=True)]
+    best_cached, copy_share = max(cached_tokens), _copy_share(model, request, matched_tokens)
+    prompt_tokens, output_tokens, sequences = request.prompt_tokens, request.output_tokens, request.sequences
+    typical_work = prefill_work(lengths.prompt_tokens.value, 0, 1)
+    typical_prefill_s = max(_MIN_QUEUED_REQUEST_S, speeds.prefill_s_per_work * typical_work)
+    added_step_s = sequences * (
+        speeds.step_s_per_sequence + speeds.step_s_per_token * prompt_tokens / request.prompts
+    )
+    first_token_steps, in_turn_share = speeds.first_token_steps, speeds.in_turn_share
+    stall_share, weighted_output = speeds.stall_share, _LATER_TOKENS_WEIGHT * output_tokens
 
     rows, ttft_s, time_per_token_s, any_stale = [], [], [], False
-    last_cached = work = lost_work = -1.0
+    last_cached = last_trust = work = charged_work = lost_work = -1.0
     for load, cached, pinned in zip(loads, cached_tokens, pinned_bytes, strict=True):
         if load.fresh_until < now:
-            load.forget_scrape(now, model.lengths.bytes_per_token)
+            load.forget_scrape(now, lengths.bytes_per_token)
             any_stale = True
-        if cached != last_cached:  # Most endpoints have the same match as the one before.
-            last_cached, work = cached, prefill_work(prompt_tokens, cached, request.sequences)
-            lost_work = _LOST_HIT_WEIGHT * (best_cached - cached)
+        if cached != last_cached or load.hit_trust != last_trust:  # Most are like the one before.
+            last_cached, last_trust = cached, load.hit_trust
+            charged_work = work = prefill_work(prompt_tokens, cached, request.prompts)
+            if shared := (best_cached - cached) * (1 - copy_share) * last_trust:
+                charged_work = prefill_work(prompt_tokens, cached + shared, request.prompts)
+            lost_work = _LOST_HIT_WEIGHT * (best_cached - cached - shared)
 
-        # The request's own latency.
-        prefill_s_per_work = pool_prefill_s * load.prefill_slowdown.value
-        decode_s_per_work = pool_decode_s * load.decode_slowdown.value
-        step_s = decode_s_per_work * (load.step_work + added_step_work)
-        admission_delay_s = FIRST_TOKEN_STEPS * step_s
-        wait_s = 0.0
-        if load.prefills.pending and (start_at := load.prefills.finish_at + admission_delay_s) > now:
-            wait_s = start_at - now
-        # queue: we cannot see the prompts of waiting requests that we did not expect, so each is typical.
-        queue_s = load.unexplained_waiting * typical_prefill_s
-        # prefill: computing the part of its prompt that is not cached.
-        prefill_s = prefill_s_per_work * work
-        ttft_s.append(wait_s + queue_s + prefill_s + admission_delay_s)
-        time_per_token_s.append(step_s * load.decode_stretch)
+        own_step_s = added_step_s * load.decode_slowdown.value
+        step_s = load.step_s + own_step_s
+        token_s = step_s * load.decode_stretch
+        admission_delay_s = first_token_steps * step_s
+        s_per_work = load.loaded_s_per_work
 
         # backlog: it waits for our earlier prefills, and also lengthens the step that they finish in.
-        backlog_s = _BACKLOG_WEIGHT * wait_s
-        # lost_hit: a second copy of a prefix evicts something else, which must be computed again later.
-        lost_hit_s = prefill_s_per_work * lost_work
-        # stall: its prefill pauses every answer that is running.
-        weighted_others = _LATER_TOKENS_WEIGHT * load.running
-        stall_s = weighted_others * prefill_s * prefill_s / (prefill_s + _NOTICEABLE_STALL_S)
-        # crowding: for as long as it runs, it lengthens each step of the other answers.
-        crowding_s = weighted_others * output_tokens * decode_s_per_work * added_step_work
-        # decode: its own answer, which later prefills will interrupt as often as recent ones have.
-        decode_s = weighted_output * step_s * load.decode_stretch
+        wait_s = 0.0
+        if load.prefills.pending and (start_at := load.prefills.finish_at + admission_delay_s) > now:
+            wait_s = in_turn_share * (start_at - now)
+        # queue: it waits for a slot, or behind requests that we did not expect, each of them typical.
+        queue_s = load.unexplained_waiting * typical_prefill_s
+        if load.free_slots < sequences:
+            queue_s = max(queue_s, _slot_wait_s(model, load, sequences))
         # memory_wait: it cannot start until its prompt fits in the KV cache.
         fits = prompt_tokens <= load.memory.free_tokens
-        memory_wait_s = 0.0 if fits else _memory_wait_s(model, request, load, pinned, step_s)
-        rows.append((backlog_s, queue_s, prefill_s, lost_hit_s, stall_s, crowding_s, decode_s, memory_wait_s))
+        memory_s = 0.0 if fits else _memory_wait_s(model, request, load, pinned, step_s)
+        ttft_s.append(wait_s + queue_s + memory_s + s_per_work * work + admission_delay_s)
+        time_per_token_s.append(token_s)
+
+        # prefill: computing the part of its prompt that is not cached.
+        prefill_s = s_per_work * charged_work
+        # lost_hit: a second copy of a prefix evicts something else, which must be computed again later.
+        lost_hit_s = s_per_work * lost_work
+        # stall: its prefill pauses every answer that is running.
+        weighted_others = _LATER_TOKENS_WEIGHT * load.running
+        stall_s = weighted_others * stall_share * prefill_s * prefill_s / (prefill_s + _NOTICEABLE_STALL_S)
+        # crowding: for as long as it runs, it lengthens each step of the other answers.
+        crowding_s = weighted_others * output_tokens * own_step_s
+        # decode: its own answer, which later prefills will interrupt as often as recent ones have.
+        decode_s = weighted_output * token_s
+        rows.append(
+            (
+                _BACKLOG_WEIGHT * wait_s,
+                _QUEUE_WEIGHT * queue_s,
+                prefill_s,
+                lost_hit_s,
+                stall_s,
+                crowding_s,
+                decode_s,
+                _MEMORY_WAIT_WEIGHT * memory_s,
+            )
+        )
 
     terms_s: dict[str, Sequence[float]] = dict(zip(TERMS, zip(*rows, strict=True), strict=True))
-    result = Forecast(cached_tokens, ttft_s, time_per_token_s, terms_s, list(map(sum, rows)))
+    costs_s = list(map(sum, rows))
+    result = Forecast(matched_tokens, cached_tokens, copy_share, ttft_s, time_per_token_s, terms_s, costs_s)
+    if model.timing_trust.value < 1:
+        _fall_back_on_load(model, loads, result)
     if any_stale:
-        result.add_term("unseen", _unseen_s(loads, terms_s["queue"], now))
+        result.add_term("unseen", _unseen_s(loads, result.terms_s["queue"], now))
     if request.model in model.adapters:
         result.add_term("adapter", [_adapter_s(model, request.model, load) for load in loads])
     return result
+
+
+def _copy_share(model: CostModel, request: RequestEstimate, matched_tokens: list[float]) -> float:
+    """A copy of a prefix serves all the later requests that find it, so they share its price."""
+    if (prefix := request.prefix) is None:
+        return 1.0
+    return 1 / model.demand.sharers(prefix, matched_tokens.count(max(matched_tokens)))
+
+
+def _slot_wait_s(model: CostModel, load: EndpointLoad, sequences: int) -> float:
+    """The wait for enough running requests to end. Each slot falls free once in a typical request's time."""
+    lengths = model.lengths
+    request_s = lengths.prefill_work.value * load.loaded_s_per_work
+    request_s += lengths.output_tokens.value * load.step_s * load.decode_stretch
+    # Requests end at random, and the median wait for n such events is a third of one less than the mean.
+    return (sequences - load.free_slots - 1 / 3) * request_s / load.slots
 
 
 def _memory_wait_s(
@@ -115,11 +161,29 @@ def _memory_wait_s(
 ) -> float:
     """The wait for running answers to end and free enough memory. A prefix that they share needs none."""
     memory = load.memory
-    lacking_tokens = request.prompt_tokens - pinned_bytes / request.bytes_per_token - memory.free_tokens
+    lacking_tokens = request.prompt_tokens - pinned_bytes * request.tokens_per_byte - memory.free_tokens
     if lacking_tokens <= 0:
         return 0.0
-    typical_output = model.lengths.output_tokens.value
-    return _MEMORY_WAIT_WEIGHT * lacking_tokens / memory.used_tokens * typical_output * step_s
+    return lacking_tokens / memory.used_tokens * model.lengths.output_tokens.value * step_s
+
+
+def _fall_back_on_load(model: CostModel, loads: list[EndpointLoad], result: Forecast) -> None:
+    """Gives the say that predicted times have lost to a plain count of requests, as the term `load`.
+
+    A cache hit keeps its worth, since hits are checked by themselves.
+    """
+    trust, speeds, terms_s = model.timing_trust.value, model.speeds, result.terms_s
+    for name in TERMS:
+        if name in ("prefill", "lost_hit"):
+            scales = (trust + (1 - trust) * speeds.prefill_s_per_work / x.loaded_s_per_work for x in loads)
+            terms_s[name] = [scale * seconds for scale, seconds in zip(scales, terms_s[name], strict=True)]
+        else:
+            terms_s[name] = [trust * seconds for seconds in terms_s[name]]
+    result.cost_s = list(map(sum, zip(*terms_s.values(), strict=True)))
+    request_s = speeds.prefill_s_per_work * model.lengths.prefill_work.value
+    request_s += speeds.step_s * model.lengths.output_tokens.value
+    each_s = (1 - trust) * _LOAD_WEIGHT * request_s
+    result.add_term("load", [each_s * (load.sequences + load.external_requests) for load in loads])
 
 
 def _unseen_s(loads: list[EndpointLoad], queue_s: Sequence[float], now: float) -> list[float]:
@@ -143,6 +207,5 @@ def _adapter_s(model: CostModel, adapter: str, load: EndpointLoad) -> float:
         return 0.0
     active = metrics.running_lora.union(filter(model.adapters.__contains__, load.models.running))
     if len(active) - (adapter in active) >= metrics.max_lora and load.running:
-        step_s = load.decode_s_per_work(model.speeds) * load.step_work
-        return _ADAPTER_LOAD_S + model.lengths.output_tokens.value * step_s
+        return _ADAPTER_LOAD_S + model.lengths.output_tokens.value * load.step_s
     return 0.0 if adapter in active or adapter in load.models.recent else _ADAPTER_LOAD_S

@@ -3,31 +3,55 @@
 import math
 from collections import OrderedDict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _BUSY_WINDOW_S = 20.0
 """The time constant of the share of time that goes to prefills."""
 _BUSY_REFRESH_S = 0.25
 
 
+class Mark(NamedTuple):
+    """An endpoint's running totals at one moment. Two of them give what it did in between."""
+
+    at: float
+    sequence_s: float
+    context_token_s: float
+    prefill_work: float
+
+
 @dataclass(slots=True, eq=False)
 class LeaseLoad:
     """The load that one lease puts on its endpoint, and the endpoint's state when it began."""
 
+    prompts: int
     sequences: int
     prompt_tokens: float
-    cached_tokens: float
+    matched_tokens: float
+    """What the cache model held of its prompt, whether or not that was trusted."""
     prefill_work: float
-    work_done_at_start: float
-    """`PrefillQueue.work_done` when it was booked."""
-    step_work_at_start: float
-    work_done_at_first_token: float = 0.0
-    step_work_at_first_token: float = 0.0
+    work_ahead: float
+    running_at_start: float
+    context_tokens_at_start: float
+    """Its own included."""
+    mark: Mark
+    """Taken when it was booked, and again at its first token."""
+    waited: bool
+    """It had to wait for a slot or for memory, so its first token says nothing of the engine's speed."""
+    predicted_ttft_s: float | None = None
     shows_speed: bool = True
-    """Nothing but the engine's speed decides how long it takes, so speeds may be learned from it."""
+    """We know what work it gave the engine, and when."""
+
+    @property
+    def context_tokens(self) -> float:
+        """Each of a prompt's sequences reads all of it."""
+        return self.prompt_tokens * self.sequences / self.prompts
 
 
 class PrefillQueue:
-    """Engines compute prompts in order of arrival. `s_per_work` is always the endpoint's prefill speed."""
+    """Takes prompts to be computed in order of arrival. `s_per_work` is always the endpoint's prefill speed.
+
+    `Speeds` learns how much that order matters: not at all on an engine that computes them side by side.
+    """
 
     __slots__ = ("_booked_work", "_busy_at", "_busy_share", "_pending_work", "finish_at", "pending")
 
@@ -41,11 +65,12 @@ class PrefillQueue:
         self._busy_share = 0.0
         self._busy_at = now
 
+    def work_left(self, now: float, s_per_work: float) -> float:
+        return (self.finish_at - now) / s_per_work if self.finish_at > now else 0.0
+
     def work_done(self, now: float, s_per_work: float) -> float:
         """All the prefill work that the endpoint has done for us so far."""
-        if self.finish_at > now:
-            return self._booked_work - (self.finish_at - now) / s_per_work
-        return self._booked_work
+        return self._booked_work - self.work_left(now, s_per_work)
 
     def busy_share(self, now: float) -> float:
         """The share of recent time that went to prefills."""

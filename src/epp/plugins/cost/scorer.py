@@ -1,30 +1,62 @@
 """The plugin `cost-scorer`."""
 
+import math
 from collections.abc import Sequence
 
-from epp.plugin import Context, Endpoint, Prediction, Request, Scores, Speed, register
+from epp.plugin import Context, Endpoint, Observer, Prediction, Request, Scores, Speed, register
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.model import CostModel
-from epp.plugins.cost.prediction import forecast
+from epp.plugins.cost.prediction import Forecast, forecast
+
+_REPORT_INTERVAL_S = 0.5
+_NEAR_TIE_S = 0.001
+_NEAR_TIE_TOKENS = 8
+"""Less than this is under half of an engine's smallest block."""
 
 
 @register("cost-scorer")
-class CostScorer:
+class CostScorer(Observer):
     """Prefers the endpoint where the request costs the fewest seconds, to itself and to others."""
 
     def __init__(self, context: Context) -> None:
         self._clock = context.clock
         self.model = context.shared(CostModel, lambda: CostModel(context))
+        self._error = context.gauge(
+            "cost_prediction_error_ratio",
+            "How far recent predictions were from what engines did.",
+            ["belief"],
+        )
+        self._trust = context.gauge(
+            "cost_trust_ratio", "The say that a belief has in picks, from 0 to 1.", ["belief"]
+        )
+        self._reported_at = -math.inf
+
+    def scraped(self, endpoint: Endpoint) -> None:
+        self._report(self._clock())
+
+    def _report(self, now: float) -> None:
+        if now - self._reported_at < _REPORT_INTERVAL_S:
+            return
+        model, self._reported_at = self.model, now
+        hit_trusts = [load.hit_trust for load in model.loads.values()]
+        self._error.set(math.expm1(model.timing_trust.log_error), belief="ttft")
+        self._error.set(model.hit_error.value, belief="cached_tokens")
+        self._trust.set(model.timing_trust.value, belief="ttft")
+        self._trust.set(min(hit_trusts, default=1.0), belief="cached_tokens")
 
     def score(self, request: Request, endpoints: Sequence[Endpoint]) -> Scores:
         model, now = self.model, self._clock()
-        model.age_speeds(now)
+        model.catch_up(now)
+        self._report(now)
         estimate, loads = model.estimate(request), [model.loads[endpoint] for endpoint in endpoints]
         result = forecast(model, estimate, loads, now)
-        estimate.remember_matches(loads, result.cached_tokens)
-        least_s = min(result.cost_s)
+        estimate.remember_matches(loads, result.matched_tokens, result.ttft_s)
         facts = {"cached_tokens": result.cached_tokens, "ttft": result.ttft_s}
-        return Scores([least_s / cost_s for cost_s in result.cost_s], result.terms_s, facts)
+        if model.timing_trust.value < 1:
+            facts["ttft_trust"] = [model.timing_trust.value] * len(loads)
+        if result.cached_tokens != result.matched_tokens:
+            facts["cache_trust"] = [load.hit_trust for load in loads]
+        return Scores(_scores(result, loads), result.terms_s, facts)
 
     def predict(self, request: Request, endpoint: Endpoint) -> Prediction:
         """Judges the endpoint alone, so `lost_hit` and `unseen`, which compare it with others, are zero.
@@ -32,8 +64,8 @@ class CostScorer:
         An endpoint that is not in the pool is taken to be idle, with an empty cache.
         """
         model, now = self.model, self._clock()
-        model.age_speeds(now)
-        load = model.loads.get(endpoint) or EndpointLoad(endpoint, now)
+        model.catch_up(now)
+        load = model.loads.get(endpoint) or EndpointLoad(endpoint, model.speeds, now)
         result = forecast(model, model.estimate(request), [load], now)
         terms_s = {name: column[0] for name, column in result.terms_s.items()}
         return Prediction(result.ttft_s[0], result.time_per_token_s[0], result.cached_tokens[0], terms_s)
@@ -41,10 +73,25 @@ class CostScorer:
     def speed(self, endpoint: Endpoint) -> Speed | None:
         if (load := self.model.loads.get(endpoint)) is None:
             return None
-        speeds = self.model.speeds
+        self.model.catch_up(self._clock())
         return Speed(
-            prefill_tokens_per_s=1 / load.prefill_s_per_work(speeds),
-            time_per_token_s=load.decode_s_per_work(speeds) * load.step_work,
+            prefill_tokens_per_s=1 / load.prefill_s_per_work,
+            time_per_token_s=load.step_s,
             prefill_vs_pool=1 / load.prefill_slowdown.value,
             decode_vs_pool=1 / load.decode_slowdown.value,
         )
+
+
+def _scores(result: Forecast, loads: list[EndpointLoad]) -> list[float]:
+    """The lowest cost divided by each. One that is nearly as low ties, unless it has more load or less cached.
+
+    No prediction is good to a millisecond, and on a quiet pool such a difference would decide every pick.
+    """
+    least_s = min(result.cost_s)
+    best = result.cost_s.index(least_s)
+    near_s, running = least_s + _NEAR_TIE_S, loads[best].running
+    enough_tokens = result.cached_tokens[best] - _NEAR_TIE_TOKENS / result.copy_share
+    return [
+        1.0 if cost_s < near_s and load.running <= running and cached > enough_tokens else least_s / cost_s
+        for cost_s, load, cached in zip(result.cost_s, loads, result.cached_tokens, strict=True)
+    ]

@@ -1,119 +1,210 @@
-"""How fast engines prefill and decode, learned from how long requests take.
+"""The speed and the shape of the pool's engines, fitted to how long recent requests took.
 
-Any part of a request's life lasts as long as the prefill and the decode work that its engine did meanwhile.
-Each such sample corrects both speeds. Errors are taken as ratios, so a first guess that is a hundred times
-off is soon forgotten.
+Any part of a request's life is taken to last a sum of amounts of work, each times its own number of seconds.
+Those numbers tell engines apart. Where prompts are computed in turn, the work ahead of a prompt takes as long as
+its own; where they are computed side by side, it takes no time, and a busy engine is slower at everything.
+Until timings say otherwise, they are those of vLLM on a GPU.
 """
 
 import math
+from collections import deque
+from collections.abc import Sequence
+from operator import mul
+from statistics import fmean, median
+from typing import NamedTuple
 
-CONTEXT_TOKENS_PER_WORK = 1000
-"""In a decode step, reading this much context takes as long as computing one token."""
-FIRST_TOKEN_STEPS = 1.5
-"""A prompt waits half a step to be seen, and then shares a whole one with those that are decoding."""
+from epp.plugins.cost.least_squares import LeastSquares
+from epp.plugins.cost.slowdown import Slowdown
 
 _GUESS_S_PER_WORK = 6e-5
 """About a 32B model on two H100s."""
-_POOL_DECAY = 0.99
-"""What is kept of the pool's evidence with each sample."""
-_SETTLED_SAMPLES = 10.0
-_ENDPOINT_DECAY = 0.98
-"""What is kept of an endpoint's evidence with each second of samples."""
-_ENDPOINT_HALF_LIFE_S = 300.0
-"""Evidence also fades with time, so that an endpoint that was avoided for being slow gets another chance."""
-_PRIOR_S = 1.5
-"""Every endpoint is credited with this much work at the pool's speed."""
-_NOISE = 0.15
-"""An endpoint this close to the pool counts as equal, so that chance does not unbalance equal replicas."""
+_WINDOW = 512
+"""The timings that are kept."""
+_SETTLED_TIMINGS = 16
+_REFIT_INTERVAL_S = 30.0
+_DRIFT = 8.0
+"""The sum of the errors' logarithms that brings the next fit forward."""
+_OUTLIER = 0.2
+"""A timing that is further off than this pulls no harder for it."""
+_CORRELATION = 2.0
+"""Timings that overlap share their luck, so they count as if they were this many times as noisy."""
+
+# The unknowns, in the order of `Timing`.
+_PREFILL, _MISSED, _AHEAD, _CROWDED, _STALL, _STEP, _SEQUENCE, _CONTEXT, _FIRST_TOKEN = range(9)
+_SHAPE = {
+    _MISSED: (_PREFILL, 0.0, 0.3, 0.0),
+    _AHEAD: (_PREFILL, 1.0, 0.5, 0.0),
+    _CROWDED: (_PREFILL, 0.0, 0.1, 0.0),
+    _STALL: (_PREFILL, 1.0, 0.5, 0.0),
+    _SEQUENCE: (_STEP, 1 / 300, 0.1, 1 / 1000),
+    _CONTEXT: (_STEP, 1 / 300_000, 1e-5, 0.0),
+}
+"""Each as a multiple of a speed: on a GPU, how far engines differ from that, and at the least."""
+_FIRST_TOKEN_STEPS = 1.5
+"""On a GPU a prompt waits half a step to be seen, and then shares a whole one with those that are decoding."""
 
 
-def prefill_work(tokens: float, cached_tokens: float, sequences: int) -> float:
+def prefill_work(tokens: float, cached_tokens: float, prompts: int) -> float:
     """The work of computing prompts: their uncached tokens, plus each token's attention to those before it."""
-    return (tokens - cached_tokens) * (1 + (tokens + cached_tokens) / sequences / 65536)
+    return (tokens - cached_tokens) * (1 + (tokens + cached_tokens) / prompts / 65536)
 
 
-def step_work(sequences: float, context_tokens: float) -> float:
-    """The work of one decode step: reading the weights, a token for each sequence, and reading their contexts."""
-    return 300 + sequences + context_tokens / CONTEXT_TOKENS_PER_WORK
+class Timing(NamedTuple):
+    """What an engine did during one part of a request's life, and how long that part was."""
 
-
-def _clamp(value: float, low: float, high: float) -> float:
-    return low if value < low else high if value > high else value
-
-
-class Slowdown:
-    """How many times as long as the pool one endpoint takes over one kind of work."""
-
-    __slots__ = ("_log_error", "_weight_s", "value")
-
-    def __init__(self) -> None:
-        self.value = 1.0
-        self._log_error = 0.0
-        self._weight_s = 0.0
-
-    def add(self, log_error: float, weight_s: float) -> None:
-        self._log_error += log_error * weight_s
-        self._weight_s += weight_s
-        self._decay(_ENDPOINT_DECAY**weight_s)
-
-    def age(self, seconds: float) -> None:
-        self._decay(0.5 ** (seconds / _ENDPOINT_HALF_LIFE_S))
-
-    def _decay(self, kept: float) -> None:
-        self._log_error *= kept
-        self._weight_s *= kept
-        mean = self._log_error / (self._weight_s + _PRIOR_S)
-        # The less evidence there is, the larger a difference must be to count.
-        threshold = _NOISE + _PRIOR_S / (self._weight_s + _PRIOR_S) / 2
-        self.value = math.exp(mean) if abs(mean) > threshold else 1.0
+    prefill_work: float
+    unconfirmed_work: float
+    """What a predicted cache hit would have saved, if the engine did not say whether there was one."""
+    work_ahead: float
+    """Earlier prompts that were still to be computed when it was sent."""
+    crowded_work: float
+    """Its own prefill work, times the sequences that were running."""
+    later_work: float
+    """The prompts that were sent while it was decoding."""
+    steps: float
+    sequences: float
+    context_tokens: float
+    """These two are means over its steps."""
+    first_tokens: int
+    """1 if this part begins when the request was sent, or else 0."""
+    seconds: float
+    prefill_slowdown: Slowdown
+    decode_slowdown: Slowdown
 
 
 class Speeds:
-    """The pool's seconds for a unit of each kind of work, by recursive least squares on their logarithms."""
+    """The seconds that each kind of work takes on the pool's average endpoint."""
 
     def __init__(self) -> None:
-        self.prefill_s_per_work = self.decode_s_per_work = _GUESS_S_PER_WORK
-        self._pp = self._pd = self._dd = 0.0
-        """Decayed sums of the products of each sample's prefill share (p) and decode share (d)."""
+        self.fits = 0
+        """Grows whenever the speeds change."""
+        self._timings: deque[Timing] = deque(maxlen=_WINDOW)
+        self._new_timings = 0
+        self._new_error = 0.0
+        self._fitted_at = -math.inf
+        values = [_GUESS_S_PER_WORK, 0, 0, 0, 0, 300 * _GUESS_S_PER_WORK, 0, 0, _FIRST_TOKEN_STEPS]
+        for unknown, (speed, usual, _, _) in _SHAPE.items():
+            values[unknown] = usual * values[speed]
+        self._adopt(values)
 
-    def learn(
-        self, seconds: float, prefill: float, decode: float, endpoint: tuple[Slowdown, Slowdown]
-    ) -> None:
-        """Updates the pool's speeds, and an endpoint's slowdowns, from the time that this much work took."""
-        prefill_s = self.prefill_s_per_work * prefill
-        expected_s = prefill_s + self.decode_s_per_work * decode
-        if seconds <= 0 or expected_s <= 0:
-            return
-        p = prefill_s / expected_s
-        d = 1 - p
-        log_error = _clamp(math.log(seconds / expected_s), -2.0, 2.0)
-        # Until the pool's speeds have settled, an error says nothing about the endpoint.
-        if self._pp + self._dd > _SETTLED_SAMPLES:
-            # Timings of a few milliseconds say more about the network and our own queue than the engine.
-            weight_s = expected_s if expected_s < 1 else 1.0
-            if p > 0.2:
-                endpoint[0].add(log_error, weight_s * p * p)
-            if d > 0.2:
-                endpoint[1].add(log_error, weight_s * d * d)
-        self._pp = self._pp * _POOL_DECAY + p * p
-        self._pd = self._pd * _POOL_DECAY + p * d
-        self._dd = self._dd * _POOL_DECAY + d * d
-        # Where samples cannot tell the two speeds apart, these constants make them move together.
-        pp, pd, dd = self._pp + 1.05, self._pd - 1, self._dd + 1.05
-        gain = log_error / (pp * dd - pd * pd)
-        prefill_change, decode_change = math.exp(gain * (dd * p - pd * d)), math.exp(gain * (pp * d - pd * p))
-        self.prefill_s_per_work = _clamp(self.prefill_s_per_work * prefill_change, 1e-7, 1.0)
-        self.decode_s_per_work = _clamp(self.decode_s_per_work * decode_change, 1e-9, 1.0)
+    @property
+    def settled(self) -> bool:
+        """Whether enough has been timed for an error to say something about an endpoint."""
+        return len(self._timings) >= _SETTLED_TIMINGS
 
-    def learn_upper_bound(self, seconds: float, prefill: float) -> None:
+    def expected_s(self, timing: Timing) -> tuple[float, float]:
+        """How long its prefill work and its steps should have taken."""
+        own, unconfirmed, ahead, crowded, later, steps, sequences, context_tokens, first, _, _, _ = timing
+        v = self._values
+        return (
+            v[0] * own + v[1] * unconfirmed + v[2] * ahead + v[3] * crowded + v[4] * later,
+            (steps + v[8] * first) * (v[5] + v[6] * sequences + v[7] * context_tokens),
+        )
+
+    def learn(self, timing: Timing, log_error: float, now: float) -> None:
+        """Keeps a timing. A fit takes a millisecond, so fits grow rarer for as long as they hold."""
+        self._timings.append(timing)
+        self._new_timings += 1
+        self._new_error += log_error
+        kept = len(self._timings)
+        if (
+            self._new_timings >= (kept // 2 if kept == _WINDOW else kept // 4)
+            or abs(self._new_error) > _DRIFT + self._new_timings / 8
+            or now - self._fitted_at > _REFIT_INTERVAL_S
+        ):
+            self._new_timings, self._new_error, self._fitted_at = 0, 0.0, now
+            for _ in range(3 if kept < _WINDOW // 4 else 1):
+                self._fit()
+
+    def learn_upper_bound(self, seconds: float, work: float) -> None:
         """Updates the speeds from the time that this much prefill and an answer of unknown length took.
 
         Without better evidence, they settle where one request in 25 seems to end before its prefill does.
         """
-        if self._pp + self._dd <= _SETTLED_SAMPLES:
-            if seconds < self.prefill_s_per_work * prefill:
-                change = 0.95
-            else:
-                change = 1.002 if self.prefill_s_per_work < _GUESS_S_PER_WORK else 1.0
-            self.prefill_s_per_work = max(1e-7, self.prefill_s_per_work * change)
-            self.decode_s_per_work = max(1e-9, self.decode_s_per_work * change)
+        if not self.settled:
+            if seconds < self.prefill_s_per_work * work:
+                self._scale(0.95)
+            elif self.prefill_s_per_work < _GUESS_S_PER_WORK:
+                self._scale(1.002)
+
+    def _adopt(self, values: list[float]) -> None:
+        values[_PREFILL] = min(1.0, max(1e-7, values[_PREFILL]))
+        values[_STEP] = min(300.0, max(1e-6, values[_STEP]))
+        for unknown, (speed, _, _, least) in _SHAPE.items():
+            values[unknown] = max(values[unknown], least * values[speed])
+        self._values = values
+        self.fits += 1
+        self.prefill_s_per_work = per_work = values[_PREFILL]
+        self.prefill_s_per_work_per_sequence = values[_CROWDED]
+        self.missed_share = min(1.0, values[_MISSED] / per_work)
+        """The share of predicted cache hits that took as long as a miss."""
+        self.in_turn_share = min(1.5, values[_AHEAD] / per_work)
+        """How much of the earlier prompts' time a prompt waits for: 1 in turn, and 0 side by side."""
+        self.stall_share = min(1.0, values[_STALL] / per_work)
+        """How much of a prefill's time the running answers stand still for."""
+        self.step_s = values[_STEP]
+        self.step_s_per_sequence = values[_SEQUENCE]
+        self.step_s_per_token = values[_CONTEXT]
+        self.first_token_steps = values[_FIRST_TOKEN]
+        """What a first token takes beyond its prefill, in steps."""
+
+    def _scale(self, factor: float) -> None:
+        self._adopt([*(value * factor for value in self._values[:_FIRST_TOKEN]), self.first_token_steps])
+
+    def _fit(self) -> None:
+        """Takes one Gauss-Newton step. Errors are ratios, so that a short timing counts as much as a long one."""
+        *works, steps, sequences, tokens, firsts, seconds, prefillers, decoders = zip(
+            *self._timings, strict=True
+        )
+        prefill_factors, decode_factors = _factors(prefillers), _factors(decoders)
+        v = self._values
+        all_steps = [
+            (n + v[8] * first) * f for n, first, f in zip(steps, firsts, decode_factors, strict=True)
+        ]
+        step_s = [v[5] + v[6] * n + v[7] * t for n, t in zip(sequences, tokens, strict=True)]
+        ratios = [
+            actual_s / (f * (v[0] * a + v[1] * b + v[2] * c + v[3] * d + v[4] * e) + n * each_s + 1e-9)
+            for a, b, c, d, e, f, n, each_s, actual_s in zip(
+                *works, prefill_factors, all_steps, step_s, seconds, strict=True
+            )
+        ]
+        # A guess that is off by the same factor everywhere is mended at once, and keeps its shape.
+        scale = median(ratios)
+        self._scale(scale)
+        v, errors = self._values, [math.log(ratio / scale) for ratio in ratios]
+        noise = _CORRELATION * max(0.05, 1.5 * median(map(abs, errors)), 1 / len(errors))
+        weights = [(1.0 if abs(e) < _OUTLIER else math.sqrt(_OUTLIER / abs(e))) / noise for e in errors]
+
+        # Each column is how far a timing's logarithm moves with one unknown.
+        per_s = [w * ratio / scale / s for w, ratio, s in zip(weights, ratios, seconds, strict=True)]
+        per_work, per_step = _times(per_s, prefill_factors), _times(per_s, all_steps)
+        columns = [_times(per_work, work) for work in works]
+        columns += per_step, _times(per_step, sequences), _times(per_step, tokens)
+        columns.append(
+            [w * f * n * s * scale for w, f, n, s in zip(per_s, decode_factors, firsts, step_s, strict=True)]
+        )
+        changes = self._solve(LeastSquares(columns, _times(weights, errors)))
+        self._adopt([value + change for value, change in zip(v, changes, strict=True)])
+
+    def _solve(self, problem: LeastSquares) -> list[float]:
+        """The change in each unknown. What the timings cannot tell stays as it is on a GPU."""
+        v = self._values
+        lowest = [-0.7 * value for value in v]
+        for speed in _PREFILL, _STEP:
+            problem.add_prior({speed: 1}, 0, v[speed])
+        for unknown, (speed, usual, spread, least) in _SHAPE.items():
+            problem.add_prior({unknown: 1, speed: -usual}, usual * v[speed] - v[unknown], spread * v[speed])
+            lowest[unknown] = least * v[speed] - v[unknown]
+        problem.add_prior({_FIRST_TOKEN: 1}, _FIRST_TOKEN_STEPS - v[_FIRST_TOKEN], 1.0)
+        return problem.solve(lowest)
+
+
+def _times(left: Sequence[float], right: Sequence[float]) -> list[float]:
+    return list(map(mul, left, right))
+
+
+def _factors(slowdowns: Sequence[Slowdown]) -> list[float]:
+    """Each timing's endpoint against the mean of them all, so that a slow endpoint does not bend the shape."""
+    logs = [slowdown.log_mean for slowdown in slowdowns]
+    mean = fmean(logs)
+    return [math.exp(log - mean) for log in logs]

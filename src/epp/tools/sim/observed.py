@@ -119,9 +119,8 @@ class SimulatedResponse:
             # A call to `count_chunk` for each chunk would take longer than all the rest.
             booking, lease, sequences = self._booking, self._booking.lease, self._job.sequences
             lease.chunks = lease.output_events = chunks = sequences * self._engine.chunks(tokens)
-            booking.response_bytes = lease.output_bytes = (
-                chunks * _EVENT_BYTES + sequences * tokens * BYTES_PER_TOKEN
-            )
+            lease.output_bytes = sequences * tokens * BYTES_PER_TOKEN
+            booking.response_bytes = chunks * _EVENT_BYTES + lease.output_bytes
             booking.first_token()
 
     def pinged(self) -> None:
