@@ -3,14 +3,18 @@
 import json
 from unittest.mock import patch
 
-from epp.apis import parse, scan
+from epp.apis import form, parse, scan
 from epp.apis.parse import read_body
-from epp.apis.rename import NameRestorer, setting_model
+from epp.apis.rename import NameRestorer, rewriting, setting_model
+from epp.apis.response import ResponseReader
 from epp.apis.steps import finish
+from epp.apis.table import APIS
+from epp.apis.target import with_model
 from epp.apis.usage import UsageReader
 from epp.core.errors import Rejected
-from epp.core.types import Request
+from epp.core.types import ModelSource, Request
 from tests.fuzz.target import cut, target
+from tests.support.routing import make_router, route
 
 REQUESTS = {
     "completions": b'{"model":"m","prompt":["a",[1,2]],"max_tokens":3,"stream":true}',
@@ -167,3 +171,101 @@ def usage(data):
         ):
             if type(n := stated.get(name)) is int and 0 <= n < 1 << 31:
                 assert count == n
+
+
+OTHER_BODIES = [
+    b'{"model":"m","query":"q","documents":["a",{"text":"b"},[1]],"n":"2","lora_path":["a"]}',
+    b'{"model":"m","text":["a"],"image_data":["i"],"parameters":{"best_of":2.0},"conversation":{"id":"c"}}',
+    b'{"system":[{"text":"x-anthropic-billing-header: a=b;"}],"tools":[{"cache_control":1}],"input_file_id":"f"}',
+]
+
+
+@target(OTHER_BODIES, WORDS)
+def any_api(data):
+    """An API that upstream passes on is never refused, and gives the model that the server would see."""
+    document = load(data)
+    for path in (
+        "/rerank",
+        "/encode",
+        "/invocations",
+        "/v1/batches",
+        "/v1/chat/completions/batch",
+        "/unknown",
+    ):
+        read_body(found := Request(path=path, headers={"content-type": "application/json"}), data)
+        assert found.choices >= 1 and found.media_items >= 0 and len(found.prompts) <= 256
+        name = document.get("model") if isinstance(document, dict) and not deep(data) else None
+        if isinstance(name, str) and name.isascii():
+            assert found.model == name
+    if isinstance(document, dict):
+        read_body(Request(path="/v1/messages"), data)
+
+
+FORM_PART = b'--b\r\nContent-Disposition: form-data; name="%b"%b\r\n\r\n%b\r\n'
+FORM = FORM_PART % (b"file", b'; filename="a"', b"\xff--b") + FORM_PART % (b"model", b"", b"m") + b"--b--\r\n"
+
+
+@target([FORM], [b"\r\n", b"\r\n\r\n", b"\r\n--b", b'; name="model"', b"; filename=", b'\\"'])
+def upload(data):
+    """A form reads the same in tiny steps, and a rewrite changes only its model."""
+
+    def read(body):
+        request = Request(path="/v1/videos", headers={"content-type": "multipart/form-data; boundary=b"})
+        read_body(request, body)
+        return request
+
+    def others(body):
+        return [
+            (p.name, body[p.start : p.end]) for p in finish(form.parts_of(body, b"b")) if p.name != "model"
+        ]
+
+    whole = finish(form.parts_of(data, b"b"))
+    with patch.object(form, "SMALL_BODY", 1 + len(data) % 16):
+        assert finish(form.parts_of(data, b"b")) == whole
+    if (request := read(data)).model:
+        request.target_model = "néw"
+        changed = finish(rewriting(request, data))
+        assert (read(changed).model, others(changed)) == ("néw", others(data))
+
+
+@target(
+    [b"/v1/realtime?a=1&model=a%2Fb+c#d", b"/v1/models/org/m/?x", b"/v2/models/m/infer"], [b"&model=", b"%"]
+)
+def request_target(data):
+    """A model that is found in a target can be changed there."""
+
+    def read(path):
+        read_body(request := Request(path=path, headers={":path": path}), b"")
+        return request
+
+    if (request := read(data.decode(errors="replace"))).model_source is ModelSource.TARGET:
+        assert read(with_model(request.path, "n/é w&?")).model == "n/é w&?"
+
+
+STREAMS = [
+    b'data: {"id":"c","choices":[{"delta":{"content":"a"}}]}\n\n' * 3 + b": ping\n\ndata: [DONE]\n\n",
+    b'event: response.output_text.delta\r\ndata: {"delta":"a"}\r\n\r\n' * 2
+    + b'event: response.failed\r\ndata: {"error":{"code":"server_error"}}\r\n\r\n',
+]
+
+
+@target(STREAMS, [*WORDS, b'data: {"error":{"code":503}}\n\n', b"\r\n", b"event: error\n"])
+def events(data):
+    """No stream makes the reader raise, or find more output than there were bytes or chunks."""
+    router, _ = make_router("127.0.0.1:1")
+    for name in ("chat", "responses"):
+        booking = route(router, Request(api=name))
+        booking.respond(200)
+        reader = ResponseReader(booking, router.responses)
+        reader.read_usage(APIS[name])
+        reader.read_ids(APIS[name])
+        reader.read_events(APIS[name], timed=True)
+        for piece in filter(None, [*cut(data), *data.splitlines(keepends=True)]):
+            reader.feed(piece)
+        reader.release(ended=True)
+        lease = booking.lease
+        assert (
+            lease.output_events <= lease.chunks
+            and lease.output_bytes <= booking.response_bytes == 2 * len(data)
+        )
+        assert lease.status == 200 or 400 <= lease.status < 600

@@ -30,6 +30,7 @@ _MEDIA_WORDS = ("image", "audio", "video", "file", "document", "embeds")
 _UNSEEN = frozenset(
     {"cache_control", "annotations", "citations", "encrypted_content", "id", "signature", "status", "type"}
 )
+_ROLE_HEADS = {role: f"\n{role}:".encode() for role in ("system", "user", "assistant")}
 _SYSTEM_ROLES = ("system", "developer")
 _SYSTEM_FIELDS = ("system", "instructions")
 # Claude Code begins its system prompt with this line, which differs in every request. Engines drop it.
@@ -115,7 +116,8 @@ class _Key:
             # Nearly every message is this, and a long conversation has hundreds.
             if role in _SYSTEM_ROLES and (line := _BILLING_LINE.match(text)):
                 text = text[line.end() :]
-            self.parts += (f"\n{role}:".encode(errors="surrogatepass"), text.encode(errors="surrogatepass"))
+            head = _ROLE_HEADS.get(role) or f"\n{role}:".encode("utf-8", "surrogatepass")
+            self.parts += head, text.encode("utf-8", "surrogatepass")
             return
         self.room -= len(value)
         if self.room < 0:

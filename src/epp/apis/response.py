@@ -34,7 +34,9 @@ class ResponseReader:
         "_envelope_bytes",
         "_head",
         "_id_fields",
+        "_lines",
         "_max_text_bytes",
+        "_saw_last_event",
         "_start",
         "_stored",
         "_unfinished",
@@ -42,7 +44,6 @@ class ResponseReader:
         "_usage",
         "_usage_key",
         "awaits_token",
-        "saw_last_event",
     )
 
     def __init__(self, booking: Booking, stored: StoredResponses) -> None:
@@ -55,16 +56,16 @@ class ResponseReader:
         self._id_fields: tuple[str, ...] = ()
         """The fields that hold ids which have not been found yet."""
         self._head = b""
-        self._unfinished = b""
+        self._unfinished = ""
         """An event that the end of a chunk has cut."""
         self._unread = b""
         """The latest chunk, if it was only measured."""
         self.awaits_token = False
         """The first token will be seen, and has not come yet."""
-        self.saw_last_event = False
+        self._saw_last_event = False
         # The form of a token's event. A limit of 0 on its text means that every chunk must be read.
         self._start = b""
-        self._data_at = self._ending_bytes = self._envelope_bytes = self._max_text_bytes = 0
+        self._data_at = self._lines = self._ending_bytes = self._envelope_bytes = self._max_text_bytes = 0
 
     def read_usage(self, api: Api) -> None:
         self._usage = UsageReader(api.usage_field)
@@ -89,14 +90,19 @@ class ResponseReader:
             0 < text_bytes <= self._max_text_bytes
             and data.find(_NEWLINE, self._data_at) == size - self._ending_bytes
             and data.startswith(self._start)
+        ) or (
+            text_bytes > self._envelope_bytes
+            and self._max_text_bytes
+            and (text_bytes := self._measure_tokens(data))
         ):
             self._booking.count_chunk(size, text_bytes)
             self._unread = data
             if (usage := self._usage) is not None and data.find(self._usage_key) >= 0:
                 usage.feed(data)
             return
-        if self._usage is not None:
-            self._usage.feed(data)
+        usage = self._usage
+        if usage is not None and (usage.carry or data[-1] != _NEWLINE or data.find(self._usage_key) >= 0):
+            usage.feed(data)
         if self._id_fields:
             self._look_for_ids(self._head + data[:_HEAD_BYTES])
         if self._api is not None:
@@ -108,11 +114,12 @@ class ResponseReader:
 
     def release(self, *, ended: bool) -> None:
         """Ends the booking, with any usage and error that were reported. `ended` says that the body's end came."""
-        for event in (self._unread, self._unfinished):
-            if event:
-                self._note_ending(event)
+        if self._unread:
+            self._read_last_measured()
+        if self._unfinished and (status := events.failure_status(self._unfinished, 500)):
+            self._fail(status)
         # SDKs hang up at the last event, without waiting for the end of the body.
-        complete = ended or self.saw_last_event
+        complete = ended or self._saw_last_event or bool(events.LAST_EVENT.match(self._unfinished))
         self._booking.release(complete=complete, usage=self._usage.usage() if self._usage else None)
 
     def _look_for_ids(self, head: bytes) -> None:
@@ -126,64 +133,67 @@ class ResponseReader:
             (tuple(missing), head) if missing and len(head) < _HEAD_BYTES else ((), b"")
         )
 
+    def _measure_tokens(self, data: bytes) -> int:
+        """The length of the text in a chunk that has only tokens of the known form, as a busy proxy sends. Else 0."""
+        count = data.count(self._start)
+        text_bytes = len(data) - count * self._envelope_bytes
+        fits = count > 1 and count <= text_bytes <= count * self._max_text_bytes and data.endswith(b"\n\n")
+        return (
+            text_bytes
+            if fits and data.startswith(self._start) and data.count(_NEWLINE) == count * self._lines
+            else 0
+        )
+
     def _read_chunk(self, data: bytes, api: Api) -> None:
-        """Reads a chunk that is not one token of the known form: it may hold many events, or part of one."""
-        booking, text = self._booking, self._unfinished + data
+        """Reads a chunk of any form: it may hold many events, or part of one."""
+        booking, lease, text = self._booking, self._booking.lease, self._unfinished + data.decode("latin-1")
         if self._unread:
-            self._note_ending(self._unread)
-            self._unread = b""
-        crlf = b"\r" in text
-        *whole, rest = (text.replace(b"\r\n", b"\n") if crlf else text).split(b"\n\n")
-        self._unfinished = _shortened(rest) if rest else b""
-        count = len(whole)
+            self._read_last_measured()
+        crlf = "\r" in text
+        whole = (text.replace("\r\n", "\n") if crlf else text).split("\n\n")
+        rest, count = whole.pop(), len(whole)
         if count > _MAX_EVENTS:
             del whole[_MAX_EVENTS // 2 : -_MAX_EVENTS // 2]
         output_bytes, prefilled, failure = 0, False, None
         for event in whole:
-            text_bytes = len(event) + 2 - self._envelope_bytes
-            known = 0 < text_bytes <= _TEXT_SLACK_BYTES and self._start and event.startswith(self._start)
-            if known and not crlf and b"error" not in event:
-                output_bytes += text_bytes
-                continue
-            event = _shortened(event).lstrip(b"\n")
+            event = (event if len(event) <= _EVENT_EDGE_BYTES else _shortened(event)).lstrip("\n")
             # The server sends its 200 before the engine sees the request, so a refusal comes as an event.
-            started = prefilled or booking.lease.output_events or booking.lease.first_token_at is not None
-            if status := events.failure_status(event, 500 if started else 400):
+            started = prefilled or lease.output_events or lease.first_token_at is not None
+            if events.LAST_EVENT.match(event):
+                self._saw_last_event = True
+            elif status := events.failure_status(event, 500 if started else 400):
                 failure = failure or status
-            elif events.LAST_EVENT.match(event):
-                self.saw_last_event = True
             elif text_bytes := events.output_bytes(event, api):
                 output_bytes, prefilled = output_bytes + text_bytes, prefilled or not failure
                 self._learn_form(event, text_bytes, crlf)
             elif self.awaits_token and not failure and not prefilled:
-                prefilled = events.follows_prefill(event, api, booking.lease.endpoint.metrics.engine)
+                prefilled = events.follows_prefill(event, api, lease.endpoint.metrics.engine)
         booking.count_chunk(len(data), output_bytes * count // len(whole) if output_bytes else None)
         if prefilled and self.awaits_token:
             self.awaits_token = False
             booking.first_token()
         if failure:
             self._fail(failure)
+        self._unfinished = rest and _shortened(rest)
         if rest or self._id_fields:
             self._max_text_bytes = 0
         elif self._start and not self._max_text_bytes:
             self._max_text_bytes = _TEXT_SLACK_BYTES
 
-    def _learn_form(self, event: bytes, text_bytes: int, crlf: bool) -> None:
+    def _learn_form(self, event: str, text_bytes: int, crlf: bool) -> None:
         if (start := events.common_start(event)) is None:
             self._start, self._max_text_bytes = b"", 0
             return
-        self._start, self._data_at = start, len(start) + len(b"\r\n")
-        self._ending_bytes = len(b"\n\r\n" if crlf else b"\n\n")
-        returns = event.count(b"\n") + 2 if crlf else 0
-        self._envelope_bytes = len(event) + 2 + returns - text_bytes
+        self._start, self._data_at = start.encode("latin-1"), len(start) + len("\r\n")
+        self._lines, self._ending_bytes = event.count("\n") + 2, len("\n\r\n" if crlf else "\n\n")
+        self._envelope_bytes = len(event) + 2 + crlf * self._lines - text_bytes
         self._max_text_bytes = text_bytes + _TEXT_SLACK_BYTES
 
-    def _note_ending(self, event: bytes) -> None:
-        """Looks for a failure, or the last event, in one that has not been read."""
+    def _read_last_measured(self) -> None:
+        """The event that gives the reason for finishing has a token's form, and that reason may be a failure."""
+        event, self._unread = self._unread.decode("latin-1"), b""
         if status := events.failure_status(event, 500):
             self._fail(status)
-        elif events.LAST_EVENT.match(event):
-            self.saw_last_event = True
 
     def _fail(self, status: int) -> None:
         self.awaits_token = False
@@ -191,7 +201,7 @@ class ResponseReader:
             self._booking.stream_failed(status)
 
 
-def _shortened(event: bytes) -> bytes:
+def _shortened(event: str) -> str:
     if len(event) <= 2 * _EVENT_EDGE_BYTES:
         return event
     return event[:_EVENT_EDGE_BYTES] + event[-_EVENT_EDGE_BYTES:]

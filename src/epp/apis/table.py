@@ -33,11 +33,11 @@ class Api:
     """The engine keeps the prompt in its prefix cache."""
     prefills: bool = True
     """The engine runs the model on the prompt before it answers."""
-    first_token: bytes = b"data:"
+    first_token: str = "data:"
     """Text that marks the kind of event that carries tokens. Some APIs send other events before the prefill."""
-    opening_event: bytes = b"data:"
+    opening_event: str = "data:"
     """Text that marks the event that opens the answer. Some engines send it only once they have a token."""
-    last_event: bytes = rb"data: ?\[DONE\]"
+    last_event: str = r"data: ?\[DONE\]"
     """A regular expression for the start of the line that ends a complete stream."""
     usage_field: str = "usage"
     """The object in a response that holds the token counts."""
@@ -73,9 +73,9 @@ _ROWS = (
         ("/responses",),
         _OPENAI,
         conversation("instructions", "input", preamble=("tools",)),
-        first_token=b".delta",
-        opening_event=b"output_item.added",
-        last_event=rb"event: ?response\.(?:in)?complete",
+        first_token=".delta",
+        opening_event="output_item.added",
+        last_event=r"event: ?response\.(?:in)?complete",
         id_fields=("id",),
         reference_fields=("previous_response_id", "conversation"),
     ),
@@ -93,9 +93,9 @@ _ROWS = (
         ("/messages",),
         _ANTHROPIC,
         conversation("system", "messages", preamble=("tools",)),
-        first_token=b"content_block",
-        opening_event=b"message_start",
-        last_event=rb"event: ?message_stop",
+        first_token="content_block",
+        opening_event="message_start",
+        last_event=r"event: ?message_stop",
     ),
     _instant("count_tokens", ("/messages/count_tokens",), _ANTHROPIC),
     Api(
