@@ -1,12 +1,14 @@
 """Finds the fields of a `multipart/form-data` upload, without copying its files."""
 
 import re
+from itertools import islice
 from typing import NamedTuple
 
 from epp.apis.steps import SMALL_BODY, Steps
 
 _MAX_PARTS = 256
 _MAX_HEADER_BYTES = 2048
+_MAX_PARAMETERS = 8
 
 _BOUNDARY = re.compile(
     r'(?i)\s*multipart/form-data\s*;(?:.*;)?\s*boundary=(?:"([^"]{1,200})"|([^\s;"]{1,200}))'
@@ -41,7 +43,8 @@ def parts_of(body: bytes, boundary: bytes) -> Steps[list[Part]]:
             break
         headers_end = body.find(b"\r\n\r\n", headers_at, min(at, headers_at + _MAX_HEADER_BYTES))
         if headers_end >= 0 and (disposition := _DISPOSITION.search(body, headers_at, headers_end)):
-            given = {key.lower(): quoted or bare for key, quoted, bare in _PARAMETER.findall(disposition[1])}
+            parameters = islice(_PARAMETER.finditer(disposition[1]), _MAX_PARAMETERS)
+            given = {found[1].lower(): found[2] or found[3] or b"" for found in parameters}
             name = given.get(b"name", b"").decode(errors="replace")
             parts.append(Part(name, b"filename" in given or b"filename*" in given, headers_end + 4, at))
         if len(body) > SMALL_BODY:

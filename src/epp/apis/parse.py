@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from epp.apis import form, scan, target
 from epp.apis.options import read_options, text_of
@@ -27,6 +27,7 @@ _STDLIB_SLOWDOWN = 3
 _RAW_SURROGATE_NS = 1_000
 _MAX_SCANNED_STRING_BYTES = 64 << 10
 _MAX_FORM_VALUE_BYTES = 4096
+_HASHED_BYTES_PER_STEP = 1 << 20
 _TOO_COSTLY = object()
 _decode = msgspec.json.Decoder().decode
 
@@ -45,7 +46,9 @@ def reading(request: Request, data: bytes, enabled: Container[str] | None = None
     api = api_at(request.path) or OTHER
     if api is OTHER or (api.id_fields and not api.parser):
         request.response_id = stored[1] if (stored := stored_at(request.path)) else ""
-    if data:
+    if len(data) > SMALL_BODY:
+        request.context_key = yield from _digest(data)
+    elif data:
         request.context_key = xxh3_64_intdigest(data)
     elif request.headers.get("upgrade", "").lower() == "websocket":
         # Its work comes later, in frames that the picker does not read.
@@ -79,6 +82,14 @@ def set_api(request: Request, name: str) -> None:
             api.fills_cache,
             api.prefills,
         )
+
+
+def _digest(data: bytes) -> Steps[int]:
+    state, view = xxh3_64(), memoryview(data)
+    for at in range(0, len(data), _HASHED_BYTES_PER_STEP):
+        state.update(view[at : at + _HASHED_BYTES_PER_STEP])
+        yield
+    return state.intdigest()
 
 
 def _read_target(request: Request, api: Api) -> None:
@@ -131,7 +142,6 @@ def _read_at_once(request: Request, api: Api, data: bytes) -> bool:
 
 def _read_cautiously(request: Request, api: Api, data: bytes) -> Steps[None]:
     """Reads a body that is large, or nested too deeply for the decoder."""
-    yield
     data, _ = yield from scan.as_utf8(data)
     with suppress(RecursionError):
         if (document := (yield from _load_if_cheap(data))) is not _TOO_COSTLY:

@@ -35,8 +35,10 @@ _SYSTEM_ROLES = ("system", "developer")
 _SYSTEM_FIELDS = ("system", "instructions")
 # Claude Code begins its system prompt with this line, which differs in every request. Engines drop it.
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:(?: ?[\w.-]{1,64}=[^;\n]{0,256};?){0,32}\s{0,4}")
-# A query is run once with each document. Past this many bytes, the keys stop repeating it.
-_MAX_REPEATED_BYTES = 4 << 20
+_MAX_PAIRS = 1024
+# Putting a query or a digest before a prompt, or dropping its first line, copies it.
+# Past this many bytes, that is left undone.
+_MAX_COPIED_BYTES = 4 << 20
 
 _encode = msgspec.json.Encoder().encode
 
@@ -81,18 +83,19 @@ class _Key:
 
     def add_system(self, value: Any) -> None:
         """Adds a system prompt, as text or as parts, less what the engine drops from it."""
-        if isinstance(value, list) and value and isinstance(value[0], dict) and self.room > 0:
-            if isinstance(text := value[0].get("text"), str) and (line := _BILLING_LINE.match(text)):
-                value = [value[0] | {"text": text[line.end() :]}, *value[1:]]
-        elif isinstance(value, str) and (line := _BILLING_LINE.match(value)):
-            value = value[line.end() :]
+        if isinstance(value, str):
+            value = _without_billing(value)
+        elif isinstance(value, list) and value and isinstance(first := value[0], dict):
+            text = first.get("text")
+            if isinstance(text, str) and (rest := _without_billing(text)) is not text:
+                value = [first | {"text": rest}, *value[1:]]
         self.add(value)
 
-    def prompts(self, value: Any) -> list[bytes]:
-        """The keys of one prompt or of a list of them, as text or as token ids."""
+    def prompts(self, value: Any, most: int = _MAX_ITEMS) -> list[bytes]:
+        """The keys of one prompt or of a list of them, as text or as token ids. Those past `most` share one."""
         items = value if isinstance(value, list) and value and not isinstance(value[0], int) else [value]
-        prompts = [self.prompt(item) for item in items[:_MAX_ITEMS]]
-        if rest := items[_MAX_ITEMS:]:
+        prompts = [self.prompt(item) for item in items[:most]]
+        if rest := items[most:]:
             self.room = 0
             prompts.append(self.prompt(rest))
         return prompts
@@ -114,8 +117,8 @@ class _Key:
         role, text = value.get("role"), value.get("content")
         if len(value) == 2 and role and isinstance(role, str) and isinstance(text, str):
             # Nearly every message is this, and a long conversation has hundreds.
-            if role in _SYSTEM_ROLES and (line := _BILLING_LINE.match(text)):
-                text = text[line.end() :]
+            if role in _SYSTEM_ROLES:
+                text = _without_billing(text)
             head = _ROLE_HEADS.get(role) or f"\n{role}:".encode("utf-8", "surrogatepass")
             self.parts += head, text.encode("utf-8", "surrogatepass")
             return
@@ -191,9 +194,12 @@ def pairs(queries: tuple[str, ...], documents: tuple[str, ...]) -> PromptReader:
 
     def read(request: Request, body: Body) -> None:
         key = _Key(request)
-        firsts, seconds = key.prompts(_first(body, queries)), key.prompts(_first(body, documents))
+        firsts, seconds = (key.prompts(_first(body, side), _MAX_PAIRS) for side in (queries, documents))
+        if sum(map(len, firsts + seconds)) > _MAX_COPIED_BYTES:
+            request.prompts = _bounded(firsts + seconds)
+            return
         if len(firsts) == 1 and firsts[0]:
-            firsts *= max(1, min(len(seconds), _MAX_REPEATED_BYTES // len(firsts[0])))
+            firsts *= max(1, min(len(seconds), _MAX_COPIED_BYTES // len(firsts[0])))
         prompts = [first + second for first, second in zip_longest(firsts, seconds, fillvalue=b"")]
         request.prompts = _bounded(prompts) if any(prompts) else []
 
@@ -208,8 +214,9 @@ def add_media(request: Request, fields: list[Any]) -> None:
     """Counts the media in fields beside the prompts, and puts its digest before each prompt."""
     request.has_media = True
     request.media_items += sum(len(field) if isinstance(field, list) else 1 for field in fields)
-    digest = xxhash.xxh3_128_digest(_json(fields))
-    request.prompts = [digest + prompt for prompt in request.prompts or [b""]]
+    if request.prompt_bytes <= _MAX_COPIED_BYTES:
+        digest = xxhash.xxh3_128_digest(_json(fields))
+        request.prompts = [digest + prompt for prompt in request.prompts or [b""]]
 
 
 def _first(body: Body, fields: tuple[str, ...]) -> Any:
@@ -223,6 +230,11 @@ def _bounded(prompts: list[bytes]) -> list[bytes]:
     if len(prompts) > _MAX_PROMPTS:
         prompts[_MAX_PROMPTS - 1 :] = [b"".join(prompts[_MAX_PROMPTS - 1 :])]
     return prompts
+
+
+def _without_billing(text: str) -> str:
+    line = _BILLING_LINE.match(text)
+    return text[line.end() :] if line and len(text) <= _MAX_COPIED_BYTES else text
 
 
 def _without_cache_markers(value: Any) -> Any:

@@ -19,6 +19,7 @@ _EVENT_EDGE_BYTES = 4096
 """Of a long event, only this much of each end is kept. An error's kind and its code are at the ends."""
 _MAX_EVENTS = 128
 """Of a chunk with more events than this, only the first and the last are read, so that no chunk takes long."""
+_MAX_READ_BYTES = 128 << 10
 _TEXT_SLACK_BYTES = 32
 """A chunk with this much more text than the last one that was read may be of another form, so it is read too."""
 
@@ -135,7 +136,7 @@ class ResponseReader:
 
     def _measure_tokens(self, data: bytes) -> int:
         """The length of the text in a chunk that has only tokens of the known form, as a busy proxy sends. Else 0."""
-        count = data.count(self._start)
+        count = data.count(self._start, 0, _MAX_READ_BYTES)
         text_bytes = len(data) - count * self._envelope_bytes
         fits = count > 1 and count <= text_bytes <= count * self._max_text_bytes and data.endswith(b"\n\n")
         return (
@@ -146,7 +147,12 @@ class ResponseReader:
 
     def _read_chunk(self, data: bytes, api: Api) -> None:
         """Reads a chunk of any form: it may hold many events, or part of one."""
-        booking, lease, text = self._booking, self._booking.lease, self._unfinished + data.decode("latin-1")
+        booking, lease = self._booking, self._booking.lease
+        # A proxy that buffers responses sends a whole stream at once. Only the ends of a huge one are read.
+        read = data
+        if len(data) > _MAX_READ_BYTES:
+            read = data[: _MAX_READ_BYTES // 2] + data[-_MAX_READ_BYTES // 2 :]
+        text = self._unfinished + read.decode("latin-1")
         if self._unread:
             self._read_last_measured()
         crlf = "\r" in text
@@ -168,7 +174,10 @@ class ResponseReader:
                 self._learn_form(event, text_bytes, crlf)
             elif self.awaits_token and not failure and not prefilled:
                 prefilled = events.follows_prefill(event, api, lease.endpoint.metrics.engine)
-        booking.count_chunk(len(data), output_bytes * count // len(whole) if output_bytes else None)
+        all_text_bytes = (
+            output_bytes * count * len(data) // (len(whole) * len(read)) if output_bytes else None
+        )
+        booking.count_chunk(len(data), all_text_bytes)
         if prefilled and self.awaits_token:
             self.awaits_token = False
             booking.first_token()
