@@ -150,6 +150,10 @@ def config(text):
     [
         ({"ext.image.registry": ""}, "Set inferenceExtension.image.registry"),
         (config(FALLBACKS), "fallback list"),
+        (
+            config(FALLBACKS) | {"ext.sidecar": {"enabled": True, "image": "envoy:v1.33.2"}},
+            "this sidecar answers",
+        ),
         ({"ext.flags.config-text": '{"maxNumOfEndpoints": 12}', "provider.name": "gke"}, "fallback list"),
         ({"provider.name": "gke", "networkPolicy.enabled": True}, "proxy-only subnet"),
         ({"ext.service.type": "NodePort"}, "has no authentication"),
@@ -169,6 +173,7 @@ def test_a_note_names_the_value_and_the_fix(values, note):
     [
         ({}, PRODUCTION),
         (config(FALLBACKS) | {"provider.name": "istio"}, ()),
+        (config(FALLBACKS) | {"ext.sidecar.enabled": True}, ()),
         (config("maxNumOfEndpoints: 1\n# maxNumOfEndpoints: 3"), ()),
         ({"ext.image": {"repository": "localhost:5000/epp"}}, ()),
     ],

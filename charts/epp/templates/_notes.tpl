@@ -16,11 +16,11 @@
 {{- $config := get $flags "config-text" | default (get $ext.pluginsCustomConfig (get $flags "config-file" | toString | base)) }}
 {{- if regexMatch `(?m)^[^#\n]*maxNumOfEndpoints["']?\s*:\s*([2-9]|[1-9][0-9])` (toString $config) }}
   {{- if $f.envoy }}
-    {{- if not (contains "override_host" (include "epp.sidecar.files" .)) }}
-      WARNING: maxNumOfEndpoints above 1 gives a fallback list, and the sidecar's Envoy answers a list with 503. Set it to 1, or give an envoy.yaml that has the override_host policy.
+    {{- if not (regexMatch "override_host|epp-fallbacks" (include "epp.sidecar.files" .)) }}
+      WARNING: maxNumOfEndpoints above 1 gives a fallback list, and this sidecar answers a list with 503. Set it to 1, or use the chart's own envoy.yaml with Envoy 1.37 or later.
     {{- end }}
   {{- else if ne $f.provider "istio" }}
-    WARNING: maxNumOfEndpoints above 1 gives a fallback list. Istio takes one; behind Envoy AI Gateway, kgateway, agentgateway or NGINX, requests fail. Set it to 1, unless your gateway takes a list.
+    WARNING: maxNumOfEndpoints above 1 gives a fallback list. Of the common gateways only Istio can use one, and Envoy AI Gateway and kgateway fail the request. Set it to 1, unless yours takes a list.
   {{- end }}
 {{- end }}
 
