@@ -159,7 +159,7 @@ def test_an_unseen_response_teaches_no_speed_and_is_neither_success_nor_failure(
     assert {record.failure_rate for record in rig.router.outliers.records.values()} == {0.1}
     page = rig.telemetry.render().decode()
     assert 'epp_requests_finished_total{outcome="unseen"} 20\n' in page
-    assert not [name for name in ("request_duration", "ttft", "request_error") if name in page]
+    assert not [name for name in ("request_duration", "request_ttft", "request_error") if name in page]
 
 
 def test_a_request_with_no_body_is_not_held():

@@ -76,7 +76,7 @@ def destination(namespace: str, key: str, addresses: str) -> bytes:
 
 
 def refuse(error: Rejected) -> bytes:
-    """Upstream's status and text, in the JSON that OpenAI's and Anthropic's SDKs show."""
+    """Upstream's status and error code, in the JSON that OpenAI's and Anthropic's SDKs show."""
     status = error.code.status
     kind = (
         "rate_limit_error" if status == 429 else "server_error" if status >= 500 else "invalid_request_error"

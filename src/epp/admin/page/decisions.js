@@ -4,7 +4,7 @@ import {clock, count, duration, empty, h, named, pill, plural, sum, table} from 
 
 const COLOURS = 11;
 const VISIBLE = 0.0005;
-const TONES = {waiting: "busy", open: "busy", completed: "good", aborted: "", refused: "warn", failed: "bad", rejected: "bad"};
+const TONES = {waiting: "busy", open: "busy", completed: "good", aborted: "", unseen: "", refused: "warn", failed: "bad", rejected: "bad"};
 
 const milliseconds = (seconds) => `${count(seconds == null ? null : seconds * 1000)} ms`;
 const model = (d) => (d.target_model && d.target_model !== d.model ? `${d.model} \u2192 ${d.target_model}` : d.model);
