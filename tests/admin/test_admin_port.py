@@ -41,8 +41,8 @@ async def test_the_pool_has_speeds_hits_ejections_models_and_the_traffic_split()
     async with rig.serving() as url, client(url) as http:
         assert [e["speed"] for e in (await http.get("/api/pool")).json()["endpoints"]] == [None] * 3
         sent = [rig.send(model="chat", to=[a], cached=400).request.target_model for _ in range(40)]
-        for _ in range(3):
-            rig.send(to=[b], status=503)
+        for i, (endpoint, status) in enumerate([(b, 503)] * 3 + [(c, 200)] * 5):
+            rig.send(to=[endpoint], status=status, cached=400, context_key=i + 1)
         a.models, c.models = {"v1": {}}, {"v1": {}} | {f"lora-{i}": {} for i in range(99)}
         pool = (await http.get("/api/pool")).json()
 
@@ -53,9 +53,13 @@ async def test_the_pool_has_speeds_hits_ejections_models_and_the_traffic_split()
     assert first["speed"]["prefill_tokens_per_second"] == pytest.approx(600 / 0.21, rel=0.3)
     assert (second["failures"], second["health"]["state"], second["health"]["cause"]) == (
         3,
-        "ejected",
+        "probing",
         "status 503",
     )
+    assert [(e["health"]["error_rate"], e["health"]["avoided"]) for e in (first, second)] == [
+        (0, False),
+        (1, True),
+    ]
     assert (first["models"], second["models"], len(third["models"])) == (["v1"], None, 50)
     assert (pool["served_models"][0], len(pool["served_models"])) == ({"name": "v1", "endpoints": 2}, 100)
     split = {row["target_model"]: row["requests"] for row in pool["traffic"] if row["rule"] == "split"}

@@ -1,159 +1,239 @@
-"""Sick pods and model lists, through the real router and the default policy."""
+"""Failing pods and bad clients, through the real router."""
 
-from collections import Counter, deque
+from itertools import count, pairwise
 from pathlib import Path
 from random import Random
 
 import pytest
 
-from epp.config import build_router
-from epp.core.datastore import Datastore
-from epp.core.errors import Rejected
-from epp.core.model_rules import Rule
-from epp.core.outliers import State
-from epp.core.served_models import StoredResponses, model_list, serving, targets_served
-from epp.core.types import Endpoint, Request
-from tests.support.routing import completed, config_of, route
+from epp.core.types import Metrics, Outcome
+from tests.support.routing import completed, config_of
+from tests.support.traffic import UPSTREAM, Pool, listed, refuse
+
+either_policy = pytest.mark.parametrize("text", [None, UPSTREAM], ids=["default", "upstream"])
+FAULTS = {
+    "429": lambda pool, booking: refuse(booking, 429),
+    "404": lambda pool, booking: refuse(booking, 404),
+    "500": lambda pool, booking: refuse(booking, 500),
+    "half": lambda pool, booking: refuse(booking, 503) if pool.rng.random() < 0.5 else pool.serve(booking),
+    "error-event": lambda pool, booking: pool.serve(booking, 0.3, status=500),
+    "cut": lambda pool, booking: pool.serve(booking, 0.3, complete=False),
+    "hang": lambda pool, booking: pool.hang(booking, 30),
+    "hang-impatient": lambda pool, booking: pool.hang(booking, 1),
+}
 
 
-class Pool:
-    def __init__(self, size=3, text=None):
-        self.now, self.store, self.rng = 0.0, Datastore("pool"), Random(1)
-        self.store.set_endpoints(Endpoint(f"e{i}", "127.0.0.1", i + 1) for i in range(size))
-        self.pods = self.store.endpoints
-        self.router = build_router(self.store, lambda: self.now, self.rng, text).router
-        self.health = self.router.outliers
-
-    def send(self, to=None, **fields):
-        subset = frozenset([to.address]) if to else None
-        fields = {"api": "chat", "body_bytes": 400, "prompts": [self.rng.randbytes(400)]} | fields
-        return route(self.router, Request(subset=subset, **fields))
-
-    def answer(self, to, status, times=1):
-        for _ in range(times):
-            with completed(self.send(to)) as booking:
-                booking.respond(status)
-
-    def reached(self, count=30, **fields):
-        """Where so many requests go while none of them ends."""
-        bookings = [self.send(**fields) for _ in range(count)]
-        for booking in bookings:
-            booking.release(complete=False)
-        return Counter(booking.lease.endpoint for booking in bookings)
-
-    @property
-    def states(self):
-        return [self.health.state(pod).value for pod in self.store.endpoints]
+def with_fault(pool, pods, fault):
+    return lambda booking: (
+        FAULTS[fault](pool, booking) if booking.lease.endpoint in pods else pool.serve(booking)
+    )
 
 
-@pytest.mark.parametrize("seconds_each", [0.001, 0.25])
-def test_one_pod_of_three_that_always_fails_spoils_under_five_percent(seconds_each):
-    pool, failed = Pool(), 0
-    for _ in range(200):
-        with completed(pool.send()) as booking:
-            bad = booking.lease.endpoint is pool.pods[0]
-            pool.now += 0 if bad else seconds_each
-            booking.respond(500 if bad else 200)
-            failed += bad
-    assert 3 <= failed < 10
+def failed_share(bookings):
+    return sum(b.lease.outcome not in (None, Outcome.COMPLETED) for b in bookings) / len(bookings)
 
 
-def test_a_pod_rests_is_probed_one_request_at_a_time_backs_off_and_returns():
+@either_policy
+@pytest.mark.parametrize("failing", [1, 7])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_at_most_two_points_more_requests_fail_than_under_round_robin(text, failing, fault):
+    pool = Pool(8, text)
+    server = with_fault(pool, pool.pods[:failing], fault)
+    bookings = pool.run(60, server, rate=8)
+    pool.advance(31)
+    assert failed_share(bookings) < failing / 8 * (0.5 if fault == "half" else 1) + 0.02
+
+
+@either_policy
+@pytest.mark.parametrize("fault", ["429", "500", "half", "cut"])
+@pytest.mark.parametrize("tail_bytes", [0, 50], ids=["one-request", "one-prefix"])
+def test_a_popular_prompt_leaves_a_pod_that_begins_to_fail(text, fault, tail_bytes):
+    pool, prefix = Pool(8, text), Random(3).randbytes(8000)
+
+    def fields():
+        return {"prompts": [prefix + pool.rng.randbytes(tail_bytes)]}
+
+    home = pool.run(10, pool.serve, 5, fields)[-1].lease.endpoint
+    assert (
+        failed_share(pool.run(60, with_fault(pool, [home], fault), 5, fields))
+        < (0.5 if fault == "half" else 1) / 8
+    )
+
+
+@pytest.mark.parametrize("ejects", [True, False])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_pod_is_back_within_seconds_of_its_recovery(fault, ejects):
+    pool = Pool(4, eject_sick_pods=ejects)
+    sick = pool.pods[0]
+    pool.run(70, with_fault(pool, [sick], fault), rate=6)
+    is_fault = fault in ("500", "error-event", "hang", "hang-impatient")
+    assert pool.ejections[1:] == [0] * 3
+    assert fault == "half" or bool(pool.ejections[0]) == (ejects and is_fault)
+    assert pool.health.records[sick].error_rate > 0.2
+    for lease in list(pool.health.records[sick].open):
+        pool.advance(max(0, lease.started + 30 - pool.now))
+    pool.run(10, lambda booking: pool.serve(booking, 15), rate=6)
+    assert not pool.health.avoided and sick.inflight > 0
+
+
+def test_the_decision_says_why_a_pod_was_left_out():
+    pool = Pool(4)
+    pool.eject(pool.pods[0], pool.pods[3])
+    pool.answer(pool.pods[1], 429, times=3)
+    assert pool.send().decision.excluded == [("ejected", [pool.pods[0]]), ("error-rate", [pool.pods[1]])]
+    assert pool.router.candidates.usable() == list(pool.pods[2:])
+
+
+def test_probes_go_one_at_a_time_and_ever_more_rarely():
     pool = Pool()
     sick = pool.pods[0]
-    pool.answer(sick, 503, times=3)
-    assert (pool.states[0], pool.reached()[sick]) == ("ejected", 0)
-    assert pool.send().decision.excluded == [("ejected", [sick])]
-    for rest in (3, 6, 12, 24, 48, 60, 60):
-        pool.now += rest - 0.1
-        assert pool.states[0] == "ejected"
-        pool.now += 0.11
-        assert pool.states[0] == "probing"
-        pool.answer(sick, 500)
-    pool.now += 61
-    assert pool.reached(300)[sick] == 1
-    assert pool.reached(body_bytes=0, api="")[sick] == 0
-    pool.answer(sick, 200, times=2)
-    assert (pool.states[0], pool.reached(300)[sick] > 10) == ("healthy", True)
+    bookings = pool.run(40, with_fault(pool, [sick], "500"))
+    times = [booking.lease.started for booking in bookings if booking.lease.endpoint is sick][2:]
+    assert [int(later - sooner) for sooner, later in pairwise(times[:6])] == [1, 2, 4, 8, 8]
+    pool.run(8, lambda booking: pool.serve(booking, 0), fields=lambda: {"to": pool.pods[1]})
+    assert pool.states[0] == "probing"
+    assert pool.reached(body_bytes=0, api="")[sick] == pool.reached(prefills=False)[sick] == 0
+    assert (pool.reached(100)[sick], pool.states[0]) == (1, "healthy")
 
 
-def test_the_odd_failure_and_a_clients_own_faults_eject_nobody():
+def test_failures_are_forgotten_after_a_minute():
     pool = Pool()
-    for _ in range(20):
-        pool.answer(pool.pods[0], 200, times=9)
-        pool.answer(pool.pods[0], 500)
-        for status in (400, 404, 429, 501):
-            pool.answer(pool.pods[1], status)
-        pool.send(pool.pods[2]).release(complete=False)
-    assert pool.states == ["healthy"] * 3
+    pool.eject(pool.pods[0], pool.pods[1])
+    pool.advance(61)
+    assert (pool.states[0], pool.health.records[pool.pods[0]].error_rate) == ("healthy", 0)
 
 
-def test_a_pod_that_fails_every_other_request_is_ejected():
-    pool = Pool()
-    for status in [500, 200] * 6:
-        pool.answer(pool.pods[0], status)
-    assert pool.states[0] == "ejected"
+@either_policy
+@pytest.mark.parametrize("status", [400, 500])
+@pytest.mark.parametrize("bad_rate", [2, 20])
+@pytest.mark.parametrize("kind", ["repeated", "varied", "same-system-prompt"])
+def test_a_bad_client_ejects_nobody_and_moves_no_conversation(text, status, bad_rate, kind):
+    pool, turns = Pool(8, text), count()
+    system = Random(3).randbytes(2000)
+    chats = [system + pool.rng.randbytes(4000) for _ in range(24)]
+
+    def next_turn():
+        chats[i := next(turns) % len(chats)] += pool.rng.randbytes(200)
+        return {"prompts": [chats[i]]}
+
+    def bad_request():
+        prompt = {"repeated": b"", "varied": pool.rng.randbytes(900)}.get(kind)
+        refuse(pool.send(prompts=[system + pool.rng.randbytes(900) if prompt is None else prompt]), status)
+        pool.after(pool.rng.expovariate(bad_rate), bad_request)
+
+    def server(booking):
+        excluded.extend(booking.decision.excluded)
+        pool.serve(booking)
+
+    excluded = []
+    pool.run(12, server, 6, next_turn)
+    bad_request()
+    pool.run(30, server, 6, next_turn)
+    assert (excluded, pool.ejections) == ([], [0] * 8)
 
 
-@pytest.mark.parametrize(("size", "most"), [(1, 0), (2, 1), (3, 1), (10, 5)])
-def test_most_of_the_pool_is_never_ejected(size, most):
+@pytest.mark.parametrize("bad_rate", [1, 10, 40])
+@pytest.mark.parametrize("prompt", [b"again", None], ids=["repeated", "varied"])
+def test_a_bad_client_leaves_new_prompts_evenly_spread(bad_rate, prompt):
+    pool, peaks = Pool(8), []
+
+    def bad_request():
+        refuse(pool.send(prompts=[prompt or pool.rng.randbytes(400)]), 500)
+        pool.after(pool.rng.expovariate(bad_rate), bad_request)
+
+    def server(booking):
+        peaks.append(booking.lease.endpoint.inflight)
+        pool.serve(booking, 4)
+
+    pool.run(10, server)
+    before, peaks[:] = sum(peaks[-50:]) / 50, []
+    bad_request()
+    pool.run(30, server)
+    assert pool.ejections == [0] * 8 and sum(peaks) / len(peaks) < 1.05 * before
+
+
+@either_policy
+def test_a_failing_pod_is_found_beside_a_bad_client(text):
+    pool = Pool(4, text)
+
+    def bad_request():
+        refuse(pool.send(), 500)
+        pool.after(pool.rng.expovariate(5), bad_request)
+
+    bad_request()
+    assert failed_share(pool.run(40, with_fault(pool, pool.pods[:1], "500"))) < 0.1
+
+
+@either_policy
+@pytest.mark.parametrize("status", [429, 503])
+def test_back_pressure_ejects_nobody_and_costs_nothing_once_the_burst_is_over(text, status):
+    pool = Pool(4, text)
+
+    def server(booking):
+        refuse(booking, status) if booking.lease.endpoint.inflight > 6 else pool.serve(booking, 1)
+
+    assert failed_share(pool.run(0.06, server, rate=1000)) > 0.5
+    pool.advance(1)
+    after = pool.run(8, server, rate=8)
+    assert not any(booking.decision.excluded for booking in after) and pool.ejections == [0] * 4
+
+
+def test_the_pool_is_whole_soon_after_every_pod_failed():
+    pool = Pool(8)
+    pool.run(5, lambda booking: pool.serve(booking, 15))
+    pool.run(2, lambda booking: refuse(booking, 503))
+    pool.run(3, lambda booking: pool.serve(booking, 15))
+    assert (pool.health.avoided, pool.ejections) == ({}, [0] * 8)
+
+
+@pytest.mark.parametrize("pause_s", [5, 30])
+def test_no_pod_is_blamed_for_a_pause_of_the_picker(pause_s):
+    pool = Pool(8)
+    pool.run(5, lambda booking: pool.serve(booking, 4))
+    pool.now += pause_s
+    for _ in range(50):
+        pool.send(stream=True).release(complete=False)
+    pool.run(3, pool.serve)
+    assert (pool.health.avoided, pool.ejections) == ({}, [0] * 8)
+
+
+def test_clients_that_leave_all_pods_alike_make_few_outliers():
+    pool, narrowed = Pool(8), []
+
+    def server(booking):
+        narrowed.append(bool(booking.decision.excluded))
+        pool.serve(booking, complete=pool.rng.random() > 0.2)
+
+    pool.run(120, server)
+    assert sum(narrowed) < 0.05 * len(narrowed) and pool.ejections == [0] * 8
+
+
+def test_pods_are_compared_with_those_of_their_own_model():
+    pool = Pool(4)
+    for pod, model in zip(pool.pods, "aabb", strict=True):
+        pod.models = listed(model)
+    for i in range(200):
+        pool.advance(0.05)
+        pool.answer(pool.pods[2 + i % 2], 200, model="b")
+        pool.answer(pool.pods[i % 2], 400 if i % 4 < 2 else 200, model="a")
+    assert not pool.health.avoided
+
+
+@pytest.mark.parametrize(("size", "most"), [(2, 1), (3, 1), (10, 5)])
+def test_most_of_the_pool_is_never_ejected_and_the_rest_is_avoided(size, most):
     pool = Pool(size)
-    for pod in pool.pods:
-        pool.answer(pod, 500, times=5)
-    assert pool.states.count("ejected") == most
-    pool.store.set_endpoints(pool.pods[:2])
-    assert pool.states.count("ejected") <= 1
+    pool.run(20, with_fault(pool, pool.pods[1:], "500"))
+    assert (size - pool.states.count("healthy"), len(pool.health.avoided)) == (most, size - 1)
+    pool.store.set_endpoints(pool.pods[-2:])
+    assert "healthy" in pool.states
 
 
 def test_an_ejected_pod_still_serves_what_no_other_may():
     pool = Pool(text=config_of("header-based-testing-filter"))
-    chosen = {"headers": {"test-epp-endpoint-selection": pool.pods[0].address}}
-    for _ in range(4):
-        with completed(pool.send(**chosen)) as booking:
-            booking.respond(500)
+    for pod, status in [(0, 500)] * 3 + [(1, 200)] * 4 + [(0, 500)] * 2:
+        with completed(pool.send(headers={"test-epp-endpoint-selection": pool.pods[pod].address})) as booking:
+            booking.respond(status)
     assert (pool.states[0], booking.lease.endpoint) == ("ejected", pool.pods[0])
-
-
-LIMITED = """
-apiVersion: llm-d.ai/v1alpha1
-kind: EndpointPickerConfig
-plugins: [{type: concurrency-detector, parameters: {maxConcurrency: 1}}, {type: decode-filter}]
-schedulingProfiles: [{name: default, plugins: [{pluginRef: concurrency-detector}, {pluginRef: decode-filter}]}]
-"""
-
-
-@pytest.mark.parametrize("last_filter_empties", [False, True])
-@pytest.mark.parametrize("reason", ["ejected", "model-not-served", "previous-response"])
-def test_overflow_is_refused_rather_than_sent_to_the_wrong_pod(reason, last_filter_empties):
-    pool, fields = Pool(2 + last_filter_empties, LIMITED), {"model": "m"}
-    right, wrong, *others = pool.pods
-    for other in others:
-        other.labels = {"llm-d.ai/role": "prefill"}
-    if reason == "ejected":
-        pool.answer(wrong, 500, times=3)
-    elif reason == "model-not-served":
-        right.models, wrong.models = listed("m"), listed("other")
-    else:
-        pool.router.responses.remember("r", right)
-        fields["response_id"] = "r"
-    assert pool.send(**fields).lease.endpoint is right
-    with pytest.raises(Rejected) as refusal:
-        pool.send(**fields)
-    assert refusal.value.code.status == 429
-
-
-def test_a_filter_overrules_one_preference_at_a_time():
-    pool = Pool(6, config_of("decode-filter"))
-    holder, good, sick, lacking, both, _ = pool.pods
-    pool.router.responses.remember("r", holder)
-    for pod in pool.pods:
-        pod.models = listed("other" if pod in (lacking, both) else "m")
-    for pod in sick, both:
-        pool.answer(pod, 500, times=3)
-    pool.pods[5].labels = {"llm-d.ai/role": "prefill"}
-    for expected in holder, good, sick, lacking, both:
-        assert set(pool.reached(model="m", response_id="r")) == {expected}
-        expected.labels = {"llm-d.ai/role": "prefill"}
 
 
 def test_a_retry_down_our_list_counts_but_a_gateway_that_ignores_us_does_not():
@@ -161,10 +241,11 @@ def test_a_retry_down_our_list_counts_but_a_gateway_that_ignores_us_does_not():
     for _ in range(20):
         with completed(pool.send(pool.pods[0])) as booking:
             booking.respond(200, pool.pods[1].address)
-    assert pool.states == ["healthy", "healthy"]
+    assert not pool.health.avoided
     for _ in range(20):
         with completed(pool.send()) as booking:
             booking.respond(200, pool.pods[1].address)
+    pool.advance(0.5)
     assert pool.states == ["ejected", "healthy"]
 
 
@@ -177,90 +258,63 @@ def split_pool(prefill, decode):
     return pool
 
 
-def failures_with(pool, sick):
-    """Of 400 requests in 40 s. Those that touch the sick pod fail at once, and others last for 2 s."""
-    failed, running = 0, deque()
-    for _ in range(400):
-        pool.now += 0.1
-        while running and running[0].lease.started < pool.now - 2:
-            running.popleft().release(complete=True)
-        booking = pool.send(prompts=[pool.rng.randbytes(4000)])
-        if sick in (booking.lease.endpoint, *booking.route.stages.values()):
-            booking.respond(500)
-            booking.release(complete=True)
-            failed += 1
-        else:
-            booking.respond(200)
-            booking.first_token()
-            running.append(booking)
-    return failed
+def run_split(pool, sick, seconds=40):
+    def server(booking):
+        is_hit = sick in (booking.lease.endpoint, *booking.route.stages.values())
+        refuse(booking, 502) if is_hit else pool.serve(booking)
+
+    return pool.run(seconds, server, fields=lambda: {"prompts": [pool.rng.randbytes(4000)]})
 
 
-@pytest.mark.parametrize(("prefill", "decode"), [(1, 2), (1, 3), (2, 2), (2, 3)])
-def test_a_decode_pod_that_fails_is_ejected_and_no_prefill_pod_is(prefill, decode):
+@pytest.mark.parametrize(("prefill", "decode"), [(1, 2), (1, 3), (2, 2), (3, 3)])
+@pytest.mark.parametrize("sick", [0, -1], ids=["prefill", "decode"])
+def test_only_the_stage_that_fails_is_ejected(prefill, decode, sick):
     pool = split_pool(prefill, decode)
-    # Three to eject it, and a probe after each of the rests of 3, 6 and 12 s.
-    assert failures_with(pool, pool.pods[-1]) == 6
-    assert [pool.health.records[pod].ejections for pod in pool.pods] == [0] * (prefill + decode - 1) + [4]
+    assert failed_share(run_split(pool, pool.pods[sick])) < 0.04
+    assert [pod for pod, times in zip(pool.pods, pool.ejections, strict=True) if times] == [pool.pods[sick]]
 
 
-@pytest.mark.parametrize(("prefill", "decode"), [(1, 1), (1, 2), (2, 1), (2, 2), (1, 4)])
-def test_a_prefill_pod_that_fails_takes_the_place_of_a_partner_ejected_for_it(prefill, decode):
-    pool = split_pool(prefill, decode)
-    assert failures_with(pool, pool.pods[0]) in (6, 7)
-    assert pool.states == ["ejected"] + ["healthy"] * (prefill + decode - 1)
+@pytest.mark.parametrize(("dead_for_s", "failures"), [(0, 3), (3, 1)])
+def test_the_decode_pod_works_alone_once_the_only_prefill_pod_has_died(dead_for_s, failures):
+    pool = split_pool(1, 1)
+    run_split(pool, None, 3)
+    pool.unscraped.add(dead := pool.pods[0])
+    for _ in range(4 * dead_for_s):
+        pool.advance(0.25)
+    assert [b.lease.status for b in run_split(pool, dead, 0.8)] == [502] * failures + [200] * (8 - failures)
+    run_split(pool, dead, 5)
+    assert pool.ejections[0] > 0 and pool.ejections[1] == 0
 
 
-@pytest.mark.parametrize("prefill", [1, 2])
-def test_blame_settles_on_the_only_decode_pod_if_it_is_the_sick_one(prefill):
-    pool = split_pool(prefill, 1)
-    failures_with(pool, pool.pods[-1])
-    assert pool.states[:-1] == ["healthy"] * prefill and pool.states[-1] != "healthy"
-    assert sum(pool.health.records[pod].ejections for pod in pool.pods[:-1]) <= 1
+def test_blame_settles_on_the_only_decode_pod_if_it_is_the_sick_one():
+    pool = split_pool(2, 1)
+    run_split(pool, pool.pods[-1])
+    assert pool.pods[-1] in pool.health.avoided and pool.ejections[:2] == [0, 0]
 
 
-def test_streams_that_fail_after_their_first_token_eject_a_pod_and_fail_its_probes():
+@pytest.mark.parametrize(
+    ("metrics", "is_stalled"),
+    [
+        (lambda second: {"kv_usage": second / 1000}, False),
+        (lambda second: {"generated_tokens": second}, False),
+        (lambda second: {"generated_tokens": 7}, True),
+        (lambda second: {"kv_usage": second % 2 / 10}, True),
+    ],
+    ids=["long-prefill", "tokens-for-others", "no-tokens", "restless-gauge"],
+)
+def test_a_silent_pod_is_ejected_unless_its_metrics_show_work_and_its_requests_stay_booked(
+    metrics, is_stalled
+):
     pool = Pool()
-
-    def stream(status, complete=True):
-        booking = pool.send(pool.pods[0])
-        booking.respond(200)
-        booking.first_token()
-        booking.lease.status = status
-        booking.release(complete=complete)
-        return pool.states[0]
-
-    assert [stream(500) for _ in range(3)] == ["healthy", "healthy", "ejected"]
-    pool.now += 3.1
-    assert [stream(200), stream(500)] == ["probing", "ejected"]
-    pool.now += 6.1
-    assert [stream(200), stream(200, complete=False)] == ["probing", "healthy"]
-    assert {stream(status) for status in ([500] + [200] * 4) * 20} == {"healthy"}
-
-
-def test_a_prefill_pod_that_fails_is_ejected_and_the_decode_pods_are_kept():
-    pool = split_pool(3, 3)
-    for _ in range(200):
-        with completed(pool.send(prompts=[pool.rng.randbytes(8000)])) as booking:
-            booking.respond(500 if booking.route.stages["prefill"] is pool.pods[0] else 200)
-    assert pool.states == ["ejected"] + ["healthy"] * 5
-
-
-def test_a_silent_pod_is_ejected_and_its_requests_stay_booked():
-    pool = Pool()
-    for pod in pool.pods[:2]:
-        waiting = [pool.send(pod, stream=True) for _ in range(4)]
-    lively = waiting[0]
-    lively.respond(200)
-    lively.lease.streaming = True
-    for _ in range(19):
+    silent = pool.pods[0]
+    for _ in range(4):
+        pool.send(silent, stream=True)
+    for second in range(28):
+        assert second > 19 or pool.states[0] == "healthy"
         pool.now += 1
-        lively.lease.chunks += 1
-        pool.reached(1)
-    assert pool.states == ["healthy"] * 3
-    pool.now += 2
-    pool.reached(1)
-    assert (pool.states, pool.pods[0].inflight) == (["ejected", "healthy", "healthy"], 4)
+        pool.store.set_metrics(silent, Metrics(pool.now, 1, "vllm", **metrics(second)))
+        pool.answer(pool.pods[1], 200)
+    assert (pool.states[0] != "healthy", silent.inflight) == (is_stalled, 4)
 
 
 def test_whole_responses_get_the_patience_that_the_pool_has_shown_they_need():
@@ -270,10 +324,11 @@ def test_whole_responses_get_the_patience_that_the_pool_has_shown_they_need():
         slow.respond(200)
     for _ in range(3):
         pool.send(pool.pods[0])
-    for seconds, state in ((390, State.HEALTHY), (20, State.EJECTED)):
-        pool.now += seconds
-        pool.reached(1)
-        assert pool.health.state(pool.pods[0]) is state
+    for steps, ejections in ((39, 0), (7, 1)):
+        for _ in range(steps):
+            pool.now += 10
+            pool.answer(pool.pods[1], 200)
+        assert pool.ejections[0] == ejections
 
 
 def test_a_failed_request_earns_no_cache_credit():
@@ -281,60 +336,3 @@ def test_a_failed_request_earns_no_cache_credit():
     with completed(pool.send(prompts=prompt)) as failed:
         failed.respond(500)
     assert set(pool.send(prompts=prompt).decision.runs[0].columns[0].scores.facts["cached_tokens"]) == {0}
-
-
-def listed(*names):
-    return {name: {"id": name, "created": 7} for name in names}
-
-
-def test_endpoints_that_list_the_model_are_preferred_and_all_are_used_if_none_does():
-    pool = Pool()
-    a, b, unknown = pool.pods
-    a.models, b.models = listed("base", "adapter"), listed("base")
-    assert set(pool.reached(model="adapter")) == {a, unknown}
-    assert set(pool.reached(model="base")) == set(pool.reached(model="new")) == {a, b, unknown}
-    assert serving("new", [a, b]) == [a, b]
-    pool.store.models.set_inference_models(
-        [Rule("m", "chat", [("adapter", 1), ("v2", 1)]), Rule("n", "base")]
-    )
-    assert targets_served(pool.store) == {("chat", "adapter"): 1, ("chat", "v2"): 0, ("base", "base"): 2}
-
-
-def test_a_list_behind_a_key_is_not_shown_to_a_client_that_met_no_check():
-    pool = Pool()
-    public, private, _ = pool.pods
-    public.models, private.models, private.needs_key = listed("open"), listed("secret"), True
-    pool.store.models.set_rewrites([Rule("r", "alias", [("open", None)])])
-    assert [entry["id"] for entry in model_list(pool.store, [], public)] == ["open", "alias"]
-    assert [entry["id"] for entry in model_list(pool.store, [], private)] == ["open", "secret", "alias"]
-
-
-def test_stored_responses_are_bounded_and_die_with_their_pod():
-    pool = Pool()
-    responses, pod = StoredResponses(pool.store), pool.pods[0]
-    for i in range(200_001):
-        responses.remember(f"r{i}", pod)
-    assert (responses.holder("r0"), responses.holder("r100000")) == (None, pod)
-    pool.store.set_endpoints([Endpoint(pod.name, pod.host, pod.port, uid="new")])
-    assert responses.holder("r100000") is None
-
-
-@pytest.mark.parametrize(("healthy_for", "ejected_for"), [(60, 6), (180, 3)])
-def test_a_pod_that_fails_again_soon_after_it_was_restored_stays_out_longer(healthy_for, ejected_for):
-    pool = Pool()
-    pod = pool.pods[0]
-    pool.answer(pod, 500, times=3)
-    pool.now += 3
-    pool.answer(pod, 200, times=2)
-    assert pool.health.state(pod) is State.HEALTHY
-    pool.now += healthy_for
-    pool.answer(pod, 500, times=3)
-    assert pool.health.records[pod].ejection_s == ejected_for
-
-
-def test_a_pool_that_shrinks_keeps_half_of_its_pods_in_service():
-    pool = Pool(4)
-    for pod in pool.pods[:2]:
-        pool.answer(pod, 500, times=3)
-    pool.store.set_endpoints(pool.pods[:3])
-    assert [pool.health.state(pod) for pod in pool.pods[:2]] == [State.HEALTHY, State.EJECTED]

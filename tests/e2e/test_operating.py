@@ -13,7 +13,7 @@ from epp.tools.testbed.relay import Relay
 from epp.tools.testbed.wait import until
 from tests.support.doctor import Report
 from tests.support.routing import config_of
-from tests.support.stack import Envoy, ModelServer, ModelServers, Picker, free_port, subset_hint
+from tests.support.stack import Envoy, ModelServer, ModelServers, Picker, free_port
 
 RULES = [*PICKER_RULES, rule("coordination.k8s.io", "leases", verbs=["get", "create", "update"])]
 ASK = {"model": "chat", "prompt": "SECRET " * 500, "stream": True, "stream_options": {"include_usage": True}}
@@ -120,10 +120,10 @@ def test_a_gateway_that_serves_from_a_pod_that_left_the_pool(rig):
 
 def test_an_ejected_pod(rig):
     def ejected():
-        rig.envoy.client.post("/v1/completions", json=ASK, headers=subset_hint([rig.servers[0].address]))
+        rig.envoy.client.post("/v1/completions", json=ASK | {"prompt": f"{next(numbers)} is a number"})
         return rig.picker.pool()["endpoints"][0]["health"]["state"] != "healthy"
 
-    rig.servers[0].status = 500
+    rig.servers[0].status, numbers = 500, iter(range(100_000))
     until(ejected, "an ejection")
     assert "vllm-0-rank-0 (status 500)" in rig.doctor().said("warning", "ejected")
 

@@ -144,13 +144,30 @@ def test_a_sick_pod_spoils_under_five_percent_of_the_first_200_requests(fault):
             sick.stop()
         responses = [envoy.client.post(PATH, json=ask(stream=True)) for _ in range(200)]
         assert 3 <= sum("choices" not in response.text for response in responses) < 10
-        assert ejected(picker, sick) == 1
+        until(lambda: ejected(picker, sick), "the ejection")
         if fault == "status 500":
             sick.status = 200
             until(
                 lambda: envoy.client.post(PATH, json=ask()).is_success and not ejected(picker, sick),
                 "its return",
             )
+
+
+@pytest.mark.parametrize(
+    "text", [config_of("cost-scorer"), config_of("queue-scorer")], ids=["cost", "upstream"]
+)
+def test_pods_that_answer_429_are_avoided_and_their_error_rate_is_shown(text):
+    with (
+        ModelServers(4) as servers,
+        Picker("--endpoints", servers.endpoints, "--config-text", text, "--eject-sick-pods=false") as picker,
+        Envoy(picker) as envoy,
+    ):
+        for server in servers[:3]:
+            server.status = 429
+        assert sum(envoy.client.post(PATH, json=ask()).is_error for _ in range(100)) < 25
+        page = picker.metrics()
+        rates = [page.value("epp_endpoint_error_ratio", endpoint_name=server.address) for server in servers]
+        assert (rates, page.value("epp_endpoint_ejections_total")) == ([1, 1, 1, 0], 0)
 
 
 def test_with_a_fallback_list_and_retries_no_request_fails():
@@ -162,7 +179,8 @@ def test_with_a_fallback_list_and_retries_no_request_fails():
     ):
         servers[0].status = 500
         assert {envoy.client.post(PATH, json=ask()).status_code for _ in range(200)} == {200}
-        assert (ejected(picker, servers[0]), len(servers[0].requests) < 10) == (1, True)
+        assert len(servers[0].requests) < 10
+        until(lambda: ejected(picker, servers[0]), "the ejection")
 
 
 def test_a_pod_that_hangs_is_ejected():
@@ -179,7 +197,7 @@ def test_a_pod_that_hangs_is_ejected():
                 "POST", PATH, json=ask(stream=True), headers=subset_hint([servers[0].address])
             )
             streams.extend([envoy.client.send(request, stream=True)] if len(streams) < 4 else [])
-            envoy.client.get("/health")
+            envoy.client.post(PATH, json=ask(), headers=subset_hint([servers[1].address]))
             return ejected(picker, servers[0])
 
         until(stalled, "the ejection")

@@ -170,7 +170,7 @@ def test_any_order_of_events_answers_each_request_once_and_leaves_every_count_at
     assert {processor.open_streams, processor.buffered_bytes, flow.bytes} == {0}
     assert not (processor.uploads or flow.waiting or any(band.flows for band in flow.bands.values()))
     assert not any(pod.inflight for pod in world.pods)
-    assert not any(record.open or record.uncounted or record.probe for record in health.records.values())
+    assert not any(r.open or r.probe or any(t.open for t in r.tallies) for r in health.records.values())
     for observer in (named.plugin for named in world.router.policy.observers):
         if isinstance(observer, CostModel):
             assert observer.loads.keys() == set(world.store.endpoints)

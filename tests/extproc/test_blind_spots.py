@@ -88,7 +88,7 @@ def test_long_answers_that_are_not_streamed_are_no_stall_while_the_cache_grows()
         gateway.scrape(gateway.pods[2:], kv_usage=0.15)
         if second % 5 == 0:
             gateway.ask()
-    assert (gateway.ejections()[:2], gateway.ejections()[2] > 0) == ([0, 0], True)
+    assert list(gateway.health.avoided) == [gateway.pods[2]]
 
 
 TOKEN, DONE = b'data: {"choices":[{"text":"error"}]}\n\n', b"data: [DONE]\n\n"

@@ -128,14 +128,16 @@ class PoolView:
 
     def _health(self, endpoint: Endpoint) -> Json | None:
         outliers = self.router.outliers
-        if outliers is None or (record := outliers.records.get(endpoint)) is None:
+        if (record := outliers.records.get(endpoint)) is None:
             return None
         return {
             "state": outliers.state(endpoint).value,
             "cause": record.cause or None,
+            "error_rate": rounded(record.error_rate, 3),
+            "avoided": endpoint in outliers.avoided,
             "ejections": record.ejections,
-            "seconds_left": rounded(max(0.0, record.ejected_until - self.router.clock()), 1)
-            if record.ejections
+            "seconds_left": rounded(max(0.0, record.rests_until - self.router.clock()), 1)
+            if endpoint in outliers.avoided
             else 0,
         }
 

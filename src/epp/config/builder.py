@@ -84,10 +84,9 @@ def build_router(
     """
     context = Context(clock, rng, settings.metrics_staleness_threshold)
     config = build(text, source, context, scrape=settings.scrape, environ=settings.environ)
-    outliers = OutlierDetector(store, clock, settings.stall_timeout) if settings.eject_sick_pods else None
+    outliers = OutlierDetector(store, clock, settings.stall_timeout, ejects=settings.eject_sick_pods)
     for observer in (outliers, *observers):
-        if observer is not None:
-            store.subscribe(observer)
+        store.subscribe(observer)
     router = Router(store, config.policy, clock, rng, call_at, outliers)
     # A request's priority is known only once it has been read, so a full queue must leave room for uploads.
     router.flow.cap_bytes(settings.buffer_budget * 3 // 4)

@@ -1,60 +1,72 @@
 """Which endpoints may serve a request, before any plugin is asked. This holds under every config."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+from epp.core.abilities import Abilities
 from epp.core.datastore import Datastore
 from epp.core.errors import Code, Rejected
 from epp.core.outliers import OutlierDetector
-from epp.core.served_models import StoredResponses, serving
-from epp.core.types import Endpoint, Request
+from epp.core.served_models import StoredResponses
+from epp.core.types import Clock, Endpoint, Request
 
 Excluded = list[tuple[str, Sequence[Endpoint]]]
 """Each reason for leaving endpoints out, with those that it left out."""
 
-_PREVIOUS, _MODEL, _EJECTED = "previous-response", "model-not-served", "ejected"
-# The preferences to waive, in turn. An ejected endpoint comes back first: it may have recovered, while one
+_PREVIOUS, _MODEL, _TOO_LONG = "previous-response", "model-not-served", "context-too-short"
+_ASLEEP, _EJECTED, _ERROR_RATE = "asleep", "ejected", "error-rate"
+_UNWELL, _UNFIT = (_ERROR_RATE, _EJECTED, _ASLEEP), (_TOO_LONG, _MODEL)
+# The preferences to waive, in turn. A failing endpoint comes back first: it may have recovered, while one
 # that lacks the model is sure to refuse.
-_WAIVERS = ((_PREVIOUS,), (_PREVIOUS, _EJECTED), (_PREVIOUS, _MODEL), (_PREVIOUS, _MODEL, _EJECTED))
+_WAIVERS = ((), _UNWELL[:1], _UNWELL[:2], _UNWELL, _UNFIT[:1], _UNFIT, (*_UNFIT, *_UNWELL))
 
 
 class Candidates:
     def __init__(
-        self, store: Datastore, responses: StoredResponses, outliers: OutlierDetector | None
+        self, store: Datastore, clock: Clock, responses: StoredResponses, outliers: OutlierDetector
     ) -> None:
         self._store = store
         self._responses = responses
         self._outliers = outliers
+        self._abilities = Abilities(store, clock)
+        store.subscribe(self._abilities)
 
     def usable(self) -> Sequence[Endpoint]:
-        """Endpoints that count towards free capacity. Ejected ones are idle but cannot take requests."""
-        endpoints = self._store.endpoints
-        return self._outliers.without_ejected(endpoints, probing=True) if self._outliers else endpoints
+        """Endpoints that count towards free capacity. Failing and sleeping ones are idle, but have no room."""
+        ejected, failing = self._outliers.left_out(None)
+        return _without(self._store.endpoints, {*ejected, *failing, *self._abilities.asleep})
 
     def preferred(self, request: Request, waived: Sequence[str] = ()) -> tuple[Sequence[Endpoint], Excluded]:
-        """The endpoints that can serve the request best, and why the others cannot. Raises if there are none."""
+        """The endpoints that can serve the request best, and why the others cannot. Raises if there are none.
+
+        A reason that would leave no endpoint is passed over.
+        """
         endpoints = self._allowed(request)
-        excluded: Excluded = []
-
-        def keep(reason: str, kept: Sequence[Endpoint]) -> Sequence[Endpoint]:
-            if len(kept) < len(endpoints):
-                remaining = set(kept)
-                excluded.append((reason, [e for e in endpoints if e not in remaining]))
-            return kept
-
         if (
             request.response_id
             and _PREVIOUS not in waived
             and (holder := self._responses.holder(request.response_id))
             and holder in endpoints
         ):
-            return keep(_PREVIOUS, [holder]), excluded
-        if request.target_model and _MODEL not in waived:
-            endpoints = keep(_MODEL, serving(request.target_model, endpoints))
-        if self._outliers and _EJECTED not in waived:
-            # Only inference can show that an ejected endpoint has recovered.
-            endpoints = keep(
-                _EJECTED, self._outliers.without_ejected(endpoints, probing=request.is_inference)
-            )
+            others = [e for e in endpoints if e is not holder]
+            return [holder], [(_PREVIOUS, others)] if others else []
+        asleep = self._abilities.asleep if request.is_inference else ()
+        ejected, failing = self._outliers.left_out(request)
+        lacking, too_short = self._abilities.unfit(request, endpoints, {*asleep, *ejected, *failing})
+        excluded: Excluded = []
+        for reason, unwanted in (
+            (_MODEL, lacking),
+            (_TOO_LONG, too_short),
+            (_ASLEEP, asleep),
+            (_EJECTED, ejected),
+            (_ERROR_RATE, failing),
+        ):
+            if (
+                unwanted
+                and reason not in waived
+                and len(kept := _without(endpoints, unwanted)) < len(endpoints)
+            ):
+                excluded.append((reason, [e for e in endpoints if e in unwanted]))
+                endpoints = kept
         return endpoints, excluded
 
     def widened(
@@ -63,7 +75,7 @@ class Candidates:
         """Other sets of endpoints to try, best first, when the config's filters pass none of `preferred`."""
         tried = [set(preferred)]
         for waived in _WAIVERS:
-            endpoints, excluded = self.preferred(request, waived)
+            endpoints, excluded = self.preferred(request, (_PREVIOUS, *waived))
             if set(endpoints) not in tried:
                 tried.append(set(endpoints))
                 yield endpoints, excluded
@@ -77,3 +89,8 @@ class Candidates:
             message = "failed to find endpoint candidates for serving the request"
             raise Rejected.for_now(Code.UNAVAILABLE, message, "no-endpoints")
         return endpoints
+
+
+def _without(endpoints: Sequence[Endpoint], unwanted: Collection[Endpoint]) -> Sequence[Endpoint]:
+    """The endpoints that are not unwanted, or all of them if all are."""
+    return ([e for e in endpoints if e not in unwanted] or endpoints) if unwanted else endpoints

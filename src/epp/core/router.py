@@ -31,14 +31,14 @@ class Router:
         clock: Clock,
         rng: Random,
         call_at: CallAt,
-        outliers: OutlierDetector | None,
+        outliers: OutlierDetector,
     ) -> None:
         self.store = store
         self.clock = clock
         self.outliers = outliers
         self.guard = store.events.guard
         self.responses = StoredResponses(store)
-        self.candidates = Candidates(store, self.responses, outliers)
+        self.candidates = Candidates(store, clock, self.responses, outliers)
         self.flow = FlowControl(self, call_at)
         self.policy = Policy(policy.scheduler, policy.detector)
         self._rng = rng

@@ -1,6 +1,6 @@
 """Which models each endpoint serves, and which responses it has stored."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -13,10 +13,9 @@ _MAX_RESPONSES = 200_000
 Entry = Mapping[str, Any]
 
 
-def serving(model: str, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
-    """Drops endpoints known to lack the model. If none lists it all stay, since adapters may load on demand."""
-    kept = [e for e in endpoints if e.models is None or model in e.models]
-    return kept if len(kept) < len(endpoints) and any(e.models for e in kept) else endpoints
+def lacks(endpoint: Endpoint, model: str) -> bool:
+    """Whether the endpoint's list of models is known, and does not have this one."""
+    return bool(model) and endpoint.models is not None and model not in endpoint.models
 
 
 def targets_served(store: Datastore) -> dict[tuple[str, str], int]:

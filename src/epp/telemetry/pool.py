@@ -52,10 +52,9 @@ def pool_suppliers(store: Datastore, clock: Clock, staleness_s: float) -> dict[s
 
 
 def outlier_suppliers(router: Router) -> dict[str, Supplier]:
-    if (outliers := router.outliers) is None:
-        return {}
-    each = partial(_by_endpoint, router.store)
+    outliers, each = router.outliers, partial(_by_endpoint, router.store)
     return {
+        "endpoint_error_rate": lambda: each(outliers.records, lambda e: outliers.records[e].error_rate),
         "endpoint_ejected": lambda: each(outliers.records, lambda e: outliers.state(e) is not State.HEALTHY),
         "endpoint_ejections": lambda: each(outliers.records, lambda e: outliers.records[e].ejections),
     }

@@ -1,0 +1,110 @@
+"""Compares an endpoint's error rate with its peers', on requests of the same kind.
+
+Affinity sends each endpoint different clients, so its plain error rate may only show that it got a bad one.
+Requests are therefore counted in two groups. A *proven* request continues a prompt that was served, and has not
+failed lately. All others are *unproven*. A bad client's requests are unproven, so they cannot move proven ones.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from epp.core.types import Request
+
+_KEPT_WEIGHT = 1 - 1 / 64
+"""A rate covers about the last 64 requests."""
+_MIN_EXCESS = 2.5
+"""Failures beyond what chance explains. Where no peer fails, the third failure makes an outlier."""
+_UNPROVEN_S = 30.0
+_MAX_PROMPTS = 50_000
+_SAMPLE_BYTES = 96
+
+
+@dataclass(slots=True)
+class Tally:
+    """Recent results of one group of requests on one endpoint. Older ones weigh less."""
+
+    failed: float = 0.0
+    served: float = 0.0
+    open: int = 0
+    """These count as served for now. Failures come sooner than answers, and would be overrated otherwise."""
+
+    @property
+    def total(self) -> float:
+        return self.failed + self.served + self.open
+
+    def add(self, *, failed: bool) -> None:
+        self.failed = self.failed * _KEPT_WEIGHT + failed
+        self.served = self.served * _KEPT_WEIGHT + (not failed)
+
+    def shrink_to(self, failed: float) -> None:
+        """Keeps the rate, but with the weight of at most so many failures, so that new results soon outweigh it."""
+        if self.failed > failed:
+            self.failed, self.served = failed, self.served * failed / self.failed
+
+    def exceeds(self, peers: Iterable["Tally"]) -> bool:
+        """Whether it fails more than chance explains, beside all its peers or beside any one of them."""
+        if self.failed < _MIN_EXCESS:
+            return False
+        total, weights, weighted_rates = self.total, 0.0, 0.0
+        for peer in peers:
+            if (peer_total := peer.total) < 1:
+                continue
+            peer_rate, joint_rate = (
+                peer.failed / peer_total,
+                (self.failed + peer.failed) / (total + peer_total),
+            )
+            variance = joint_rate * (1 - joint_rate) * (1 / total + 1 / peer_total)
+            if self.failed / total - peer_rate > 2.5 * math.sqrt(max(0.0, variance)) + 1 / total:
+                return True
+            # A peer weighs as much as it serves, so that failing peers are no excuse, however many they are.
+            weights += peer.served + peer.open
+            weighted_rates += (peer.served + peer.open) * peer_rate
+        rate = weighted_rates / (weights + 1)
+        return self.failed - total * rate >= 2 * math.sqrt(total * rate * (1 - rate)) + _MIN_EXCESS
+
+
+class PromptHistory:
+    """Which prompts were served lately and which failed, by hashes of a few of their bytes."""
+
+    def __init__(self) -> None:
+        # When each last failed, in two generations: the older is dropped whole.
+        self._recent: dict[int, float] = {}
+        self._older: dict[int, float] = {}
+
+    def look_up(self, request: Request, now: float) -> tuple[int, bool]:
+        """The key of the longest known prompt that the request continues, and whether that is proven."""
+        length = None
+        # Eight steps reach back to half of the prompt.
+        for _ in range(9):
+            key, length = prompt_key(request, length)
+            if (failed_at := self._recent.get(key, self._older.get(key))) is not None:
+                return key, now - failed_at > _UNPROVEN_S
+            length = max(0, length - 1)
+        return 0, False
+
+    def record(self, key: int, failed_at: float | None = None) -> None:
+        if len(self._recent) >= _MAX_PROMPTS // 2:
+            self._older, self._recent = self._recent, {}
+        if failed_at is not None:
+            self._recent[key] = failed_at
+        elif key not in self._recent:
+            self._recent[key] = self._older.get(key, -math.inf)
+
+
+def prompt_key(request: Request, length: int | None = None) -> tuple[int, int]:
+    """A key for the client and the first `length` bytes of its prompt, and that length as it was rounded.
+
+    Rounding down to four binary digits lets a conversation's next turn find the key in a few tries.
+    """
+    prompt = request.prompts[0] if request.prompts else b""
+    length = len(prompt) if length is None else length
+    if length > 15:
+        length &= -1 << (length.bit_length() - 4)
+    sample = (
+        prompt[:_SAMPLE_BYTES] + prompt[length - _SAMPLE_BYTES : length]
+        if length > _SAMPLE_BYTES
+        else prompt[:length]
+    )
+    client = request.headers.get("authorization")
+    return hash((request.fairness_id, client, request.target_model, length, sample)), length
