@@ -51,9 +51,9 @@ def _raise_file_limit() -> None:
 
 async def _serve(settings: Settings) -> None:
     from epp.app import serve
-    from epp.app.memory import tune_garbage_collector
+    from epp.app.memory import manage_memory
 
-    tune_garbage_collector()
+    manage_memory()
     drain = asyncio.Event()
     serving = asyncio.create_task(serve(settings, drain=drain))
 
