@@ -194,6 +194,16 @@ def test_anything_else_is_routed_untouched(duplex, servers, path, options):
     assert servers.served(duplex.client.send(request)).requests[-1].body == body
 
 
+def test_a_model_in_an_upload_or_in_the_query_is_rewritten(envoy, servers):
+    upload = {"files": {"file": b"\xff\x00" * 1000}, "data": {"model": "m"}, "headers": REWRITE}
+    request = envoy.client.build_request("POST", "/v1/audio/transcriptions", **upload)
+    expected = request.read().replace(b"\r\n\r\nm\r\n", b"\r\n\r\na-longer-name\r\n")
+    assert servers.served(envoy.client.send(request)).requests[-1].body == expected != request.content
+    for content in (None, b"{}"):
+        response = envoy.client.post("/props?model=m&a=b", content=content, headers=REWRITE)
+        assert servers.served(response).requests[-1].path == "/props?model=a-longer-name&a=b"
+
+
 def test_a_servers_error_and_a_broken_stream_pass_on_as_they_are(duplex, servers, picker):
     headers = only(servers[0]) | REWRITE
     servers[0].reply(b"<html>busy", status=502, headers={"content-type": "text/html"})

@@ -242,6 +242,7 @@ def request_target(data):
         assert read(with_model(request.path, "n/é w&?")).model == "n/é w&?"
 
 
+ROUTER, RECORDER = make_router("127.0.0.1:1")
 STREAMS = [
     b'data: {"id":"c","choices":[{"delta":{"content":"a"}}]}\n\n' * 3 + b": ping\n\ndata: [DONE]\n\n",
     b'event: response.output_text.delta\r\ndata: {"delta":"a"}\r\n\r\n' * 2
@@ -252,11 +253,10 @@ STREAMS = [
 @target(STREAMS, [*WORDS, b'data: {"error":{"code":503}}\n\n', b"\r\n", b"event: error\n"])
 def events(data):
     """No stream makes the reader raise, or find more output than there were bytes or chunks."""
-    router, _ = make_router("127.0.0.1:1")
     for name in ("chat", "responses"):
-        booking = route(router, Request(api=name))
+        booking = route(ROUTER, Request(api=name))
         booking.respond(200)
-        reader = ResponseReader(booking, router.responses)
+        reader = ResponseReader(booking, ROUTER.responses)
         reader.read_usage(APIS[name])
         reader.read_ids(APIS[name])
         reader.read_events(APIS[name], timed=True)
@@ -269,3 +269,5 @@ def events(data):
             and lease.output_bytes <= booking.response_bytes == 2 * len(data)
         )
         assert lease.status == 200 or 400 <= lease.status < 600
+    RECORDER.bookings.clear()
+    RECORDER.ended.clear()
