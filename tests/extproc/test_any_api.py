@@ -1,9 +1,13 @@
 """A request is routed, and rewritten, by the model or the job that it names, wherever it names it."""
 
+import json
+
 import pytest
 
 from epp.core.model_rules import Rule
+from epp.core.types import Request
 from epp.extproc.exchange import Processor
+from epp.plugins.prefix.index import seed_of
 from tests.support.ext_proc import Stream, body, headers
 from tests.support.routing import config_of, make_router
 
@@ -162,3 +166,32 @@ def test_a_websockets_frames_are_never_edited():
     stream = gateway.ask("/v1/realtime?model=an-alias", None, UPGRADE)
     stream.feed(headers("response", {":status": "101"}), body("response", frame))
     assert stream.forwarded("response") == frame
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model": "base:rare"},
+        {"model": "base", "lora_path": "rare"},
+        {"lora_path": ["rare", "rare"]},
+        {"model": "base", "lora_request": {"lora_name": "rare", "lora_int_id": 1}},
+    ],
+)
+def test_an_adapter_is_found_under_each_engines_spelling(fields):
+    gateway, data = Gateway(config_of("random-picker")), json.dumps(fields).encode()
+    assert {gateway.pod("/v1/completions", data) for _ in range(12)} == {gateway.pods[2]}
+    assert gateway.ask("/v1/completions", data).forwarded("request") == data
+
+
+def test_a_colon_in_a_listed_name_is_not_an_adapter():
+    gateway = Gateway(config_of("random-picker"))
+    gateway.pods[0].models = {"base:rare": {}}
+    assert {gateway.pod("/v1/completions", b'{"model":"base:rare"}') for _ in range(12)} == {gateway.pods[0]}
+
+
+def test_such_an_adapter_does_not_spill_and_has_its_own_cache():
+    gateway = Gateway()
+    for _ in range(40):
+        gateway.ask("/v1/completions", b'{"model":"base","prompt":"hi","lora_path":"rare"}')
+    assert gateway.pods[2].inflight == 40
+    assert seed_of(gateway.recorder.bookings[0].request) != seed_of(Request(target_model="base"))

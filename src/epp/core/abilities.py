@@ -74,9 +74,12 @@ class Abilities(Observer):
 
         Endpoints that could load the model are asked only if its holders are all `unwell`, or far busier.
         """
-        listing = self._listing(model := request.target_model)
+        model = request.target_model
+        adapter = self._adapter_listing(request) if request.adapter or ":" in model else None
+        listing = adapter or self._listing(model)
         lacking: Collection[Endpoint] = listing.lacking
-        if lacking:
+        # SGLang, whose spellings these are, loads no adapter on demand.
+        if lacking and adapter is None:
             if holders := listing.holders.intersection(endpoints):
                 loads = (max(e.inflight, 4 * (e.metrics.waiting or 0)) for e in holders if e not in unwell)
                 most = (min(loads, default=math.inf) - _SPILL_MARGIN) / 2
@@ -91,6 +94,14 @@ class Abilities(Observer):
         # The size is only an estimate, so what seems to fit nowhere goes where there is most room.
         tokens = min(tokens, max((limits.get(e, math.inf) for e in endpoints if e not in lacking), default=0))
         return lacking, {endpoint for endpoint, limit in limits.items() if limit < tokens}
+
+    def _adapter_listing(self, request: Request) -> _Listing | None:
+        """For an adapter that is named as `base:adapter` or in a field of its own, if some endpoint lists it."""
+        _, colon, name = request.target_model.partition(":")
+        if not colon or self._listing(request.target_model).holders:
+            name = ""
+        listing = self._listing(name.strip() or request.adapter)
+        return listing if listing.holders else None
 
     def _refuses(self, endpoint: Endpoint, name: str) -> bool:
         refused_at, seconds = self._refusals.get(endpoint, {}).get(name, (-math.inf, 0.0))
