@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from epp.apis import parse, scan
 from epp.apis.parse import read_body, reading
-from epp.apis.rename import setting_model
+from epp.apis.rename import setting_field
 from epp.apis.steps import SMALL_BODY
 from epp.apis.table import APIS
 from epp.core.errors import Code, Rejected
@@ -171,7 +171,7 @@ def test_the_largest_ordinary_prompts_are_read(fields):
 def test_only_a_large_body_takes_many_steps(filler):
     def steps(size):
         body = b'{"prompt":[%b],"model":"m"}' % b",".join([filler] * (size // (len(filler) + 1)))
-        return len([*reading(Request(path=COMPLETIONS), body)]), len([*setting_model(body, "model", "n")])
+        return len([*reading(Request(path=COMPLETIONS), body)]), len([*setting_field(body, "model", "n")])
 
     assert steps(4000) == (0, 0)
     assert min(steps(2 * SMALL_BODY)) >= 15

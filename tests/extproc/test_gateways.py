@@ -148,15 +148,17 @@ def test_an_unseen_response_teaches_no_speed_and_is_neither_success_nor_failure(
     rig = Rig()
     (predictor,) = rig.router.policy.with_role(Predictor)
     speeds = [predictor.plugin.speed(endpoint) for endpoint in rig.store.endpoints]
-    for record in rig.router.outliers.records.values():
-        record.failure_rate = 0.1
+    records = rig.router.outliers.records.values()
+    for record in records:
+        # A success would end this run of failures, and a failure would lengthen it.
+        record.streak = 1
     for _ in range(20):
         rig.nginx(chat(stream=True))
         rig.now += 100
         rig.router.candidates.usable()
         rig.advance(0)
     assert [predictor.plugin.speed(endpoint) for endpoint in rig.store.endpoints] == speeds
-    assert {record.failure_rate for record in rig.router.outliers.records.values()} == {0.1}
+    assert {(record.streak, record.cause) for record in records} == {(1, "")}
     page = rig.telemetry.render().decode()
     assert 'epp_requests_finished_total{outcome="unseen"} 20\n' in page
     assert not [name for name in ("request_duration", "request_ttft", "request_error") if name in page]

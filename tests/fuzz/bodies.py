@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 from epp.apis import form, parse, scan
 from epp.apis.parse import read_body
-from epp.apis.rename import NameRestorer, rewriting, setting_model
+from epp.apis.rename import NameRestorer, rewriting, setting_field
 from epp.apis.response import ResponseReader
 from epp.apis.steps import finish
 from epp.apis.table import APIS
@@ -96,7 +96,7 @@ def large_request(data):
 
 
 def set_model(body, name):
-    return finish(setting_model(body, "model", name))
+    return finish(setting_field(body, "model", name))
 
 
 class Pairs(list):

@@ -95,7 +95,7 @@ class GatewayWatch(RouterObserver):
         self._suspects_lists = False
         if booking.lease.status == 503 and not booking.request.fallbacks:
             log.warning(
-                "the gateway answered a fallback list with 503, as all but Istio do; "
+                "the gateway answered a fallback list with 503, and may not be able to follow one; "
                 "if every request fails so, set maxNumOfEndpoints to 1"
             )
 

@@ -12,8 +12,8 @@ from epp.core.types import ModelSource, Request
 _MAX_FORM_REPEATS = 16
 
 
-def _quoted(name: str | int) -> bytes:
-    return json.dumps(name, ensure_ascii=False).encode()
+def _quoted(value: str | int) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode()
 
 
 def rewriting(request: Request, body: bytes) -> Steps[bytes]:
@@ -24,7 +24,7 @@ def rewriting(request: Request, body: bytes) -> Steps[bytes]:
     if request.model_source is ModelSource.FORM:
         boundary = form.boundary_of(request.headers["content-type"]) or b""
         return (yield from _setting_form_field(body, boundary, field, request.target_model))
-    return (yield from setting_model(body, field, request.target_model))
+    return (yield from setting_field(body, field, request.target_model))
 
 
 def _setting_form_field(body: bytes, boundary: bytes, field: str, value: str) -> Steps[bytes]:
@@ -39,20 +39,20 @@ def _setting_form_field(body: bytes, boundary: bytes, field: str, value: str) ->
     return (yield from joined([*pieces, view[copied:]]))
 
 
-def setting_model(body: bytes, field: str, name: str | int) -> Steps[bytes]:
-    """Sets a top-level field of a JSON object to the model's name or a number, adding the field if it is absent."""
+def setting_field(body: bytes, field: str, value: str | int) -> Steps[bytes]:
+    """Sets a top-level field of a JSON object, such as the model's name, adding the field if it is absent."""
     body, encoding = yield from scan.as_utf8(body)
     view = memoryview(body)
     parts: list[bytes | memoryview] = []
     copied = 0
     # Every copy of the field is set, because parsers differ on whether the first counts or the last.
     for start, end in (yield from scan.find_values(body, field)):
-        parts += view[copied:start], _quoted(name)
+        parts += view[copied:start], _quoted(value)
         copied = end
     if not parts:
         copied = body.index(b"{") + 1
         empty = body.startswith(b"}", (yield from scan.skip_space(body, copied)))
-        parts += view[:copied], _quoted(field), b":", _quoted(name), b"" if empty else b","
+        parts += view[:copied], _quoted(field), b":", _quoted(value), b"" if empty else b","
     body = yield from joined([*parts, view[copied:]])
     return (yield from scan.transcoded(body, "utf-8", encoding))
 

@@ -211,7 +211,7 @@ def _note_fallback_lists(scheduler: Scheduler, plugins: Plugins, report: Report)
             report.note(
                 (*plugins.declared[info.name].parameters_location, "maxNumOfEndpoints"),
                 "a fallback list needs Istio, or an Envoy config of this project's. Envoy AI Gateway, kgateway "
-                "and llm-d's proxy answer it with 503; see docs/gateways.md",
+                "and llm-d's proxy cannot follow it, and may answer 503; see docs/gateways.md",
             )
 
 

@@ -1,6 +1,6 @@
 """Builds the reply that tells the proxy where a request goes, and the body that goes there."""
 
-from epp.apis.rename import rewriting, setting_model
+from epp.apis.rename import rewriting, setting_field
 from epp.apis.steps import Steps
 from epp.apis.table import APIS
 from epp.apis.target import with_model
@@ -9,6 +9,8 @@ from epp.core.types import ModelSource
 from epp.extproc import headers, replies
 from epp.extproc.listing import asks_for_models
 from epp.extproc.shared import Shared
+
+_OTHER_OWNED = tuple(name for name in headers.OWNED if name != headers.DESTINATION)
 
 
 def edited_body(body: bytes, booking: Booking, options: Shared) -> Steps[bytes]:
@@ -19,7 +21,7 @@ def edited_body(body: bytes, booking: Booking, options: Shared) -> Steps[bytes]:
         if request.target_model != request.model:
             body = yield from rewriting(request, body)
         if priority is not None and APIS[request.api].parser:
-            body = yield from setting_model(body, "priority", priority)
+            body = yield from setting_field(body, "priority", priority)
         request.body_bytes = len(body)
     return body
 
@@ -32,7 +34,8 @@ def destination_reply(
     addresses = booking.route.addresses()
     destination = ",".join(options.gateway.usable(request, addresses)) if len(addresses) > 1 else addresses[0]
     fields = {**booking.route.headers, key: destination}
-    remove = [name for name in headers.OWNED if name not in fields]
+    usual = len(fields) == 1 and key == headers.DESTINATION
+    remove = [*_OTHER_OWNED] if usual else [name for name in headers.OWNED if name not in fields]
     remove += filter(request.headers.__contains__, headers.CONTROL)
     if not request.headers.get("x-request-id"):
         fields["x-request-id"] = request.id
