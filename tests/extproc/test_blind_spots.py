@@ -91,6 +91,19 @@ def test_long_answers_that_are_not_streamed_are_no_stall_while_the_cache_grows()
     assert list(gateway.health.avoided) == [gateway.pods[2]]
 
 
+def test_a_quiet_websocket_is_no_stall_and_its_closing_no_failure():
+    gateway = Gateway(config_of("random-picker"))
+    upgrade = {":method": "GET", ":path": "/v1/realtime", "upgrade": "websocket", "connection": "upgrade"}
+    sockets = [Stream(gateway.processor).feed(headers("request", upgrade)) for _ in range(9)]
+    for socket in sockets:
+        socket.feed(headers("response", {":status": "101"}))
+    for gateway.now in range(600):
+        gateway.scrape(gateway.pods)
+    for socket in sockets:
+        socket.close()
+    assert [gateway.health.records[pod].cause for pod in gateway.pods] == [""] * 3
+
+
 TOKEN, DONE = b'data: {"choices":[{"text":"error"}]}\n\n', b"data: [DONE]\n\n"
 
 

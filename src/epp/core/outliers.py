@@ -199,6 +199,10 @@ class OutlierDetector(RouterObserver):
             self._open(lease, attempt)
         if lease.status >= 400:
             self._fail(attempt, lease)
+        elif lease.status == 101:
+            # An open WebSocket may be quiet for as long as its client likes, and ends when either side leaves.
+            for each in self._attempts.pop(lease.request).leases[:]:
+                self._succeed(each, attempt)
 
     def first_token(self, lease: Lease) -> None:
         if record := self.records.get(lease.endpoint):
