@@ -286,6 +286,20 @@ def test_the_decode_pod_works_alone_once_the_only_prefill_pod_has_died(dead_for_
     assert pool.ejections[0] > 0 and pool.ejections[1] == 0
 
 
+@pytest.mark.parametrize(("prefill", "decode"), [(1, 1), (1, 3), (2, 2)])
+@pytest.mark.parametrize("sick", [0, -1], ids=["prefill", "decode"])
+def test_only_the_stage_that_hangs_is_ejected(prefill, decode, sick):
+    pool = split_pool(prefill, decode)
+
+    def server(booking):
+        if pool.pods[sick] not in (booking.lease.endpoint, *booking.route.stages.values()):
+            pool.serve(booking)
+
+    pool.run(45, server, 4, lambda: {"prompts": [pool.rng.randbytes(4000)]})
+    blamed = [pod for pod, times in zip(pool.pods, pool.ejections, strict=True) if times]
+    assert blamed == ([] if (decode, sick) == (1, -1) else [pool.pods[sick]])
+
+
 def test_blame_settles_on_the_only_decode_pod_if_it_is_the_sick_one():
     pool = split_pool(2, 1)
     run_split(pool, pool.pods[-1])

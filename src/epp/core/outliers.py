@@ -8,29 +8,28 @@ and then. If it serves nobody while its peers do, it is *ejected*, which holds f
 import logging
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from enum import Enum
 from itertools import islice
 
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
-from epp.core.error_rates import PromptHistory, Tally, prompt_key
+from epp.core.error_rates import PromptHistory, prompt_key
 from epp.core.events import RouterObserver
+from epp.core.failure_record import Attempt, Faults, Record
 from epp.core.served_models import lacks
-from epp.core.stalls import Progress, shows_tokens
+from epp.core.stalls import shows_tokens
 from epp.core.types import Clock, Endpoint, Lease, Outcome, Request
 
 log = logging.getLogger(__name__)
 
-_RESTS_S = (1.0, 2.0, 4.0, 8.0)
-"""How long an outlier waits for its next probe. Each relapse takes the next value."""
 _FORGET_S = 60.0
 """An endpoint's failures are forgotten once it has had none for this long."""
 _CHECK_S = 0.5
 _UNREACHABLE_AFTER_S = 2.0
 _REQUESTS_TO_EJECT = 3
 _MAX_PEERS = 64
-_BUSY_STATUSES = (429, 503)
+_PROBATION_FAILURES = 2.0
+"""What a restored endpoint keeps of its failures, so that one more soon after makes it an outlier again."""
 
 
 class State(Enum):
@@ -38,73 +37,6 @@ class State(Enum):
     EJECTED = "ejected"
     PROBING = "probing"
     """Its ejection time is over, and it gets one request at a time."""
-
-
-@dataclass(slots=True, eq=False)
-class _Attempt:
-    """What is noted of a request when it is routed."""
-
-    leases: list[Lease]
-    """Those that have no result yet: the earlier stages, then the destination."""
-    key: int
-    earlier_key: int
-    """The key of the prompt that it continues, or 0."""
-    proven: bool
-    classified: bool
-    """False if nothing had failed lately. Its group was then not looked up, and it counts as unproven."""
-
-
-@dataclass(slots=True)
-class _Faults:
-    """An endpoint's 5xx and hangs since it last served a request, and how their group has fared since the first."""
-
-    proven: bool
-    served_before: int
-    failed_before: int
-    """The pool's counts at the first. The endpoint's own later failures are added."""
-    requests: set[int] = field(default_factory=set)
-    served_between: int = 0
-    """What the pool served while those different requests failed."""
-
-
-@dataclass(slots=True, eq=False)
-class Record:
-    """What is known about one endpoint's failures."""
-
-    endpoint: Endpoint
-    tallies: tuple[Tally, Tally] = field(default_factory=lambda: (Tally(), Tally()))
-    """For unproven requests, and for proven ones."""
-    open: dict[Lease, _Attempt] = field(default_factory=dict)
-    progress: Progress = field(default_factory=Progress)
-    is_stage: bool = False
-    """Its latest lease was for an earlier stage, such as a prefill."""
-    stale_checks: int = 0
-    """How many checks in a row have found that its scrapes stopped."""
-
-    cause: str = ""
-    """What its latest failure was."""
-    model: str = ""
-    """The model of that request."""
-    failed_at: float = -math.inf
-    failed_after_s: float = 0.0
-    """How long its latest failed requests lasted."""
-    failed_midway: bool = False
-    streak: int = 0
-    """Failed requests in a row that it had a part in."""
-    faults: _Faults | None = None
-
-    avoided_by_proven: bool = False
-    limit: int = 0
-    """If it refuses requests only when it is full, how many it can hold. It is not avoided below that."""
-    relapses: int = 0
-    rests_until: float = 0.0
-    rests_until_pick: int = 0
-    probe: Lease | None = None
-    ejections: int = 0
-
-    @property
-    def error_rate(self) -> float:
-        return sum(tally.failed for tally in self.tallies) / max(1.0, sum(t.total for t in self.tallies))
 
 
 class OutlierDetector(RouterObserver):
@@ -119,7 +51,7 @@ class OutlierDetector(RouterObserver):
         self._stall_timeout_s = stall_timeout_s
         self._ejects = ejects
         self._history = PromptHistory()
-        self._attempts: dict[Request, _Attempt] = {}
+        self._attempts: dict[Request, Attempt] = {}
         self._served, self._failed = [0, 0], [0, 0]
         """The pool's results, for unproven requests and for proven ones."""
         self._picks = 0
@@ -128,6 +60,8 @@ class OutlierDetector(RouterObserver):
         self._slowest_s = 0.0
         """The longest of recent responses that were not streamed."""
         self._checked_at = clock()
+        self._was_scraped = False
+        """Some scrape has succeeded since the last check."""
 
     def state(self, endpoint: Endpoint) -> State:
         if (record := self._ejected.get(endpoint)) is None:
@@ -144,9 +78,7 @@ class OutlierDetector(RouterObserver):
         out = {
             endpoint
             for endpoint, record in self.avoided.items()
-            if (record.avoided_by_proven or not proven)
-            and len(record.open) >= record.limit
-            and not self._may_probe(record, request, now)
+            if record.turns_away(proven) and not record.may_probe(request, now, self._picks)
         }
         return out & self._ejected.keys(), (out | self._silent) - self._ejected.keys()
 
@@ -163,7 +95,7 @@ class OutlierDetector(RouterObserver):
 
     def scraped(self, endpoint: Endpoint) -> None:
         if record := self.records.get(endpoint):
-            record.stale_checks = 0
+            record.missed_checks, self._was_scraped = 0, True
             record.progress.scraped(endpoint.metrics)
         if (now := self._clock()) - self._checked_at >= _CHECK_S:
             self._check(now)
@@ -178,7 +110,7 @@ class OutlierDetector(RouterObserver):
         # While nothing fails, the groups make no difference.
         if classified := now - self._failed_at < _FORGET_S:
             earlier_key, proven = self._history.look_up(request, now)
-        attempt = _Attempt([], prompt_key(request)[0], earlier_key, proven, classified)
+        attempt = Attempt([], prompt_key(request)[0], earlier_key, proven, classified)
         self._attempts[request] = attempt
         for lease in (*booking.stages, booking.lease):
             self._open(lease, attempt)
@@ -192,9 +124,8 @@ class OutlierDetector(RouterObserver):
             return
         if attempt.leases and (picked := attempt.leases[-1]).outcome is Outcome.MOVED:
             # Only a retry on one of our fallbacks shows a failure. Otherwise the gateway ignored the pick.
-            if (record := self._close(picked, attempt)) and lease.endpoint in lease.request.state.get(
-                self, ()
-            ):
+            fallbacks = lease.request.state.get(self, ())
+            if (record := self._close(picked, attempt)) and lease.endpoint in fallbacks:
                 self._count_failure(record, picked, attempt, "the gateway had to try the next endpoint", True)
             self._open(lease, attempt)
         if lease.status >= 400:
@@ -228,14 +159,13 @@ class OutlierDetector(RouterObserver):
         for each in attempt.leases[:]:
             self._succeed(each, attempt)
 
-    def _open(self, lease: Lease, attempt: _Attempt) -> None:
+    def _open(self, lease: Lease, attempt: Attempt) -> None:
         if (record := self.records.get(lease.endpoint)) is None:
             return
         if (
             lease.endpoint in self.avoided
-            and (record.avoided_by_proven or not attempt.proven)
-            and len(record.open) >= record.limit
-            and self._may_probe(record, lease.request, lease.started)
+            and record.turns_away(attempt.proven)
+            and record.may_probe(lease.request, lease.started, self._picks)
         ):
             record.probe = lease
         attempt.leases.append(lease)
@@ -243,7 +173,7 @@ class OutlierDetector(RouterObserver):
         record.tallies[attempt.proven].open += 1
         record.is_stage, record.progress.sent_at = bool(lease.stage), lease.started
 
-    def _close(self, lease: Lease, attempt: _Attempt) -> Record | None:
+    def _close(self, lease: Lease, attempt: Attempt) -> Record | None:
         """Stops following a lease. Returns its endpoint's record, unless that has left the pool."""
         attempt.leases.remove(lease)
         if record := self.records.get(lease.endpoint):
@@ -252,7 +182,7 @@ class OutlierDetector(RouterObserver):
             record.progress.output_events -= lease.output_events
         return record
 
-    def _succeed(self, lease: Lease, attempt: _Attempt) -> None:
+    def _succeed(self, lease: Lease, attempt: Attempt) -> None:
         if (record := self._close(lease, attempt)) is None:
             return
         record.tallies[attempt.proven].add(failed=False)
@@ -262,12 +192,12 @@ class OutlierDetector(RouterObserver):
             if record.probe is lease:
                 self._restore(record)
 
-    def _fail(self, attempt: _Attempt, lease: Lease) -> None:
+    def _fail(self, attempt: Attempt, lease: Lease) -> None:
         """Counts a request that ended badly against one of its endpoints. `lease` is its destination's."""
         parts = [(record, each) for each in attempt.leases[:] if (record := self._close(each, attempt))]
         for record, _ in parts:
             record.streak += 1
-        # A 404 for a model that the endpoint does not list is no surprise, and `ModelCatalog` acts on it.
+        # A 404 for a model that the endpoint does not list is no surprise, and `Abilities` acts on it.
         expected = lease.status == 404 and lacks(lease.endpoint, lease.request.target_model)
         # A sidecar does not say which stage failed. In a tie the earlier is blamed, as requests can do without it.
         record, blamed = max(parts, key=lambda part: self._suspicion(part[0]), default=(None, lease))
@@ -275,38 +205,31 @@ class OutlierDetector(RouterObserver):
             if lease.status >= 400:
                 is_fault = lease.status >= 500 and lease.status != 501
                 self._count_failure(record, blamed, attempt, f"status {lease.status}", is_fault, lease.status)
-            elif not lease.status and record.stale_checks > 1:
+            elif not lease.status and record.unreachable:
                 # Envoy 1.33 to 1.36 hides its own 503s, so a broken connection looks like a client that left.
                 self._count_failure(record, blamed, attempt, "it answers neither requests nor scrapes", True)
             elif self._sees_responses:
                 # A stream that the server cuts looks the same, but clients leave all endpoints alike.
                 self._count_failure(record, blamed, attempt, "responses end early", False)
-                record.progress.abandon(blamed)
+                record.progress.abandon(blamed, lease.request.context_key or attempt.key)
         for record, each in parts:
             if record.probe is each:
                 record.probe = None
 
     def _suspicion(self, record: Record) -> tuple[bool, bool, int]:
-        return record.stale_checks > 1, record.endpoint in self.avoided, record.streak
+        return record.unreachable, record.endpoint in self.avoided, record.streak
 
     # Judging endpoints.
 
     def _count_failure(
-        self, record: Record, lease: Lease, attempt: _Attempt, cause: str, is_fault: bool, status: int = 0
+        self, record: Record, lease: Lease, attempt: Attempt, cause: str, is_fault: bool, status: int = 0
     ) -> None:
-        now = record.failed_at = self._failed_at = self._clock()
-        record.cause, record.model = cause, lease.request.target_model
-        record.failed_after_s = max(now - lease.started, record.failed_after_s / 2)
-        record.failed_midway = lease.first_token_at is not None
-        record.tallies[attempt.proven].add(failed=True)
+        """`is_fault` says that the failure counts towards ejection, as a 5xx or a hang does."""
+        now = self._failed_at = self._clock()
+        record.note_failure(lease, attempt.proven, cause, status, now)
         for key in (attempt.key, attempt.earlier_key):
             self._history.record(key, now)
         was_avoided = record.endpoint in self.avoided
-        # A refusal below the limit shows that the limit was wrong.
-        held = (
-            len(record.open) // 2 if was_avoided and len(record.open) + 1 < record.limit else len(record.open)
-        )
-        record.limit = held if status in _BUSY_STATUSES else 0
         # Failures of known outliers say nothing about the requests.
         self._failed[attempt.proven] += not was_avoided
         if record.faults and record.faults.proven == attempt.proven:
@@ -314,18 +237,19 @@ class OutlierDetector(RouterObserver):
         if is_fault:
             self._note_fault(record, lease.request.context_key or attempt.key, attempt.proven)
 
-        unreachable = is_fault and record.stale_checks > 1 and not record.open
+        unreachable = is_fault and record.unreachable and not record.open
         is_outlier = unreachable or self._is_outlier(record, attempt.proven)
         if is_outlier:
             record.avoided_by_proven |= attempt.proven
             self.avoided[record.endpoint] = record
         if record.probe is lease or (is_outlier and not was_avoided):
-            self._rest(record)
+            record.rest(now, self._picks, len(self.records))
+            record.ejections += record.endpoint in self._ejected
         if is_outlier and (unreachable or self._serves_nobody(record)):
             self._eject(record)
 
     def _note_fault(self, record: Record, request_key: int, proven: bool) -> None:
-        faults = record.faults = record.faults or _Faults(proven, self._served[proven], self._failed[proven])
+        faults = record.faults = record.faults or Faults(proven, self._served[proven], self._failed[proven])
         if len(faults.requests) < _REQUESTS_TO_EJECT:
             faults.requests.add(request_key)
             faults.served_between = self._served[faults.proven] - faults.served_before
@@ -352,38 +276,18 @@ class OutlierDetector(RouterObserver):
         # If a client sent those requests, more like them would have failed elsewhere by now.
         return served >= 4 * (failed + 1) + 3 * faults.served_between
 
-    def _may_probe(self, record: Record, request: Request | None, now: float) -> bool:
-        due = record.probe is None and now >= record.rests_until and self._picks >= record.rests_until_pick
-        # Only work for the engine can show that it has recovered.
-        return due and (request is None or (request.is_inference and request.prefills))
-
-    def _rest(self, record: Record) -> None:
-        """Waits for picks as well as time, so that even on a quiet pool probes are less than an even share."""
-        rest_s = _RESTS_S[min(record.relapses, len(_RESTS_S) - 1)]
-        record.rests_until = self._clock() + rest_s
-        record.rests_until_pick = self._picks + int(min(100, max(len(self.records), 5) * rest_s))
-        record.relapses += 1
-        record.probe = None
-        record.ejections += record.endpoint in self._ejected
-
     def _eject(self, record: Record) -> None:
         record.avoided_by_proven = True
-        if (
-            self._ejects
-            and record.endpoint not in self._ejected
-            and len(self._ejected) < len(self.records) // 2
-        ):
+        has_room = len(self._ejected) < len(self.records) // 2
+        if self._ejects and has_room and record.endpoint not in self._ejected:
             self._ejected[record.endpoint] = record
             record.ejections += 1
             seconds = round(max(0.0, record.rests_until - self._clock()), 1)
             fields = {"endpoint": record.endpoint.name, "cause": record.cause, "seconds": seconds}
             log.warning("endpoint ejected", extra=fields)
 
-    def _restore(self, record: Record, kept_failures: float = 2.0) -> None:
-        """Ends its avoidance. With the failures that it keeps, one more soon after makes it an outlier again."""
-        for tally in record.tallies:
-            tally.shrink_to(kept_failures)
-        record.probe, record.avoided_by_proven, record.faults, record.streak = None, False, None, 0
+    def _restore(self, record: Record, kept_failures: float = _PROBATION_FAILURES) -> None:
+        record.clear(kept_failures)
         self.avoided.pop(record.endpoint, None)
         if self._ejected.pop(record.endpoint, None):
             log.info("endpoint restored", extra={"endpoint": record.endpoint.name})
@@ -394,19 +298,17 @@ class OutlierDetector(RouterObserver):
         for record in self.records.values():
             if record.open or record.progress.abandoned or record.endpoint in self._silent:
                 self._check_silence(record, elapsed_s, now)
-            # Scrapes are also late after the picker itself was paused, so only a second check is believed.
             metrics = record.endpoint.metrics
-            if now - metrics.at > _UNREACHABLE_AFTER_S and metrics.engine:
-                record.stale_checks += not metrics.fresh(now, _UNREACHABLE_AFTER_S)
+            if now - metrics.at > _UNREACHABLE_AFTER_S and metrics.engine and self._was_scraped:
+                record.missed_checks += not metrics.fresh(now, _UNREACHABLE_AFTER_S)
             if -math.inf < record.failed_at < now - _FORGET_S and not record.probe:
                 record.failed_at, record.relapses = -math.inf, 0
                 self._restore(record, 0.0)
+        self._was_scraped = False
         for record in list(self.avoided.values()):
-            if (probe := record.probe) and now - probe.started > 2 * record.failed_after_s + _CHECK_S:
-                # It has outlived the failures, so there is no need to wait for the whole answer.
-                if probe.first_token_at is not None or not shows_tokens(probe):
-                    self._restore(record)
-            elif record.endpoint not in self._ejected and record.stale_checks < 2:
+            if record.outlived_by_probe(now):
+                self._restore(record)
+            elif record.endpoint not in self._ejected and not record.unreachable:
                 if not (self._is_outlier(record, False) or self._is_outlier(record, True)):
                     self._restore(record, math.inf)
                 elif self._serves_nobody(record):
@@ -417,9 +319,10 @@ class OutlierDetector(RouterObserver):
         progress, endpoint = record.progress, record.endpoint
         silent_s = progress.check(record.open, elapsed_s, now)
         timeout_s = self._stall_timeout_s
-        if endpoint.metrics.generated_tokens is None and not any(
-            map(shows_tokens, record.open or progress.abandoned)
-        ):
+        unseen = not any(map(shows_tokens, record.open)) and not any(
+            a.showed_tokens for a in progress.abandoned
+        )
+        if unseen and endpoint.metrics.generated_tokens is None:
             # A response that is not streamed is silent until it is done, so it is compared with the pool's slowest.
             timeout_s = max(3 * timeout_s, 4 * self._slowest_s)
         is_suspect = timeout_s / 5 <= silent_s < timeout_s and len(record.open) >= _REQUESTS_TO_EJECT
@@ -427,11 +330,16 @@ class OutlierDetector(RouterObserver):
         if progress.abandoned and now - progress.abandoned[0].started >= timeout_s:
             record.cause = f"it made no token for {timeout_s:.0f} s"
             while progress.abandoned:
-                lease = progress.abandoned.pop()
-                self._note_fault(record, lease.request.context_key or id(lease), proven=False)
+                self._note_fault(record, progress.abandoned.pop().key, proven=False)
         if silent_s >= timeout_s:
+            for attempt in list(record.open.values()):
+                # A stage that hangs silences the destination too. Only a stage that shows work is cleared.
+                stages = (self.records.get(each.endpoint) for each in attempt.leases if each.stage)
+                blamed = next((r for r in stages if r and r.progress.silent_s >= timeout_s / 2), record)
+                for each in attempt.leases[:]:
+                    if (part := self._close(each, attempt)) is blamed:
+                        self._count_failure(blamed, each, attempt, f"silent for {silent_s:.0f} s", True)
+                    elif part and part.probe is each:
+                        part.probe = None
+                blamed.failed_after_s = silent_s
             progress.silent_s = 0.0
-            for lease, attempt in list(record.open.items()):
-                self._close(lease, attempt)
-                self._count_failure(record, lease, attempt, f"silent for {silent_s:.0f} s", True)
-            record.failed_after_s = silent_s

@@ -2,12 +2,21 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from epp.core.types import Lease, Metrics
 
 _MAX_ABANDONED = 8
 _ARRIVAL_LAG_S = 1.0
 """For this long after a request is sent, growth of the KV cache may only show that it arrived."""
+
+
+class Abandoned(NamedTuple):
+    """A request whose client left before any token."""
+
+    started: float
+    key: int
+    showed_tokens: bool
 
 
 @dataclass(slots=True)
@@ -20,8 +29,8 @@ class Progress:
     """When it was last sent a request."""
     output_events: int = 0
     """The output of its open leases, at the last check."""
-    abandoned: list[Lease] = field(default_factory=list)
-    """The first few requests whose clients left with no token, since its last sign of work."""
+    abandoned: list[Abandoned] = field(default_factory=list)
+    """The first few since its last sign of work."""
     _worked: bool = False
     _generated_tokens: float | None = None
     _peak_kv_usage: float | None = None
@@ -30,9 +39,9 @@ class Progress:
         self.silent_s, self._worked, self._peak_kv_usage = 0.0, True, None
         self.abandoned.clear()
 
-    def abandon(self, lease: Lease) -> None:
+    def abandon(self, lease: Lease, key: int) -> None:
         if lease.first_token_at is None and len(self.abandoned) < _MAX_ABANDONED:
-            self.abandoned.append(lease)
+            self.abandoned.append(Abandoned(lease.started, key, shows_tokens(lease)))
 
     def scraped(self, metrics: Metrics) -> None:
         """A long prefill, or an answer that is not streamed, shows only in the engine's metrics."""
