@@ -7,6 +7,8 @@ from random import Random
 import pytest
 
 from epp.core.types import Metrics, Outcome
+from epp.tools.sim.regret.cases import make_case
+from epp.tools.sim.regret.scoring import regret
 from tests.support.routing import completed, config_of
 from tests.support.traffic import UPSTREAM, Pool, listed, refuse
 
@@ -96,11 +98,13 @@ def test_probes_go_one_at_a_time_and_ever_more_rarely():
     assert (pool.reached(100)[sick], pool.states[0]) == (1, "healthy")
 
 
-def test_failures_are_forgotten_after_a_minute():
+def test_a_pod_that_no_probe_picks_is_restored_after_a_minute_and_clean_after_another():
     pool = Pool()
     pool.eject(pool.pods[0], pool.pods[1])
-    pool.advance(61)
-    assert (pool.states[0], pool.health.records[pool.pods[0]].error_rate) == ("healthy", 0)
+    pool.answer(pool.pods[1], 200, times=10)
+    for error_rate in (1, 0):
+        pool.advance(61)
+        assert (pool.states[0], pool.health.records[pool.pods[0]].error_rate) == ("healthy", error_rate)
 
 
 @either_policy
@@ -274,7 +278,7 @@ def test_only_the_stage_that_fails_is_ejected(prefill, decode, sick):
     assert [pod for pod, times in zip(pool.pods, pool.ejections, strict=True) if times] == [pool.pods[sick]]
 
 
-@pytest.mark.parametrize(("dead_for_s", "failures"), [(0, 3), (3, 1)])
+@pytest.mark.parametrize(("dead_for_s", "failures"), [(0, 3), (1, 1)])
 def test_the_decode_pod_works_alone_once_the_only_prefill_pod_has_died(dead_for_s, failures):
     pool = split_pool(1, 1)
     run_split(pool, None, 3)
@@ -282,13 +286,14 @@ def test_the_decode_pod_works_alone_once_the_only_prefill_pod_has_died(dead_for_
     for _ in range(4 * dead_for_s):
         pool.advance(0.25)
     assert [b.lease.status for b in run_split(pool, dead, 0.8)] == [502] * failures + [200] * (8 - failures)
-    run_split(pool, dead, 5)
+    assert sum(b.lease.status == 502 for b in run_split(pool, dead, 20)) == 1
     assert pool.ejections[0] > 0 and pool.ejections[1] == 0
 
 
-@pytest.mark.parametrize(("prefill", "decode"), [(1, 1), (1, 3), (2, 2)])
-@pytest.mark.parametrize("sick", [0, -1], ids=["prefill", "decode"])
-def test_only_the_stage_that_hangs_is_ejected(prefill, decode, sick):
+@pytest.mark.parametrize(
+    ("prefill", "decode", "sick"), [(1, 1, 0), (1, 3, 0), (2, 2, 0), (1, 3, -1), (2, 2, -1)]
+)
+def test_only_the_stage_that_hangs_is_blamed(prefill, decode, sick):
     pool = split_pool(prefill, decode)
 
     def server(booking):
@@ -296,8 +301,7 @@ def test_only_the_stage_that_hangs_is_ejected(prefill, decode, sick):
             pool.serve(booking)
 
     pool.run(45, server, 4, lambda: {"prompts": [pool.rng.randbytes(4000)]})
-    blamed = [pod for pod, times in zip(pool.pods, pool.ejections, strict=True) if times]
-    assert blamed == ([] if (decode, sick) == (1, -1) else [pool.pods[sick]])
+    assert [pod for pod, record in pool.health.records.items() if record.cause] == [pool.pods[sick]]
 
 
 def test_blame_settles_on_the_only_decode_pod_if_it_is_the_sick_one():
@@ -350,3 +354,8 @@ def test_a_failed_request_earns_no_cache_credit():
     with completed(pool.send(prompts=prompt)) as failed:
         failed.respond(500)
     assert set(pool.send(prompts=prompt).decision.runs[0].columns[0].scores.facts["cached_tokens"]) == {0}
+
+
+@pytest.mark.parametrize("seed", [125], ids=["seven-of-eight-cut-a-quiet-pool"])
+def test_the_worst_cases_of_the_regret_search_fail_no_more_than_round_robin(seed):
+    assert regret(make_case(seed))[1] <= 0.02

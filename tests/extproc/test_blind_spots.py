@@ -44,13 +44,14 @@ def answer(stream):
     stream.feed(headers("response", {":status": "200"}, end=True)).close()
 
 
-@pytest.mark.parametrize(("seconds", "scraped"), [(10, False)], ids=["timed-out"])
-def test_a_dead_pod_is_ejected_though_the_proxy_hides_its_own_errors(seconds, scraped):
-    gateway, failed = Gateway(None if scraped else config_of("random-picker")), 0
+@pytest.mark.parametrize("seconds", [0.001, 10], ids=["refused", "timed-out"])
+def test_a_dead_pod_is_ejected_though_the_proxy_hides_its_own_errors(seconds):
+    gateway, failed = Gateway(config_of("random-picker")), 0
     dead = gateway.pods[0]
     gateway.scrape(gateway.pods)
     for _ in range(200):
-        gateway.scrape(gateway.pods if scraped else gateway.pods[1:])
+        gateway.scrape(gateway.pods[1:])
+        dead.failed_scrapes += 1
         stream, lease = gateway.ask()
         if lease.endpoint is dead:
             gateway.now, failed = gateway.now + seconds, failed + 1

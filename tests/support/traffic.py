@@ -69,6 +69,7 @@ class Pool:
         if self.now - self._scraped_at >= 0.25:
             self._scraped_at = self.now
             for pod in self.store.endpoints:
+                pod.failed_scrapes = pod.failed_scrapes + 1 if pod in self.unscraped else 0
                 if pod not in self.unscraped:
                     self.store.set_metrics(pod, Metrics(self.now, 0.25, "vllm", 0, pod.inflight, 0.0))
 

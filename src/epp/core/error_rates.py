@@ -28,6 +28,7 @@ class Tally:
     served: float = 0.0
     open: int = 0
     """These count as served for now. Failures come sooner than answers, and would be overrated otherwise."""
+    failures_in_a_row: int = 0
 
     @property
     def total(self) -> float:
@@ -36,18 +37,26 @@ class Tally:
     def add(self, *, failed: bool) -> None:
         self.failed = self.failed * _KEPT_WEIGHT + failed
         self.served = self.served * _KEPT_WEIGHT + (not failed)
+        self.failures_in_a_row = self.failures_in_a_row + 1 if failed else 0
 
     def shrink_to(self, failed: float) -> None:
         """Keeps the rate, but with the weight of at most so many failures, so that new results soon outweigh it."""
+        self.failures_in_a_row = int(min(self.failures_in_a_row, failed))
         if self.failed > failed:
             self.failed, self.served = failed, self.served * failed / self.failed
 
     def exceeds(self, peers: Iterable["Tally"]) -> bool:
-        """Whether it fails more than chance explains, beside all its peers or beside any one of them."""
-        if self.failed < _MIN_EXCESS:
+        """Whether it fails more than chance explains, beside all its peers or beside any one of them.
+
+        A run of failures is enough while some peer has had none, even if that one has had no requests either.
+        """
+        has_run = self.failures_in_a_row > _MIN_EXCESS
+        if self.failed < _MIN_EXCESS and not has_run:
             return False
         total, weights, weighted_rates = self.total, 0.0, 0.0
         for peer in peers:
+            if has_run and not peer.failed:
+                return True
             if (peer_total := peer.total) < 1:
                 continue
             peer_rate, joint_rate = (

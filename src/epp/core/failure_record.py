@@ -53,8 +53,6 @@ class Record:
     progress: Progress = field(default_factory=Progress)
     is_stage: bool = False
     """Its latest lease was for an earlier stage, such as a prefill."""
-    missed_checks: int = 0
-    """How many checks in a row found that its scrapes had stopped while others' went on."""
 
     cause: str = ""
     """What its latest failure was."""
@@ -83,8 +81,9 @@ class Record:
 
     @property
     def unreachable(self) -> bool:
-        # Scrapes are also late after the picker itself was paused, so one check is not believed.
-        return self.missed_checks > 1
+        """Whether its scrapes worked once, and fail now. One alone also times out if the picker is paused."""
+        endpoint = self.endpoint
+        return endpoint.failed_scrapes > 1 and bool(endpoint.metrics.engine) and not endpoint.blank
 
     def note_failure(self, lease: Lease, proven: bool, cause: str, status: int, now: float) -> None:
         self.tallies[proven].add(failed=True)
@@ -110,6 +109,8 @@ class Record:
 
     def may_probe(self, request: Request | None, now: float, picks: int) -> bool:
         due = self.probe is None and now >= self.rests_until and picks >= self.rests_until_pick
+        # Once a probe has confirmed that it is down, scrapes find out when it is back, and cost no request.
+        due = due and not (self.relapses > 1 and self.unreachable)
         # Only work for the engine can show that it has recovered.
         return due and (request is None or (request.is_inference and request.prefills))
 

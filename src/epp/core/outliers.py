@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 _FORGET_S = 60.0
 """An endpoint's failures are forgotten once it has had none for this long."""
 _CHECK_S = 0.5
-_UNREACHABLE_AFTER_S = 2.0
+_CONNECTION_STATUSES = (0, 502, 503, 504)
+"""What a proxy or a sidecar answers if it cannot reach a server. 0 is no response."""
 _REQUESTS_TO_EJECT = 3
 _MAX_PEERS = 64
 _PROBATION_FAILURES = 2.0
@@ -60,8 +61,6 @@ class OutlierDetector(RouterObserver):
         self._slowest_s = 0.0
         """The longest of recent responses that were not streamed."""
         self._checked_at = clock()
-        self._was_scraped = False
-        """Some scrape has succeeded since the last check."""
 
     def state(self, endpoint: Endpoint) -> State:
         if (record := self._ejected.get(endpoint)) is None:
@@ -95,7 +94,6 @@ class OutlierDetector(RouterObserver):
 
     def scraped(self, endpoint: Endpoint) -> None:
         if record := self.records.get(endpoint):
-            record.missed_checks, self._was_scraped = 0, True
             record.progress.scraped(endpoint.metrics)
         if (now := self._clock()) - self._checked_at >= _CHECK_S:
             self._check(now)
@@ -237,7 +235,7 @@ class OutlierDetector(RouterObserver):
         if is_fault:
             self._note_fault(record, lease.request.context_key or attempt.key, attempt.proven)
 
-        unreachable = is_fault and record.unreachable and not record.open
+        unreachable = is_fault and status in _CONNECTION_STATUSES and record.unreachable and not record.open
         is_outlier = unreachable or self._is_outlier(record, attempt.proven)
         if is_outlier:
             record.avoided_by_proven |= attempt.proven
@@ -261,7 +259,6 @@ class OutlierDetector(RouterObserver):
             other.tallies[proven]
             for other in self.records.values()
             if other is not record
-            and other.tallies[proven].total
             and (record.is_stage or not other.is_stage)
             and (everyone or not lacks(other.endpoint, record.model))
         )
@@ -292,19 +289,23 @@ class OutlierDetector(RouterObserver):
         if self._ejected.pop(record.endpoint, None):
             log.info("endpoint restored", extra={"endpoint": record.endpoint.name})
 
+    def _forget(self, record: Record, now: float) -> None:
+        """An outlier that no probe has been sent to, for want of requests that would pick it, is first restored."""
+        if record.endpoint not in self.avoided:
+            record.failed_at, record.relapses = -math.inf, 0
+            record.clear(0.0)
+        elif record.probe is None and self._picks >= record.rests_until_pick:
+            record.failed_at = now
+            self._restore(record)
+
     def _check(self, now: float) -> None:
-        """Acts on what no event tells: silence, stale scrapes, and peers that have come to fail as much."""
+        """Acts on what no event tells: silence, time that has passed, and peers that have come to fail as much."""
         elapsed_s, self._checked_at = now - self._checked_at, now
         for record in self.records.values():
             if record.open or record.progress.abandoned or record.endpoint in self._silent:
                 self._check_silence(record, elapsed_s, now)
-            metrics = record.endpoint.metrics
-            if now - metrics.at > _UNREACHABLE_AFTER_S and metrics.engine and self._was_scraped:
-                record.missed_checks += not metrics.fresh(now, _UNREACHABLE_AFTER_S)
-            if -math.inf < record.failed_at < now - _FORGET_S and not record.probe:
-                record.failed_at, record.relapses = -math.inf, 0
-                self._restore(record, 0.0)
-        self._was_scraped = False
+            if -math.inf < record.failed_at < now - _FORGET_S:
+                self._forget(record, now)
         for record in list(self.avoided.values()):
             if record.outlived_by_probe(now):
                 self._restore(record)

@@ -185,6 +185,8 @@ class Endpoint:
     """Its metrics page answers, but shows no load. Some engines show none before their first request."""
     needs_key: bool = False
     """It refuses `/v1/models` to callers without an API key."""
+    failed_scrapes: int = 0
+    """How many of its latest scrapes failed in a row."""
     address: str = field(init=False)
 
     def __post_init__(self) -> None:

@@ -46,7 +46,6 @@ class _Target:
     needs_key: bool = False
     page: Page = field(default_factory=Page)
     history: History = field(default_factory=History)
-    failures: int = 0
     error: str | None = None
     reported: set[str] = field(default_factory=set)
     """The absent series that have been logged."""
@@ -108,7 +107,7 @@ class Scraper(RouterObserver):
         if not (target := self._targets.get(endpoint)):
             return
         target.history.booked(endpoint.inflight)
-        if endpoint in self._busy or target.failures:
+        if endpoint in self._busy or endpoint.failed_scrapes:
             return
         self._busy.add(endpoint)
         # Not at once: the request has yet to arrive, and a scrape for each request would break the budget.
@@ -183,9 +182,9 @@ class Scraper(RouterObserver):
         # A slow server gets a pause as long as the scrape took, and its metrics stay fresh for longer to match.
         metrics.at, metrics.interval = started, max(self._interval(endpoint), 2 * (self._clock() - started))
         self._store.set_metrics(endpoint, metrics)
-        if target.failures > 1:
+        if endpoint.failed_scrapes > 1:
             log.info("scraping works again", extra={"endpoint": endpoint.name})
-        target.failures, target.error = 0, None
+        endpoint.failed_scrapes, target.error = 0, None
         return metrics.interval
 
     async def _fetch(self, target: _Target, now: float) -> Metrics:
@@ -235,7 +234,7 @@ class Scraper(RouterObserver):
         expected, target.endpoint.blank = isinstance(error, ScrapeError), isinstance(error, _NoKnownSeries)
         target.error = str(error) if expected else repr(error)
         # A single failure is common, so only the second in a row is logged.
-        if target.failures == 1:
+        if target.endpoint.failed_scrapes == 1:
             fields = {
                 "endpoint": target.endpoint.name,
                 "address": target.endpoint.address,
@@ -243,8 +242,8 @@ class Scraper(RouterObserver):
             }
             log.warning("cannot scrape", extra=fields, exc_info=None if expected else error)
         self.errors += 1
-        target.failures += 1
+        target.endpoint.failed_scrapes += 1
         self._busy.discard(target.endpoint)
-        wait = min(_MAX_BACKOFF_S, 0.25 * 2.0 ** min(target.failures - 1, 8))
+        wait = min(_MAX_BACKOFF_S, 0.25 * 2.0 ** min(target.endpoint.failed_scrapes - 1, 8))
         # The first retry comes soon. After that, a failing endpoint costs no more than an idle one.
-        return wait if target.failures == 1 else max(wait, self._interval(target.endpoint))
+        return wait if target.endpoint.failed_scrapes == 1 else max(wait, self._interval(target.endpoint))
