@@ -32,7 +32,10 @@ def split_config(handler="pd-profile-handler", api=GIE, **parameters):
     ("handler", "parameters"),
     [("pd-profile-handler", {}), ("disagg-profile-handler", {"profiles": {"decode": "decode"}})],
 )
-@pytest.mark.parametrize(("threshold", "split"), [(0, [True, True, True]), (400, [False, True, False])])
+@pytest.mark.parametrize(
+    ("threshold", "split"),
+    [(0, [True, True, True]), (400, [False, True, False]), ("400", [False, True, False])],
+)
 def test_a_threshold_is_the_uncached_bytes_from_which_to_split(api, handler, parameters, threshold, split):
     pool = Pool(split_config(handler, api, threshold=threshold, **parameters), ROLES)
     assert [bool(pool.send(prompt).route.stages) for prompt in ("a" * 300, "b" * 512, "b" * 512)] == split

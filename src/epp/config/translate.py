@@ -76,6 +76,8 @@ def thresholds_to_deciders(declared: dict[str, Declaration], report: Report) -> 
         if any(map(handler.key, ("deciders", "deciderPluginName", "prefillDeciderPluginName"))):
             report.note(location, "has no effect, because a decider is named")
             continue
+        if isinstance(size, str) and size.isdecimal():
+            size = int(size)
         if type(size) not in (int, float) or not 0 <= size < math.inf:
             report.problem(location, f"should be a number of bytes, 0 or more, not {size!r:.80}")
             size = 0
