@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from epp.core.errors import Rejected
 from epp.core.guard import Guard, Named, check_headers
@@ -126,7 +126,7 @@ class Events:
 
     def _fan_out(self, name: str, check: Hook | None = None) -> Hook:
         """A function that calls the hook on every observer. One that raises cannot harm the request."""
-        default, call = getattr(RouterObserver, name), self.guard.call
+        default = getattr(RouterObserver, name)
         base = Observer if hasattr(Observer, name) else RouterObserver
         own = [Named(type(observer).__name__, type(observer).__name__, observer) for observer in self.own]
         hooks = [
@@ -134,12 +134,7 @@ class Events:
             for named in (*self.plugins, *own)
             if isinstance(named.plugin, base) and getattr(type(named.plugin), name) is not default
         ]
-
-        def fan_out(*args: Any) -> None:
-            for named, hook in hooks:
-                call("Observer", named, hook, args, None)
-
-        return fan_out
+        return partial(self.guard.notify, hooks)
 
 
 # Three hooks may change what they are given. An invalid change is undone, and counts as a fault.

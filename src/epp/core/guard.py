@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -67,9 +67,7 @@ class Guard:
             if decision is not None and isinstance(error, Rejected):
                 raise
             failed = True
-            self.faults[point, plugin.name, plugin.type] += 1
-            about = {} if decision is None else {"request_id": decision.request_id}
-            log.exception("plugin %s failed", plugin.name, extra=about)
+            self._record_fault(point, plugin, "" if decision is None else decision.request_id)
             if fallback is _NO_FALLBACK:
                 raise Rejected(Code.INTERNAL, f"plugin {plugin.name} failed") from error
             return fallback
@@ -82,6 +80,18 @@ class Guard:
                 decision.calls.append(call := PluginCall(point, plugin.name, plugin.type, seconds))
                 if failed:
                     decision.faults.append(call)
+
+    def notify(self, hooks: Sequence[tuple[Named[object], Callable[..., None]]], *args: object) -> None:
+        """Calls each observer's hook with `args`. One that fails keeps no other from being called."""
+        for observer, hook in hooks:
+            try:
+                hook(*args)
+            except Exception:
+                self._record_fault("Observer", observer, "")
+
+    def _record_fault(self, point: str, plugin: Named[object], request_id: str) -> None:
+        self.faults[point, plugin.name, plugin.type] += 1
+        log.exception("plugin %s failed", plugin.name, extra={"request_id": request_id} if request_id else {})
 
 
 def number_from(method: Callable[..., float], *args: object) -> float:
