@@ -61,7 +61,7 @@ async def busy_page(schemes, handler, folder):
             submit(picker.router, request, bookings.append)
             if not store.endpoints:
                 store.set_endpoints([endpoint := Endpoint("pod", "127.0.0.1", 1)])
-                endpoint.models = {"m-2": None}
+                endpoint.models = {"m-2": {}}
                 store.set_metrics(endpoint, Metrics(time.monotonic(), waiting=0, running=0, kv_usage=0.1))
             booking = bookings.pop()
             booking.respond(status)
