@@ -481,3 +481,24 @@ def test_any_order_of_events_answers_each_request_once_and_ends_at_zero(steps):
         *(e.inflight for e in endpoints),
         *(b.bytes for b in pool.flow.bands.values()),
     } == {0}
+
+
+def test_timers_do_not_multiply_when_deadlines_come_sooner_than_the_next_check():
+    bands = [{"priority": 1, "defaultRequestTTL": "100ms"}]
+    pool = Pool(flow_config(defaultRequestTTL="600s", priorityBands=bands))
+    pool.send("running")
+    pool.send("waiting")
+    for number in range(50):
+        pool.send(number, priority=1)
+        pool.wait(0.21)
+    assert len(pool.refused) == 50
+    assert len(pool.alarms) <= 2
+
+
+@pytest.mark.parametrize(("field", "value"), [("priority", 5), ("fairness_id", "another")])
+def test_a_request_that_a_plugin_changes_while_it_waits_keeps_its_place(field, value):
+    pool = Pool(flow_config())
+    pool.send("running")
+    setattr(pool.send("changed").request, field, value)
+    pool.send("last")
+    assert pool.drain() == ["running", "changed", "last"]

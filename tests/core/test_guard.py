@@ -55,7 +55,7 @@ class ScriptedQueue(Scripted):
         return self.act("rank", -ticket.enqueued)
 
     def take_turn(self, flows):
-        return self.act("take_turn", next(iter(flows.values()))[0])
+        return self.act("take_turn", next(iter(flows.values()))[0], flows)
 
     def ceiling(self, priority, priorities):
         return self.act("ceiling", 1.0)
@@ -95,6 +95,13 @@ def test_an_observer_can_add_a_stage_to_a_route_but_only_from_the_picks():
     second["route_chosen"] = lambda picks, route: route.stages.update(prefill=picks["default"][0])
     assert pool.send().endpoint.inflight == 2
     assert pool.faults == {"first": 1}
+
+
+@pytest.mark.parametrize("kind", [tuple, set, iter, reversed])
+def test_a_routes_targets_may_be_any_iterable(kind):
+    pool = Pool(config("test-scripted-handler", "queue-scorer"))
+    pool.plugin("test-scripted-handler").script["route"] = lambda picked: Route(kind(picked))
+    assert pool.send().endpoint.inflight == 1
 
 
 @pytest.mark.parametrize(
@@ -159,8 +166,10 @@ STRANGER = Ticket(Request(), 0.0, 0)
         ("rank", lambda: math.nan, [0, 1, 2]),
         ("rank", lambda: "soon", [0, 1, 2]),
         ("take_turn", explode, [2, 1, 0]),
-        ("take_turn", lambda: None, [2, 1, 0]),
-        ("take_turn", lambda: STRANGER, [2, 1, 0]),
+        ("take_turn", lambda flows: None, [2, 1, 0]),
+        ("take_turn", lambda flows: STRANGER, [2, 1, 0]),
+        ("take_turn", lambda flows: flows["default-flow"].pop(0), [2, 1, 0]),
+        ("take_turn", lambda flows: flows.pop("default-flow")[0], [2, 1, 0]),
         ("ceiling", explode, [2, 1, 0]),
         ("ceiling", lambda: None, [2, 1, 0]),
     ],

@@ -7,6 +7,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -151,7 +152,7 @@ class FlowControl:
             due = min(*deadlines, self._clock() + _RECHECK_S)
             if due < self._timer_at:
                 self._timer_at = due
-                self._call_at(due, self._on_timer)
+                self._call_at(due, partial(self._on_timer, due))
         self._router.store.events.queue_cycled(perf_counter() - began)
 
     def saturation(self) -> dict[str, float]:
@@ -169,9 +170,11 @@ class FlowControl:
             stages["prefill"] = measure(prefill)
         return stages | {"effective": max(stages.values())}
 
-    def _on_timer(self) -> None:
-        self._timer_at = math.inf
-        self.dispatch()
+    def _on_timer(self, due: float) -> None:
+        # Timers cannot be cancelled. One that an earlier timer replaced must not set another, or they multiply.
+        if due == self._timer_at:
+            self._timer_at = math.inf
+            self.dispatch()
 
     def _add(self, spec: FlowSpec, ticket: Ticket, done: Done) -> Band:
         priority = ticket.request.priority
@@ -226,7 +229,8 @@ class FlowControl:
 
     def _leave(self, ticket: Ticket, outcome: QueueOutcome) -> None:
         done = self.waiting.pop(ticket)
-        self.bands[ticket.request.priority].remove(ticket)
+        # Not found by its priority, which a plugin may have changed while it waited.
+        next(band for band in self.bands.values() if ticket in band.tickets).remove(ticket)
         self.bytes -= ticket.size
         self._finish(ticket, done, outcome)
 

@@ -77,8 +77,8 @@ class Band:
     guard: Guard
     flows: dict[str, list[Ticket]] = field(default_factory=dict)
     """By fairness id, least recently served first."""
-    tickets: dict[Ticket, None] = field(default_factory=dict)
-    """Oldest first."""
+    tickets: dict[Ticket, str] = field(default_factory=dict)
+    """Oldest first, each with the fairness id that it entered under."""
     requests: int = 0
     bytes: int = 0
 
@@ -91,18 +91,17 @@ class Band:
         arguments = (ordering.plugin.rank, ticket)
         rank = self.guard.call("OrderingPolicy", ordering, number_from, arguments, ticket.enqueued)
         ticket.order = rank, ticket.order[1]
-        insort(self.flows.setdefault(ticket.request.fairness_id, []), ticket, key=_ORDER)
-        self.tickets[ticket] = None
+        name = self.tickets[ticket] = ticket.request.fairness_id
+        insort(self.flows.setdefault(name, []), ticket, key=_ORDER)
         self.requests += 1
         self.bytes += ticket.size
 
     def remove(self, ticket: Ticket) -> None:
-        name = ticket.request.fairness_id
+        name = self.tickets.pop(ticket)
         flow = self.flows[name]
         del flow[bisect_left(flow, ticket.order, key=_ORDER)]
         if not flow:
             del self.flows[name]
-        del self.tickets[ticket]
         self.requests -= 1
         self.bytes -= ticket.size
 
@@ -110,8 +109,9 @@ class Band:
         """The ticket whose turn it is. Its flow goes to the back."""
         ticket = self.guard.call("FairnessPolicy", self.spec.fairness, self._take_turn, (), None)
         if ticket is None:
+            self._restore_flows()
             ticket = min((flow[0] for flow in self.flows.values()), key=_ORDER)
-        name = ticket.request.fairness_id
+        name = self.tickets[ticket]
         self.flows[name] = self.flows.pop(name)
         return ticket
 
@@ -121,6 +121,15 @@ class Band:
 
     def _take_turn(self) -> Ticket | None:
         ticket = self.spec.fairness.plugin.take_turn(self.flows)
-        if ticket not in self.flows.get(ticket.request.fairness_id, ()):
+        if ticket not in self.tickets:
             raise ValueError("returned a ticket that is not waiting in this band")
+        if ticket not in self.flows.get(self.tickets[ticket], ()):
+            raise ValueError("removed the ticket from `flows`, which it may only read")
         return ticket
+
+    def _restore_flows(self) -> None:
+        """Puts back any tickets that a faulty fairness policy took out of `flows`."""
+        if sum(map(len, self.flows.values())) != self.requests:
+            self.flows = {}
+            for ticket in sorted(self.tickets, key=_ORDER):
+                self.flows.setdefault(self.tickets[ticket], []).append(ticket)

@@ -101,7 +101,10 @@ def _route(
     run: Callable[[str], Sequence[Endpoint]],
     endpoints: Sequence[Endpoint],
 ) -> Route:
-    check_route(route := plugin.route(request, run), endpoints)
+    route = plugin.route(request, run)
+    if not isinstance(route.targets, list | tuple):
+        route.targets = list(route.targets)
+    check_route(route, endpoints)
     return route
 
 
