@@ -1,7 +1,8 @@
 """The table of every metric: its type, help text and buckets, and its name and labels under each scheme.
 
 To add a metric, add a row here and in docs/metrics.md, and give its value under the row's key: with
-`Telemetry.supply`, or for a histogram in `PER_REQUEST` by observing it in `Telemetry.finished`.
+`Telemetry.supply`, or for a histogram in `PER_REQUEST` by observing it in `Telemetry.finished`. A counter or
+a gauge in `PER_REQUEST` also needs a field of `rows.Row`, and a case in its `samples`.
 """
 
 from collections.abc import Mapping, Sequence
