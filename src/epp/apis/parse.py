@@ -117,8 +117,8 @@ def _read_any_body(request: Request, api: Api, data: bytes) -> Steps[None]:
         _fill(request, api, fields)
         request.model_source = ModelSource.FORM
         if request.api and request.prefills:
+            # `has_media` stays false: it sends a request to an encode pod, and sidecars do not split uploads.
             request.media_items = sum(part.is_file for part in parts)
-            request.has_media = request.media_items > 0
         return
     is_json = "json" in content_type.lower() or data[:64].lstrip().startswith(b"{")
     if is_json and (len(data) > SMALL_BODY or not _read_at_once(request, api, data)):
