@@ -97,6 +97,13 @@ def test_an_observer_can_add_a_stage_to_a_route_but_only_from_the_picks():
     assert pool.faults == {"first": 1}
 
 
+def test_an_observer_cannot_take_the_destination_out_of_a_route():
+    pool, first, _ = two_observers()
+    first["route_chosen"] = lambda picks, route: picks["default"].pop()
+    assert pool.send().endpoint
+    assert pool.faults == {"first": 1}
+
+
 @pytest.mark.parametrize("kind", [tuple, set, iter, reversed])
 def test_a_routes_targets_may_be_any_iterable(kind):
     pool = Pool(config("test-scripted-handler", "queue-scorer"))

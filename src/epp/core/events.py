@@ -151,7 +151,14 @@ def _edit_request(hook: Hook, request: Request) -> None:
 
 
 def _edit_route(hook: Hook, request: Request, picks: Mapping[str, Sequence[Endpoint]], route: Route) -> None:
-    hook(request, picks, edited := replace(route, stages=dict(route.stages), headers=dict(route.headers)))
+    # The targets are not copied, since plugins find the destination's profile by `picks[name] is route.targets`.
+    edited, targets = replace(route, stages=dict(route.stages), headers=dict(route.headers)), [*route.targets]
+    try:
+        hook(request, picks, edited)
+    finally:
+        if isinstance(route.targets, list) and route.targets != targets:
+            route.targets[:] = targets
+            raise ValueError("changed the route's targets, which it may only read")
     check_route(edited, [*route.targets, *route.stages.values(), *(e for p in picks.values() for e in p)])
     route.stages, route.headers, route.priority = edited.stages, edited.headers, edited.priority
 
