@@ -1,6 +1,7 @@
 """Flow control, driven by hand in virtual time."""
 
 from collections import Counter
+from functools import partial
 from random import Random
 
 import pytest
@@ -122,6 +123,19 @@ def test_an_ejected_endpoint_is_no_room_for_the_queue():
     pool.send("running")
     pool.send("waiting")
     assert (pool.sent, healthy.inflight, failing.inflight) == (["running"], 1, 0)
+
+
+def test_a_bug_in_routing_one_queued_request_strands_no_other(monkeypatch):
+    pool = Pool(flow_config(limit=2), size=0)
+    preferred = pool.router.candidates.preferred
+    monkeypatch.setattr(
+        pool.router.candidates, "preferred", lambda r: 1 / 0 if r.id == "bad" else preferred(r)
+    )
+    results = {}
+    for name in ("bad", "good"):
+        pool.router.submit(Request(name, body_bytes=1), partial(results.__setitem__, name))
+    pool.resize(1)
+    assert (results["bad"].code.status, type(results["good"])) == (500, Booking)
 
 
 def test_higher_bands_go_first_and_negative_ones_wait_too():

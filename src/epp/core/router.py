@@ -1,5 +1,6 @@
 """One request's story: resolve its model, queue or admit it, schedule it, book it."""
 
+import logging
 from collections.abc import Sequence
 from random import Random
 
@@ -16,6 +17,8 @@ from epp.core.policy import Policy
 from epp.core.roles import SaturationDetector
 from epp.core.served_models import StoredResponses
 from epp.core.types import Clock, Decision, Endpoint, Request, Route, Ticket
+
+log = logging.getLogger(__name__)
 
 
 class Router:
@@ -61,22 +64,19 @@ class Router:
         """Picks an endpoint and books it. The queue calls this when a request's turn has come."""
         decision, events = Decision(request_id=request.id), self.store.events
         try:
-            endpoints, decision.excluded = self.candidates.preferred(request)
-            self._admit(request, endpoints, decision)
-            route = self._schedule(request, endpoints, decision)
-            if route.targets:
-                events.route_chosen(request, {r.profile: r.picked for r in decision.runs if r.picked}, route)
-            else:
-                route = self._last_resort(request, endpoints, decision)
+            decision.route = route = self._choose(request, decision)
         except Rejected as error:
-            events.rejected(request, error, decision)
             # A traceback refers to the caller's frames, so a caller that kept the error would keep its body.
             error.__traceback__ = error.__cause__ = error.__context__ = None
-            return error
-        if request.fallbacks:
-            add_fallbacks(request, route, decision, endpoints)
-        decision.route = route
-        return Booking(request, route, decision, self.store, events, self.clock, self.flow.dispatch)
+            refusal = error
+        except Exception:
+            # This may be running inside a scrape or another request's release, which must go on.
+            log.exception("cannot route a request", extra={"request_id": request.id})
+            refusal = Rejected(Code.INTERNAL, "the picker failed; see its log")
+        else:
+            return Booking(request, route, decision, self.store, events, self.clock, self.flow.dispatch)
+        events.rejected(request, refusal, decision)
+        return refusal
 
     def refused(self, request: Request, error: Rejected) -> None:
         """Records a request that was refused before it could be placed."""
@@ -111,6 +111,19 @@ class Router:
         self.store.events = Events(guard, policy.observers, self.store.events.own, policy)
         self._plugin_events = Events(guard, policy.observers, (), policy)
         self.flow.configure(policy.flow)
+
+    def _choose(self, request: Request, decision: Decision) -> Route:
+        endpoints, decision.excluded = self.candidates.preferred(request)
+        self._admit(request, endpoints, decision)
+        route = self._schedule(request, endpoints, decision)
+        if route.targets:
+            picks = {run.profile: run.picked for run in decision.runs if run.picked}
+            self.store.events.route_chosen(request, picks, route)
+        else:
+            route = self._last_resort(request, endpoints, decision)
+        if request.fallbacks:
+            add_fallbacks(request, route, decision, endpoints)
+        return route
 
     def _admit(self, request: Request, endpoints: Sequence[Endpoint], decision: Decision) -> None:
         # With flow control, a sheddable request has waited for room instead.
