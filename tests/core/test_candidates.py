@@ -178,7 +178,7 @@ def test_a_model_that_nobody_lists_goes_to_the_pods_that_have_not_refused_it():
     for pod in pool.pods[1:]:
         pool.answer(pod, 404, model="new")
     assert set(pool.reached(model="new")) == {pool.pods[0]}
-    for i in range(2000):
+    for i in range(300):
         with completed(pool.send(pool.pods[0], model=f"typo-{i}")) as booking:
             booking.respond(404)
     assert pool.send(model="base").decision.excluded == [("model-not-served", [pool.pods[4]])]

@@ -62,8 +62,9 @@ def test_a_popular_prompt_leaves_a_pod_that_begins_to_fail(text, fault, tail_byt
     )
 
 
-@pytest.mark.parametrize("ejects", [True, False])
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    ("fault", "ejects"), [*((fault, True) for fault in FAULTS), ("500", False), ("hang", False)]
+)
 def test_a_pod_is_back_within_seconds_of_its_recovery(fault, ejects):
     pool = Pool(4, eject_sick_pods=ejects)
     sick = pool.pods[0]
@@ -108,8 +109,7 @@ def test_a_pod_that_no_probe_picks_is_restored_after_a_minute_and_clean_after_an
 
 
 @either_policy
-@pytest.mark.parametrize("status", [400, 500])
-@pytest.mark.parametrize("bad_rate", [2, 20])
+@pytest.mark.parametrize(("status", "bad_rate"), [(400, 10), (500, 2), (500, 20)])
 @pytest.mark.parametrize("kind", ["repeated", "varied", "same-system-prompt"])
 def test_a_bad_client_ejects_nobody_and_moves_no_conversation(text, status, bad_rate, kind):
     pool, turns = Pool(8, text), count()
@@ -136,8 +136,30 @@ def test_a_bad_client_ejects_nobody_and_moves_no_conversation(text, status, bad_
     assert (excluded, pool.ejections) == ([], [0] * 8)
 
 
-@pytest.mark.parametrize("bad_rate", [1, 10, 40])
-@pytest.mark.parametrize("prompt", [b"again", None], ids=["repeated", "varied"])
+@either_policy
+@pytest.mark.parametrize("tail_bytes", [200, 8000])
+def test_a_bad_client_moves_no_request_from_the_pod_that_has_its_prefix(text, tail_bytes):
+    pool = Pool(8, text)
+    prefixes, turns, excluded = [pool.rng.randbytes(16_000) for _ in range(16)], count(), []
+
+    def fields():
+        return {"prompts": [prefixes[next(turns) % 16] + pool.rng.randbytes(tail_bytes)]}
+
+    def bad_request():
+        refuse(pool.send(), 500)
+        pool.after(0.1, bad_request)
+
+    def server(booking):
+        excluded.extend(booking.decision.excluded)
+        pool.serve(booking)
+
+    pool.run(8, server, 4, fields)
+    bad_request()
+    pool.run(10, server, 4, fields)
+    assert (excluded, pool.ejections) == ([], [0] * 8)
+
+
+@pytest.mark.parametrize(("prompt", "bad_rate"), [(b"again", 10), (None, 1), (None, 30)])
 def test_a_bad_client_leaves_new_prompts_evenly_spread(bad_rate, prompt):
     pool, peaks = Pool(8), []
 

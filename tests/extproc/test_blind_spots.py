@@ -74,6 +74,19 @@ def test_clients_that_give_up_eject_nobody(together, patience):
     assert gateway.ejections() == [0, 0, 0]
 
 
+def test_a_conversation_stays_on_a_pod_that_fails_only_other_requests():
+    gateway, prompt = Gateway(), Random(2).randbytes(4000).hex()
+    stream, lease = gateway.ask(prompt=prompt)
+    answer(stream)
+    while lease.endpoint not in gateway.health.avoided:
+        stream, other = gateway.ask()
+        status = "500" if other.endpoint is lease.endpoint else "200"
+        stream.feed(headers("response", {":status": status}, end=True)).close()
+        gateway.now += 0.01
+        assert gateway.now < 1
+    assert gateway.ask(prompt=prompt + "and then?" * 100)[1].endpoint is lease.endpoint
+
+
 def test_a_proxy_that_shows_no_responses_ejects_nobody():
     gateway = Gateway()
     for _ in range(60):

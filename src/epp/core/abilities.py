@@ -37,15 +37,19 @@ class Abilities(Observer):
         self._store = store
         self._clock = clock
         self._listings: dict[str, _Listing] = {}
-        self._listed: tuple[object, object] = (), ()
-        """The endpoints and the lists that `_listings` were made from."""
+        self._lists: Sequence[object] = ()
+        """The endpoints' lists that `_listings` were made from."""
         self._refusals: dict[Endpoint, dict[str, tuple[float, float]]] = {}
         """When each endpoint last answered 404 for a model that it does not list, and for how long that holds."""
 
     def scraped(self, endpoint: Endpoint) -> None:
         (self.asleep.add if endpoint.metrics.asleep else self.asleep.discard)(endpoint)
 
+    def endpoint_added(self, endpoint: Endpoint) -> None:
+        self._listings.clear()
+
     def endpoint_removed(self, endpoint: Endpoint) -> None:
+        self._listings.clear()
         self.asleep.discard(endpoint)
         self._refusals.pop(endpoint, None)
 
@@ -110,10 +114,10 @@ class Abilities(Observer):
     def _listing(self, model: str) -> _Listing:
         # Lists are replaced and never edited, so comparing them is nearly always a comparison of identities.
         endpoints = self._store.endpoints
-        listed = endpoints, [endpoint.models for endpoint in endpoints]
-        if listed != self._listed or len(self._listings) > _MAX_NAMES:
+        lists = [endpoint.models for endpoint in endpoints]
+        if lists != self._lists or len(self._listings) > _MAX_NAMES:
             self._listings.clear()
-        self._listed = listed
+        self._lists = lists
         if (listing := self._listings.get(model)) is None:
             listing = self._listings[model] = _read_lists(model, endpoints)
         return listing

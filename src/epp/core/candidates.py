@@ -51,8 +51,11 @@ class Candidates:
             return [holder], [(_PREVIOUS, others)] if others else []
         asleep = self._abilities.asleep if request.is_inference else ()
         ejected, failing = self._outliers.left_out(request)
-        lacking, too_short = self._abilities.unfit(request, endpoints, {*asleep, *ejected, *failing})
+        unwell = {*asleep, *ejected, *failing} if asleep or ejected or failing else ()
+        lacking, too_short = self._abilities.unfit(request, endpoints, unwell)
         excluded: Excluded = []
+        if not (unwell or lacking or too_short):
+            return endpoints, excluded
         for reason, unwanted in (
             (_MODEL, lacking),
             (_TOO_LONG, too_short),

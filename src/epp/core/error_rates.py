@@ -18,6 +18,8 @@ _MIN_EXCESS = 2.5
 _UNPROVEN_S = 30.0
 _MAX_PROMPTS = 50_000
 _SAMPLE_BYTES = 96
+_LENGTHS_TRIED = 13
+"""They reach back to three eighths of a prompt."""
 
 
 @dataclass(slots=True)
@@ -83,13 +85,13 @@ class PromptHistory:
 
     def look_up(self, request: Request, now: float) -> tuple[int, bool]:
         """The key of the longest known prompt that the request continues, and whether that is proven."""
-        length = None
-        # Eight steps reach back to half of the prompt.
-        for _ in range(9):
-            key, length = prompt_key(request, length)
+        prompt = request.prompts[0] if request.prompts else b""
+        length = _rounded(len(prompt))
+        for _ in range(_LENGTHS_TRIED):
+            key = _key(request, prompt, length)
             if (failed_at := self._recent.get(key, self._older.get(key))) is not None:
                 return key, now - failed_at > _UNPROVEN_S
-            length = max(0, length - 1)
+            length = _rounded(max(0, length - 1))
         return 0, False
 
     def record(self, key: int, failed_at: float | None = None) -> None:
@@ -101,19 +103,21 @@ class PromptHistory:
             self._recent[key] = self._older.get(key, -math.inf)
 
 
-def prompt_key(request: Request, length: int | None = None) -> tuple[int, int]:
-    """A key for the client and the first `length` bytes of its prompt, and that length as it was rounded.
-
-    Rounding down to four binary digits lets a conversation's next turn find the key in a few tries.
-    """
+def prompt_keys(request: Request) -> tuple[int, int]:
+    """Keys for the whole prompt, which its next turn finds, and for about half, which others with its prefix find."""
     prompt = request.prompts[0] if request.prompts else b""
-    length = len(prompt) if length is None else length
-    if length > 15:
-        length &= -1 << (length.bit_length() - 4)
-    sample = (
-        prompt[:_SAMPLE_BYTES] + prompt[length - _SAMPLE_BYTES : length]
-        if length > _SAMPLE_BYTES
-        else prompt[:length]
+    half = 1 << (len(prompt) * 3 // 4).bit_length() >> 1
+    return _key(request, prompt, _rounded(len(prompt))), _key(request, prompt, half)
+
+
+def _rounded(length: int) -> int:
+    """Rounds down to four binary digits, so that a longer prompt finds the length in a few tries."""
+    return length & -1 << (length.bit_length() - 4) if length > 15 else length
+
+
+def _key(request: Request, prompt: bytes, length: int) -> int:
+    """A key for the client and the first `length` bytes of its prompt."""
+    sample = prompt[: min(length, _SAMPLE_BYTES)] + prompt[max(0, length - _SAMPLE_BYTES) : length]
+    return hash(
+        (request.fairness_id, request.headers.get("authorization"), request.target_model, length, sample)
     )
-    client = request.headers.get("authorization")
-    return hash((request.fairness_id, client, request.target_model, length, sample)), length

@@ -21,12 +21,13 @@ class Attempt:
 
     leases: list[Lease]
     """Those that have no result yet: the earlier stages, then the destination."""
-    key: int
     earlier_key: int
     """The key of the prompt that it continues, or 0."""
     proven: bool
     classified: bool
     """False if nothing had failed lately. Its group was then not looked up, and it counts as unproven."""
+    keys: tuple[int, ...] = ()
+    """Those of its own prompt. They are worked out when the response begins, which keeps that out of the pick."""
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ from itertools import islice
 
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
-from epp.core.error_rates import PromptHistory, prompt_key
+from epp.core.error_rates import PromptHistory, prompt_keys
 from epp.core.events import RouterObserver
 from epp.core.failure_record import Attempt, Faults, Record
 from epp.core.served_models import lacks
@@ -108,10 +108,11 @@ class OutlierDetector(RouterObserver):
         # While nothing fails, the groups make no difference.
         if classified := now - self._failed_at < _FORGET_S:
             earlier_key, proven = self._history.look_up(request, now)
-        attempt = Attempt([], prompt_key(request)[0], earlier_key, proven, classified)
+        attempt = Attempt([], earlier_key, proven, classified)
         self._attempts[request] = attempt
-        for lease in (*booking.stages, booking.lease):
-            self._open(lease, attempt)
+        for stage in booking.stages:
+            self._open(stage, attempt)
+        self._open(booking.lease, attempt)
         self._picks += 1
         if len(booking.route.targets) > 1:
             request.state[self] = booking.route.targets
@@ -120,6 +121,7 @@ class OutlierDetector(RouterObserver):
         self._sees_responses = True
         if (attempt := self._attempts.get(lease.request)) is None:
             return
+        attempt.keys = prompt_keys(lease.request)
         if attempt.leases and (picked := attempt.leases[-1]).outcome is Outcome.MOVED:
             # Only a retry on one of our fallbacks shows a failure. Otherwise the gateway ignored the pick.
             fallbacks = lease.request.state.get(self, ())
@@ -152,7 +154,8 @@ class OutlierDetector(RouterObserver):
             return
         if not lease.streaming:
             self._slowest_s = max(self._slowest_s * 0.999, self._clock() - lease.started)
-        self._history.record(attempt.key)
+        for key in attempt.keys:
+            self._history.record(key)
         self._served[attempt.proven] += attempt.classified
         for each in attempt.leases[:]:
             self._succeed(each, attempt)
@@ -209,7 +212,7 @@ class OutlierDetector(RouterObserver):
             elif self._sees_responses:
                 # A stream that the server cuts looks the same, but clients leave all endpoints alike.
                 self._count_failure(record, blamed, attempt, "responses end early", False)
-                record.progress.abandon(blamed, lease.request.context_key or attempt.key)
+                record.progress.abandon(blamed, lease.request.context_key or attempt.keys[0])
         for record, each in parts:
             if record.probe is each:
                 record.probe = None
@@ -225,7 +228,8 @@ class OutlierDetector(RouterObserver):
         """`is_fault` says that the failure counts towards ejection, as a 5xx or a hang does."""
         now = self._failed_at = self._clock()
         record.note_failure(lease, attempt.proven, cause, status, now)
-        for key in (attempt.key, attempt.earlier_key):
+        attempt.keys = attempt.keys or prompt_keys(lease.request)
+        for key in (attempt.keys[0], attempt.earlier_key):
             self._history.record(key, now)
         was_avoided = record.endpoint in self.avoided
         # Failures of known outliers say nothing about the requests.
@@ -233,7 +237,7 @@ class OutlierDetector(RouterObserver):
         if record.faults and record.faults.proven == attempt.proven:
             record.faults.failed_before += not was_avoided
         if is_fault:
-            self._note_fault(record, lease.request.context_key or attempt.key, attempt.proven)
+            self._note_fault(record, lease.request.context_key or attempt.keys[0], attempt.proven)
 
         unreachable = is_fault and status in _CONNECTION_STATUSES and record.unreachable and not record.open
         is_outlier = unreachable or self._is_outlier(record, attempt.proven)
