@@ -18,8 +18,8 @@ _MIN_EXCESS = 2.5
 _UNPROVEN_S = 30.0
 _MAX_PROMPTS = 50_000
 _SAMPLE_BYTES = 96
-_LENGTHS_TRIED = 13
-"""They reach back to three eighths of a prompt."""
+_LENGTHS_TRIED = 17
+"""They reach back to a quarter of a prompt."""
 
 
 @dataclass(slots=True)
@@ -104,9 +104,9 @@ class PromptHistory:
 
 
 def prompt_keys(request: Request) -> tuple[int, int]:
-    """Keys for the whole prompt, which its next turn finds, and for about half, which others with its prefix find."""
+    """Keys for the whole prompt, which its next turn finds, and for up to half, which others with its prefix find."""
     prompt = request.prompts[0] if request.prompts else b""
-    half = 1 << (len(prompt) * 3 // 4).bit_length() >> 1
+    half = 1 << (len(prompt) // 2).bit_length() >> 1
     return _key(request, prompt, _rounded(len(prompt))), _key(request, prompt, half)
 
 
