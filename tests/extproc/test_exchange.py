@@ -249,6 +249,9 @@ def test_header_values_are_read_from_either_field_and_llm_ds_name_wins():
         (["127.0.0.1"], {A, B}),
         (f"{B}, [0::1]:1", {B, V6}),
         (["::1"], {V6}),
+        (["127.0.0.1:9"], {A, B}),
+        (["[::1]:9"], {V6}),
+        ([B, "127.0.0.1:9"], {B}),
         (7, {A, B, V6}),
     ],
 )
@@ -260,7 +263,7 @@ def test_subset_hints(hint, allowed, on_body):
     assert set(destination(proxy.feed(*messages)).split(",")) == allowed
 
 
-@pytest.mark.parametrize("hint", [[], ["127.0.0.1:9"], ""])
+@pytest.mark.parametrize("hint", [[], ["127.0.0.9:1"], ""])
 def test_a_subset_that_matches_nothing_is_503(hint):
     messages = request_headers(), hinted(request_body(), hint)
     assert refusal(Proxy(), *messages)[0] == 503

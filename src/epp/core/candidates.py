@@ -87,11 +87,18 @@ class Candidates:
         """The endpoints within the gateway's subset hint, which is never waived."""
         endpoints: Sequence[Endpoint] = self._store.endpoints
         if (subset := request.subset) is not None:
-            endpoints = [e for e in endpoints if e.address in subset or e.host in subset]
+            named = [e for e in endpoints if e.address in subset or e.host in subset]
+            endpoints = named or _on_hosts_of(subset, endpoints)
         if not endpoints:
             message = "failed to find endpoint candidates for serving the request"
             raise Rejected.for_now(Code.UNAVAILABLE, message, "no-endpoints")
         return endpoints
+
+
+def _on_hosts_of(addresses: Collection[str], endpoints: Sequence[Endpoint]) -> list[Endpoint]:
+    """The endpoints on the hosts of these addresses, whatever their ports, as the Go pickers read a hint."""
+    hosts = {address.rpartition(":")[0] for address in addresses}
+    return [e for e in endpoints if e.address.rpartition(":")[0] in hosts]
 
 
 def _without(endpoints: Sequence[Endpoint], unwanted: Collection[Endpoint]) -> Sequence[Endpoint]:
