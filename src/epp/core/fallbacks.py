@@ -1,15 +1,25 @@
 """Gives a route the endpoints to retry on, for a gateway that asks for them whatever the config's picker does."""
 
 from collections.abc import Sequence
-from heapq import nlargest
+from heapq import nlargest, nsmallest
 
+from epp.core.guard import Guard
+from epp.core.scheduler import Scheduler
 from epp.core.types import Decision, Endpoint, Request, Route
 
 
-def add_fallbacks(request: Request, route: Route, decision: Decision, candidates: Sequence[Endpoint]) -> None:
+def add_fallbacks(
+    request: Request,
+    route: Route,
+    decision: Decision,
+    candidates: Sequence[Endpoint],
+    scheduler: Scheduler,
+    guard: Guard,
+) -> None:
     """Adds the next best endpoints, until the route has as many as the gateway wants.
 
-    They come from those that the destination was scored against, since a filter may be a hard rule.
+    First come those that the destination was scored against. If they are too few, the filters are asked
+    about the others alone. One that only prefers, as session affinity does, then passes some; a rule does not.
     """
     missing = 1 + request.fallbacks - len(route.targets)
     # A route with a port of its own has a header that names its destination, which would be wrong on another pod.
@@ -25,3 +35,11 @@ def add_fallbacks(request: Request, route: Route, decision: Decision, candidates
     for endpoint in route.targets:
         scores.pop(endpoint, None)
     route.targets = [*route.targets, *nlargest(missing, scores, key=scores.__getitem__)]
+    if not (run and run.dropped) or len(scores) >= missing:
+        return
+    others = [endpoint for _, dropped in run.dropped for endpoint in dropped]
+    while missing := 1 + request.fallbacks - len(route.targets):
+        others = [endpoint for endpoint in others if endpoint not in route.targets]
+        if not (passed := scheduler.profiles[run.profile].passing(request, others, guard)):
+            break
+        route.targets = [*route.targets, *nsmallest(missing, passed, key=lambda e: e.inflight)]

@@ -122,7 +122,7 @@ class Router:
         else:
             route = self._last_resort(request, endpoints, decision)
         if request.fallbacks:
-            add_fallbacks(request, route, decision, endpoints)
+            add_fallbacks(request, route, decision, endpoints, self.policy.scheduler, self.guard)
         return route
 
     def _admit(self, request: Request, endpoints: Sequence[Endpoint], decision: Decision) -> None:

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 
+from epp.core.errors import Rejected
 from epp.core.guard import Guard, Named, check_headers
 from epp.core.roles import Filter, Picker, ProfileHandler, Scorer
 from epp.core.types import Column, Decision, Endpoint, ProfileRun, Request, Route, Scores
@@ -43,6 +45,16 @@ class Profile:
             "Picker", picker, _pick, (picker.plugin, request, endpoints, totals), decision=decision
         )
         return record.picked
+
+    def passing(self, request: Request, endpoints: Sequence[Endpoint], guard: Guard) -> Sequence[Endpoint]:
+        """The endpoints that the filters pass, for a request that has its route. So a refusal only means none."""
+        with suppress(Rejected):
+            for each in self.filters:
+                if endpoints:
+                    arguments = (each.plugin, request, endpoints)
+                    endpoints = guard.call("Filter", each, _filter, arguments, decision=Decision())
+            return endpoints
+        return ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -241,6 +241,9 @@ class Affinity(Observer):
 
     def _bound_endpoint(self, request: Request, endpoints: Sequence[Endpoint]) -> Endpoint | None:
         turn: _Turn = request.state.setdefault(self, _Turn())
+        if turn.picked:
+            # The route is chosen, and the question is only about fallbacks, so nothing is noted.
+            turn = _Turn()
         bound = self._strategy.find(request, turn, endpoints)
         turn.bound = bound or turn.bound
         return bound
