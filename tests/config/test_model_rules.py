@@ -10,7 +10,7 @@ from epp.config import build_router
 from epp.config.options import Settings
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
-from epp.core.model_rules import Rule
+from epp.core.model_rules import ModelRules, Rule
 from epp.core.types import Request
 
 HEAD = "apiVersion: llm-d.ai/v1alpha1\nkind: EndpointPickerConfig\n"
@@ -117,3 +117,12 @@ def test_check_config_shows_the_rules(tmp_path, capsys):
     assert main(["check-config", str(tmp_path / "c.yaml")]) == 0
     shown = capsys.readouterr().out
     assert "chat -> old (weight 90), new (weight 10)" in shown and "batch; priority -5" in shown
+
+
+def test_an_unknown_objective_is_noted_once_and_a_flood_of_them_is_bounded(caplog):
+    rules = ModelRules()
+    rules.set_objectives({"batch": -1})
+    for name in ("", "batch", "btach", "btach", *(f"{number:x<9000}" for number in range(500))):
+        rules.resolve(Request(objective=name), Random(1))
+    noted = [record.objective for record in caplog.records]
+    assert (noted[:2], len(noted)) == (["btach", "0".ljust(128, "x")], 100)

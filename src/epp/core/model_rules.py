@@ -1,10 +1,17 @@
 """Model names and priorities: what InferenceModel, InferenceModelRewrite and InferenceObjective mean."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 
 from epp.core.types import ModelSource, Request
+
+log = logging.getLogger(__name__)
+
+_MAX_NOTED_NAMES = 100
+_MAX_NOTED_LENGTH = 128
+"""Clients choose the names of objectives, so what is kept and logged of unknown ones is bounded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +39,7 @@ class ModelRules:
         self.inference_models: Mapping[str | None, Rule] = {}
         self.rewrites: Mapping[str | None, Rule] = {}
         self.objectives: Mapping[str, int] = {}
+        self._noted_objectives: set[str] = set()
 
     def set_inference_models(self, rules: Iterable[Rule]) -> None:
         self.inference_models = _first_by_model(rules)
@@ -54,6 +62,8 @@ class ModelRules:
         """Sets the request's target model and priority. A rule overrides a target given in a header."""
         model = self.inference_models.get(request.model)
         request.priority = self.objectives.get(request.objective, model.priority if model else 0)
+        if request.objective and request.objective not in self.objectives:
+            self._note_unknown(request.objective[:_MAX_NOTED_LENGTH])
         source = request.model_source
         if source is ModelSource.NONE or not (request.api or source is ModelSource.TARGET):
             # A body that was not parsed cannot be rewritten.
@@ -66,6 +76,15 @@ class ModelRules:
             request.target_model, request.rewrite_rule = rule.draw(rng), rule.source
         elif not request.target_model:
             request.target_model = request.model
+
+    def _note_unknown(self, objective: str) -> None:
+        if objective not in self._noted_objectives and len(self._noted_objectives) < _MAX_NOTED_NAMES:
+            self._noted_objectives.add(objective)
+            log.warning(
+                "requests name an unknown objective, so they have their model's priority; create an "
+                "InferenceObjective of that name, or with no InferencePool add it to the config's `objectives`",
+                extra={"objective": objective},
+            )
 
 
 def _first_by_model(rules: Iterable[Rule]) -> dict[str | None, Rule]:
