@@ -156,6 +156,7 @@ def config(text):
         ),
         ({"ext.flags.config-text": '{"maxNumOfEndpoints": 12}', "provider.name": "gke"}, "fallback list"),
         ({"provider.name": "gke", "networkPolicy.enabled": True}, "proxy-only subnet"),
+        ({"ext.sidecar": {"enabled": True, "image": "envoy:stable"}}, "retried on the same pod"),
         ({"ext.service.type": "NodePort"}, "has no authentication"),
         ({"podDisruptionBudget.minAvailable": 1}, "blocks node drains"),
         ({"ext.monitoring.prometheus.relabelings": [{}]}, "prometheus.relabelings has no effect until"),

@@ -68,7 +68,7 @@ def test_every_config_has_the_settings_that_production_needs(name):
             {
                 "ext.sidecar.envoy": {"address": "::", "stripControlHeaders": True, "responseBodies": False},
                 "ext.flags.secure-serving": False,
-                "ext.sidecar.image": "mirror:5000/envoy:latest",
+                "ext.sidecar.image": "mirror:5000/envoy:1.37.0@sha256:" + "0" * 64,
                 "inferencePool.modelServerProtocol": "grpc",
                 "inferencePool.parser": "passthrough-parser",
             },
@@ -79,8 +79,9 @@ def test_every_config_has_the_settings_that_production_needs(name):
             {"ext.sidecar.image": "envoyproxy/envoy:distroless-v1.33.2", "ext.sidecar.envoy.port": 81},
             {"old_envoy": True, "port": 81},
         ),
+        ({"ext.sidecar.image": "mirror:5000/envoy:stable"}, {"old_envoy": True}),
     ],
-    ids=["defaults", "everything-changed", "old-envoy"],
+    ids=["defaults", "everything-changed", "old-envoy", "unknown-envoy"],
 )
 def test_the_chart_renders_what_the_source_says(values, changes, tmp_path):
     manifest = render(SELECTED | {"ext.sidecar.enabled": True} | values)

@@ -3,8 +3,8 @@
 {{- $f := include "epp.facts" . | fromJson }}
 {{- $sidecar := .Values.inferenceExtension.sidecar }}
 {{- $envoy := $sidecar.envoy }}
-{{- $minor := regexFind ":[a-z-]*v1\\.[0-9]+" (toString $sidecar.image) | splitList "." | last }}
-{{- if or (not $minor) (ge (atoi $minor) 37) -}}
+{{- $minor := regexFind ":[a-z-]*1\\.[0-9]+" (toString $sidecar.image) | splitList "." | last }}
+{{- if ge (atoi $minor) 37 -}}
 static_resources:
   listeners:
   - name: inference

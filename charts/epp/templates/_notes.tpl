@@ -24,6 +24,9 @@
   {{- end }}
 {{- end }}
 
+{{- if and $f.envoy (not (hasKey (dig "configMap" "data" dict $ext.sidecar) "envoy.yaml")) (not (contains "epp-fallbacks" (include "epp.envoy" .))) }}
+  WARNING: the tag of inferenceExtension.sidecar.image does not name Envoy 1.37 or later, so a request that cannot connect is retried on the same pod. To try another, use such a tag; a digest may follow it.
+{{- end }}
 {{- if and $f.gkeGateway .Values.networkPolicy.enabled (not (contains "ipBlock" (toJson .Values.networkPolicy.trafficFrom))) }}
   WARNING: GKE's load balancer calls the picker from outside the cluster. Add its proxy-only subnet to networkPolicy.trafficFrom, as an ipBlock.
 {{- end }}

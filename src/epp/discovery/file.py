@@ -95,7 +95,8 @@ def _read(path: Path) -> bytes:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
     except OSError as error:
-        raise SetupError(f"{path}: {error.strerror}; check the `path` of the file-discovery plugin") from None
+        fix = "check --endpoints-file, or the `path` of the file-discovery plugin"
+        raise SetupError(f"{path}: {error.strerror}; {fix}") from None
     if len(content) > _MAX_BYTES:
         raise SetupError(f"{path}: an endpoints file may hold 1 MiB at most")
     return content

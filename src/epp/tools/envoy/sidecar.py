@@ -65,8 +65,8 @@ _FRAME = r"""{{/* Generated from src/epp/tools/envoy by `make envoy-configs`. */
 {{- $f := include "epp.facts" . | fromJson }}
 {{- $sidecar := .Values.inferenceExtension.sidecar }}
 {{- $envoy := $sidecar.envoy }}
-{{- $minor := regexFind ":[a-z-]*v1\\.[0-9]+" (toString $sidecar.image) | splitList "." | last }}
-{{- if or (not $minor) (ge (atoi $minor) %d) -}}
+{{- $minor := regexFind ":[a-z-]*1\\.[0-9]+" (toString $sidecar.image) | splitList "." | last }}
+{{- if ge (atoi $minor) %d -}}
 %s
 {{- else -}}
 %s
@@ -76,7 +76,7 @@ _FRAME = r"""{{/* Generated from src/epp/tools/envoy by `make envoy-configs`. */
 
 
 def template() -> str:
-    """The text of `_envoy.tpl`. An image whose tag names an old Envoy gets a config that it can load."""
+    """The text of `_envoy.tpl`. Unless the image's tag names a recent Envoy, it gives a config for an old one."""
     return _FRAME % (OLDEST_MINOR_VERSION, _conditional(_BASE), _conditional(replace(_BASE, old_envoy=True)))
 
 
