@@ -1,5 +1,6 @@
 """A Go picker's config under this image: its dashboards stay full, and nothing that was closed need open."""
 
+import asyncio
 import logging
 from contextlib import AsyncExitStack
 
@@ -8,13 +9,14 @@ import pytest
 from epp.app.wiring import Components
 from epp.cli.flags import parse
 from epp.core.errors import SetupError
-from epp.core.types import Endpoint
+from epp.core.types import Endpoint, Request, Route
 from epp.extproc import timed
 from epp.extproc.exchange import Processor
+from epp.tools.testbed.wait import eventually
 from tests.support.ext_proc import SSE, Stream, body, headers
 from tests.support.pipeline import GIE, config
 from tests.support.routing import Recorder
-from tests.support.stack import Samples
+from tests.support.stack import ModelServer, Samples, free_port
 
 LLM_DS, GIES = config("queue-scorer"), config("queue-scorer", api=GIE)
 TOKEN = body("response", b'data: {"choices":[{"text":"a"}]}\n\n')
@@ -68,13 +70,78 @@ async def test_names_that_the_config_implies_leave_the_gie_series_as_they_were()
         {
             (s.name, *s.labels.items())
             for s in page.samples
-            if s.name.startswith("inference_") and "port" not in s.labels
+            if s.name.startswith("inference_")
+            and "port" not in s.labels
+            and s.labels.get("plugin_type") != "openai-parser"
         }
         for page in pages
     )
     assert implied == plain
     assert [len(page.find(SATURATION)) for page in pages] == [1, 1, 3]
     assert len(pages[0].find("llm_d_epp_flow_control_pool_saturation")) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "added"),
+    [
+        (None, {}),
+        (config("prefix-cache-scorer", api=GIE), {("PreRequest", "approx-prefix-cache-producer"): 1}),
+        (LLM_DS, {("RequestParsing", "openai-parser"): 1, ("ResponseParsing", "openai-parser"): 2}),
+    ],
+    ids=["built-in", "gie", "llm-d"],
+)
+async def test_only_upstreams_configs_time_bookings_and_parsing(text, added):
+    ask(picker := start(text)).feed(headers("response", SSE), TOKEN, TOKEN).close()
+    counts = picker.page().find("inference_extension_plugin_duration_seconds_count")
+    timed = {(s.labels["extension_point"], s.labels["plugin_type"]): s.value for s in counts}
+    assert {
+        key: n for key, n in timed.items() if key[0] not in ("ProfilePicker", "Scorer", "Picker")
+    } == added
+
+
+async def test_llm_ds_gauges_of_what_is_in_flight():
+    def load(**labels):
+        return [
+            picker.page().value(f"llm_d_epp_inflight_{what}", **labels) for what in ("requests", "tokens")
+        ]
+
+    picker = start(text := config("token-load-scorer"))
+    assert [s.value for s in picker.page().find("llm_d_epp_inflight_tokens")] == [0, 0]
+    data = b'{"model": "m", "prompt": "%s"}' % (b"x" * 400)
+    first, second = (ask(picker, {"x-llm-d-inference-fairness-id": tenant}, data) for tenant in "ab")
+    picker.router.book_remote(Request(api="chat", remote_bytes=4000), Route(picker.store.endpoints[:1]))
+    picker.configured.reload(text)
+    assert load() == [2, 200]
+    where = picker.bookings[0].lease.endpoint.name
+    assert load(fairness_id="a", endpoint_name=where, producer_name="inflight-load-producer") == [1, 100]
+    first.feed(headers("response", SSE), TOKEN)
+    assert load() == [2, 100]
+    first.close()
+    second.close()
+    assert load() == [0, 0]
+
+
+async def test_requests_in_flight_are_counted_with_no_producer():
+    ask(picker := start(config("active-request-scorer")))
+    assert picker.page().value("llm_d_epp_inflight_requests") == 1
+
+
+async def test_llm_ds_two_kinds_of_failed_scrape():
+    with ModelServer() as server:
+        server.metrics_page = "something_else 1\n"
+        picker = start(LLM_DS)
+        picker.store.set_endpoints([Endpoint("blank", server.host, server.port)])
+
+        def errors(kind):
+            return picker.page().value(f"llm_d_epp_datalayer_{kind}_errors_total")
+
+        polling = asyncio.create_task(picker.polling.run())
+        await eventually(lambda: errors("extract"), "a page that cannot be read")
+        assert errors("poll") == 0
+        picker.store.set_endpoints([Endpoint("gone", server.host, free_port())])
+        await eventually(lambda: errors("poll"), "a scrape that gets no page")
+        polling.cancel()
+        await asyncio.wait([polling])
 
 
 async def test_llm_ds_timings_of_a_stream(monkeypatch):

@@ -43,6 +43,7 @@ async def busy_page(schemes, handler, folder):
         ALWAYS_SPLIT,
         *handler,
         "cost-scorer",
+        "inflight-load-producer",
         featureGates=["flowControl"],
         flowControl=limits | {"priorityBands": [{"priority": 0} | limits]},
         schedulingProfiles=[

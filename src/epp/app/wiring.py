@@ -25,11 +25,14 @@ from epp.extproc.headers import ignored_headers
 from epp.extproc.timed import TimedProcessor
 from epp.replication.outbox import Outbox
 from epp.replication.sharing import Sharing
+from epp.telemetry.exposition import Sample
 from epp.telemetry.logs import request_log
 from epp.telemetry.metrics import Telemetry
 from epp.telemetry.recorder import TraceRecorder
 
 log = logging.getLogger(__name__)
+
+_SCRAPE_LABELS = {"source_type": "metrics-data-source", "extractor_type": "core-metrics-extractor"}
 
 
 class Components:
@@ -70,6 +73,9 @@ class Components:
             log.info(note)
         schemes, implied = swap.metric_names(settings, resolved), not settings.metric_names
         self.telemetry = Telemetry(store, clock, schemes=schemes, staleness=staleness, implied=implied)
+        # GIE 0.5's name for plugins' durations has no extension point, so these would be mixed into scorers'.
+        if swap.is_upstreams(resolved) and "v0.5" not in schemes:
+            router.guard.stopwatch = self.telemetry.stopwatch
         self.gateway = GatewayWatch(store, clock, leader)
         self.history = History(store, clock) if settings.admin_port else None
         outbox = Outbox(uuid4().hex, clock) if settings.shared_state_url else None
@@ -149,13 +155,15 @@ class Components:
         self.telemetry.watch(self.router)
         if isinstance(self.processor, TimedProcessor):
             self.processor.timings = self.telemetry.watch_streams()
+            self.telemetry.watch_leases()
         self.telemetry.supply(
             {
                 "config_generation": lambda: self.config.generation,
                 "config_refused": lambda: bool(self.config.error),
                 "scrapes": lambda: self.polling.scraper.scrapes,
                 "scrape_errors": lambda: self.polling.scraper.errors,
-                "poll_errors": lambda: {"metrics-data-source": self.polling.scraper.errors},
+                **dict.fromkeys(("poll_errors", "older_poll_errors"), self._poll_errors),
+                **dict.fromkeys(("extract_errors", "older_extract_errors"), self._extract_errors),
                 "buffered_bytes": lambda: self.processor.buffered_bytes,
                 "open_streams": lambda: self.processor.open_streams,
                 "leader": self.gateway.leader,
@@ -164,3 +172,9 @@ class Components:
         )
         if self.sharing:
             self.telemetry.supply(self.sharing.metrics())
+
+    def _poll_errors(self) -> list[Sample]:
+        return [(_SCRAPE_LABELS, self.polling.scraper.errors - self.polling.scraper.blank_pages)]
+
+    def _extract_errors(self) -> list[Sample]:
+        return [(_SCRAPE_LABELS, self.polling.scraper.blank_pages)]

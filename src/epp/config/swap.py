@@ -7,7 +7,7 @@ from epp.config.resolved import Resolved
 _METRIC_NAMES = {Dialect.LLM_D.value: ("gie", "llm-d"), Dialect.GIE_0_5.value: ("gie", "v0.5")}
 
 
-def _is_upstreams(config: Resolved) -> bool:
+def is_upstreams(config: Resolved) -> bool:
     """No Go picker could have run a config with the built-in policy in it."""
     return all(plugin.type != "cost-scorer" for plugin in config.plugins)
 
@@ -16,7 +16,7 @@ def metric_names(settings: Settings, config: Resolved) -> tuple[str, ...]:
     """The schemes to export: those of `--metric-names`, or else those that keep the old picker's dashboards full."""
     if settings.metric_names:
         return settings.metric_names
-    return _METRIC_NAMES.get(config.dialect, ("gie",)) if _is_upstreams(config) else ("gie",)
+    return _METRIC_NAMES.get(config.dialect, ("gie",)) if is_upstreams(config) else ("gie",)
 
 
 def notes(settings: Settings, config: Resolved) -> list[str]:
@@ -26,7 +26,7 @@ def notes(settings: Settings, config: Resolved) -> list[str]:
         found.append(
             f"metrics have the names of {' and '.join(names)}, to suit the config; see --metric-names"
         )
-    if settings.control_headers is None and config.dialect != Dialect.LLM_D.value and _is_upstreams(config):
+    if settings.control_headers is None and config.dialect != Dialect.LLM_D.value and is_upstreams(config):
         found.append(
             "GIE's picker ignores the x-llm-d-* control headers, but this one obeys them: unless the gateway "
             "strips them, a client can choose its priority, tenant and model. To ignore them, write "

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from epp.core.errors import Rejected
@@ -134,7 +135,21 @@ class Events:
             for named in (*self.plugins, *own)
             if isinstance(named.plugin, base) and getattr(type(named.plugin), name) is not default
         ]
+        if name == "booked" and (stopwatch := self.guard.stopwatch):
+            plugins = set(map(id, self.plugins))
+            for index, (named, hook) in enumerate(hooks):
+                if id(named) in plugins:
+                    hooks[index] = (
+                        named,
+                        partial(_timed, hook, stopwatch("PreRequest", named.name, named.type)),
+                    )
         return partial(self.guard.notify, hooks)
+
+
+def _timed(hook: Hook, record: Callable[[float], None], lease: Lease) -> None:
+    began = perf_counter()
+    hook(lease)
+    record(perf_counter() - began)
 
 
 # Three hooks may change what they are given. An invalid change is undone, and counts as a fault.

@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 P = TypeVar("P", covariant=True)
 T = TypeVar("T")
 
+Stopwatch = Callable[[str, str, str], Callable[[float], None]]
+"""Given an extension point, and a plugin's name and type, gives what records the seconds of each call."""
+
 _NO_FALLBACK: Any = object()
 _HEADER_NAME = re.compile(r":?[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
@@ -36,6 +39,8 @@ class Guard:
     def __init__(self) -> None:
         self.faults: Counter[tuple[str, str, str]] = Counter()
         """Failed calls, by extension point, plugin name and plugin type."""
+        self.stopwatch: Stopwatch | None = None
+        """If it is set, plugins' `booked` hooks are timed too, as upstream's extension point `PreRequest`."""
 
     def declare(self, point: str, plugin: Named[object]) -> None:
         """Starts a plugin's count of faults at zero, so that Prometheus sees the first one as an increase."""

@@ -58,6 +58,8 @@ class Exchange:
         "phase",
     )
 
+    _read = staticmethod(reading)
+
     def __init__(self, processor: Processor, sink: Sink) -> None:
         processor.open_streams += 1
         self._processor = processor
@@ -239,7 +241,7 @@ class Exchange:
         if not request.path:
             request.path = guess_path(body or b"", self._processor.apis)
         try:
-            yield from reading(request, body or b"", self._processor.apis)
+            yield from self._read(request, body or b"", self._processor.apis)
         except Rejected as error:
             self._refuse(self._recorded(error))
             return

@@ -3,10 +3,13 @@
 It adds work to every token, so it takes the plain one's place only while those metrics are exported.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from time import perf_counter
 from typing import Protocol
 
+from epp.apis.parse import reading
+from epp.apis.steps import Steps
+from epp.apis.table import APIS
 from epp.core.errors import Rejected
 from epp.core.types import Request
 from epp.extproc.exchange import Exchange, Processor
@@ -19,6 +22,9 @@ class Timings(Protocol):
 
     def gap_recorder(self, request: Request) -> Callable[[float], None]:
         """What takes the gaps between the chunks of this request's response."""
+
+    def parse_recorder(self, point: str, parser: str) -> Callable[[float], None]:
+        """What takes the times of one of upstream's parsers, at one of its extension points."""
 
     def request_answered(self, seconds: float) -> None:
         """The proxy has the destination or the refusal, this long after the request's headers came."""
@@ -48,7 +54,15 @@ class _StatusKeepingSink:
 
 
 class _TimedExchange(Exchange):
-    __slots__ = ("_chunk_at", "_kept", "_opened_at", "_record_gap", "_response_work_s", "_timings")
+    __slots__ = (
+        "_chunk_at",
+        "_kept",
+        "_opened_at",
+        "_record_gap",
+        "_record_parse",
+        "_response_work_s",
+        "_timings",
+    )
 
     def __init__(self, processor: TimedProcessor, sink: Sink) -> None:
         self._kept = _StatusKeepingSink(sink)
@@ -57,6 +71,7 @@ class _TimedExchange(Exchange):
         self._opened_at = perf_counter()
         self._chunk_at = self._response_work_s = 0.0
         self._record_gap: Callable[[float], None] | None = None
+        self._record_parse: Callable[[float], None] | None = None
 
     def receive(self, message: bytes) -> None:
         began, booking = perf_counter(), self._booking
@@ -64,8 +79,12 @@ class _TimedExchange(Exchange):
         Exchange.receive(self, message)
         if self._response is None:
             return
-        self._response_work_s += perf_counter() - began
-        if booking and booking.response_bytes > bytes_before and booking.lease.streaming:
+        self._response_work_s += (work_s := perf_counter() - began)
+        if not booking or booking.response_bytes == bytes_before:
+            return
+        if self._record_parse:
+            self._record_parse(work_s)
+        if booking.lease.streaming:
             if self._record_gap:
                 self._record_gap(began - self._chunk_at)
             else:
@@ -76,6 +95,17 @@ class _TimedExchange(Exchange):
         super().close()
         open_s = perf_counter() - self._opened_at
         self._timings.stream_closed(self._kept.code or "Canceled", open_s, self._response_work_s)
+
+    def _read(self, request: Request, data: bytes, enabled: Container[str] | None = None) -> Steps[None]:
+        """Parses the request. The pauses between the steps of a large body are not counted."""
+        work_s, began = 0.0, perf_counter()
+        for _ in reading(request, data, enabled):
+            work_s += perf_counter() - began
+            yield
+            began = perf_counter()
+        if parser := request.api and APIS[request.api].parser:
+            self._timings.parse_recorder("RequestParsing", parser)(work_s + perf_counter() - began)
+            self._record_parse = self._timings.parse_recorder("ResponseParsing", parser)
 
     def _enter(self, phase: Phase) -> None:
         if phase is Phase.FORWARDED:

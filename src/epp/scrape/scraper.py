@@ -70,6 +70,8 @@ class Scraper(RouterObserver):
     ) -> None:
         self.errors = 0
         """Scrapes that gave no metrics, since start-up."""
+        self.blank_pages = 0
+        """Those of them whose page had no series of a known engine."""
         self.scrapes = 0
         self._store = store
         self._port = settings.port
@@ -242,6 +244,7 @@ class Scraper(RouterObserver):
             }
             log.warning("cannot scrape", extra=fields, exc_info=None if expected else error)
         self.errors += 1
+        self.blank_pages += target.endpoint.blank
         target.endpoint.failed_scrapes += 1
         self._busy.discard(target.endpoint)
         wait = min(_MAX_BACKOFF_S, 0.25 * 2.0 ** min(target.endpoint.failed_scrapes - 1, 8))

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from epp.core.types import BYTES_PER_TOKEN, Clock, Decision, Endpoint, Outcome, 
 from epp.telemetry import series
 from epp.telemetry.exposition import Family, Histogram, Sample, Supplier
 from epp.telemetry.flow import FlowMetrics
+from epp.telemetry.inflight import InFlightMetrics
 from epp.telemetry.pool import outlier_suppliers, pool_suppliers
 from epp.telemetry.rows import OTHER, Row, Rows
 from epp.telemetry.series import new_histogram
@@ -84,9 +85,18 @@ class Telemetry(RouterObserver):
 
     def watch_streams(self) -> StreamMetrics:
         """Adds the metrics of ext_proc streams. The caller must feed what this returns."""
-        streams = StreamMetrics(self._rows)
+        streams = StreamMetrics(self._rows, self.stopwatch)
         self.supply(streams.suppliers())
         return streams
+
+    def watch_leases(self) -> None:
+        """Adds llm-d's gauges of the requests and tokens in flight."""
+        self._store.subscribe(inflight := InFlightMetrics(self._store, self._rows))
+        self.supply(inflight.suppliers())
+
+    def stopwatch(self, point: str, name: str, kind: str) -> Callable[[float], None]:
+        """What records the seconds of a plugin's calls, for those that no `Decision` lists."""
+        return self._plugin_calls[point, name, kind].observe
 
     def render(self) -> bytes:
         return b"".join(self.pieces())

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+from epp.core.guard import Stopwatch
 from epp.core.types import Request
 from epp.telemetry.exposition import Sample, Supplier
 from epp.telemetry.rows import Rows
@@ -11,8 +12,9 @@ from epp.telemetry.series import new_histogram
 
 
 class StreamMetrics:
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, stopwatch: Stopwatch) -> None:
         self._rows = rows
+        self._stopwatch = stopwatch
         self._codes: Counter[str] = Counter()
         self._histograms = {
             key: new_histogram(key)
@@ -21,6 +23,9 @@ class StreamMetrics:
 
     def gap_recorder(self, request: Request) -> Callable[[float], None]:
         return self._rows.of(request).histograms["itl"].observe
+
+    def parse_recorder(self, point: str, parser: str) -> Callable[[float], None]:
+        return self._stopwatch(point, parser, parser)
 
     def request_answered(self, seconds: float) -> None:
         self._histograms["request_processing"].observe(seconds)

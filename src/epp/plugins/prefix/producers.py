@@ -240,7 +240,7 @@ class LoadProducer(Observer):
         self._plugins = context.plugins
         if params.prefix_match_info_producer_name:
             prefix_producer(context, params.prefix_match_info_producer_name)
-        self._booked: dict[Lease, _BookedTokens] = {}
+        self._booked: dict[Lease, _BookedTokens] = context.shared((_BookedTokens, context.name), dict)
         self.tokens: Counter[Endpoint] = context.shared((LoadProducer, context.name), Counter)
 
     def uncached(self, request: Request, endpoints: Sequence[Endpoint]) -> list[int]:
@@ -251,6 +251,10 @@ class LoadProducer(Observer):
             return [tokens] * len(endpoints)
         match = prefix.match(request)
         return [max(0, tokens - match.tokens(e)) if e in match.held else tokens for e in endpoints]
+
+    def tokens_in_flight(self, lease: Lease) -> int:
+        booked = self._booked.get(lease)
+        return booked.until_first_token + booked.until_end if booked else 0
 
     def _tokens_of(self, lease: Lease) -> _BookedTokens:
         params, request = self._params, lease.request
