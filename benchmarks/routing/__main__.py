@@ -2,12 +2,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.routing import overload, parts, path, peers
+from benchmarks.routing import goodput, overload, parts, path, peers
 from benchmarks.routing.lab import Lab
 
 SECTIONS = {
     "strict": peers.strict,
     "loose": peers.loose,
+    "goodput": goodput.against_release,
     "ablation": parts.ablation,
     "pacing": parts.pacing,
     "overload": overload.overload,

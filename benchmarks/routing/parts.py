@@ -5,7 +5,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from benchmarks.routing.lab import SEEDS, TRACED, show
-from epp.plugins.cost import prefill_queue, speeds
+from epp.plugins.cost import prefill_queue, slowdown
 from epp.plugins.cost.prediction import TERMS
 from epp.plugins.cost.scorer import CostScorer
 from epp.tools.sim.policies import EVERY_50_MS, POLICIES
@@ -25,7 +25,7 @@ _CASES = {
 }
 _PATCHES = {
     "stretch of decode": (prefill_queue, "_BUSY_WINDOW_S"),
-    "each endpoint's speed": (speeds, "_NOISE"),
+    "each endpoint's speed": (slowdown, "_NOISE"),
 }
 
 

@@ -28,7 +28,7 @@ def predict(pool, prompt=PROMPT, on=0):
 
 
 def test_on_an_idle_endpoint_a_request_costs_its_own_prefill_and_decode(pool):
-    own = {"prefill": PREFILL_S, "decode": 0.2 * OUTPUT_TOKENS * IDLE_STEP_S}
+    own = {"prefill": PREFILL_S, "decode": 0.3 * OUTPUT_TOKENS * IDLE_STEP_S}
     prediction = predict(pool)
     assert prediction.terms == approx(dict.fromkeys(TERMS, 0) | own)
     assert prediction.ttft_s == approx(PREFILL_S + 1.5 * IDLE_STEP_S)
@@ -52,27 +52,27 @@ def test_an_overdue_prefill_is_no_backlog(pool):
     assert term(pool, "backlog") == [0, 0]
 
 
-def test_queue_is_three_typical_prefills_for_each_unexplained_waiting_request_and_ttft_counts_one(pool):
+def test_queue_is_two_typical_prefills_for_each_unexplained_waiting_request_and_ttft_counts_one(pool):
     pool.scrape(pool.endpoints[0], waiting=5)
     queue_s = 5 * S_PER_WORK * 1000 * (1 + 1000 / 65536)
-    assert term(pool, "queue") == approx([3 * queue_s, 0])
+    assert term(pool, "queue") == approx([2 * queue_s, 0])
     assert predict(pool).ttft_s == approx(queue_s + PREFILL_S + 1.5 * (IDLE_STEP_S + 5 * S_PER_WORK))
 
 
-def test_prefill_leaves_out_cached_tokens_and_lost_hit_charges_the_others_twice_for_them(pool):
+def test_prefill_leaves_out_cached_tokens_and_lost_hit_charges_the_others_four_times_for_them(pool):
     pool.serve(PROMPT[:2048], on=pool.endpoints[0], ttft=0, rest=0)
     assert term(pool, "prefill") == approx([S_PER_WORK * 1488 * (1 + 2512 / 65536), PREFILL_S])
-    assert term(pool, "lost_hit") == approx([0, 2 * S_PER_WORK * 512])
+    assert term(pool, "lost_hit") == approx([0, 4 * S_PER_WORK * 512])
 
 
 def test_stall_is_the_pause_that_its_prefill_gives_each_running_answer(pool):
     pool.scrape(pool.endpoints[0], running=10)
-    assert term(pool, "stall") == approx([0.2 * 10 * PREFILL_S * PREFILL_S / (PREFILL_S + 1), 0])
+    assert term(pool, "stall") == approx([0.3 * 10 * PREFILL_S * PREFILL_S / (PREFILL_S + 1), 0])
 
 
 def test_crowding_is_what_it_adds_to_the_steps_of_each_running_answer(pool):
     pool.scrape(pool.endpoints[0], running=10)
-    assert term(pool, "crowding") == approx([0.2 * 10 * OUTPUT_TOKENS * S_PER_WORK * OWN_STEP_WORK, 0])
+    assert term(pool, "crowding") == approx([0.3 * 10 * OUTPUT_TOKENS * S_PER_WORK * OWN_STEP_WORK, 0])
 
 
 def test_decode_is_stretched_by_the_share_of_recent_time_that_went_to_prefills(pool):
@@ -82,7 +82,7 @@ def test_decode_is_stretched_by_the_share_of_recent_time_that_went_to_prefills(p
     pool.scrape_all()
     busy_share = 1 - math.exp(-10 / 20)
     per_token_s = (IDLE_STEP_S + S_PER_WORK * (1 + 100)) / (1 - busy_share)
-    assert term(pool, "decode", max_tokens=50) == approx([0.2 * 50 * per_token_s, 0.2 * 50 * IDLE_STEP_S])
+    assert term(pool, "decode", max_tokens=50) == approx([0.3 * 50 * per_token_s, 0.3 * 50 * IDLE_STEP_S])
     assert predict(pool).time_per_token_s == approx(per_token_s)
 
 
@@ -106,7 +106,7 @@ def test_unseen_is_the_others_mean_queue_plus_a_second_once_a_scrape_is_overdue(
         pool.now += 3
         for waiting, endpoint in enumerate(pool.endpoints[1:]):
             pool.scrape(endpoint, waiting=waiting)
-        assert term(pool, "unseen") == approx([3 * S_PER_WORK * 1000 * (1 + 1000 / 65536) + penalty_s, 0])
+        assert term(pool, "unseen") == approx([2 * S_PER_WORK * 1000 * (1 + 1000 / 65536) + penalty_s, 0])
 
 
 def test_adapter_is_the_time_to_load_it_plus_an_answer_if_no_slot_is_free():

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Container, Sequence
 from itertools import compress, pairwise
-from math import isqrt
+from math import isqrt, sqrt
 from typing import Self
 
 from xxhash import xxh3_64_intdigest
@@ -23,6 +23,11 @@ _BLOCKS = [slice(start, end) for start, end in pairwise(_ENDS)]
 _SIZES = [end - start for start, end in pairwise(_ENDS)]
 _MAX_FREE_ENTRIES = 8192
 """Entries for each endpoint, about 1.4 MB. Only a large cache of tiny prompts needs more."""
+
+
+def block_bytes(depth_bytes: float) -> float:
+    """About the size of a block at this depth, and so how far short of the truth a match may fall."""
+    return 2 * sqrt(_GRAIN_BYTES * depth_bytes)
 
 
 class PromptHashes:

@@ -68,6 +68,7 @@ class EndpointLoad:
         # Learned.
         self.prefill_slowdown = Slowdown()
         self.decode_slowdown = Slowdown()
+        self.timed_at = -math.inf
         self.limit = SequenceLimit()
         self.hits = HitTrust()
         self.hit_counters = HitCounters()
@@ -133,7 +134,7 @@ class EndpointLoad:
 
     def mark(self, now: float) -> Mark:
         elapsed_s = now - self._refreshed_at
-        return Mark(
+        return (
             now,
             self._sequence_s + self.running * elapsed_s,
             self._context_token_s + self.batch_tokens * elapsed_s,
@@ -142,18 +143,19 @@ class EndpointLoad:
 
     def since(self, then: Mark, now: float) -> tuple[float, float, float]:
         """The mean sequences and context tokens in its batch since then, and the prefill work that it did."""
-        _, sequence_s, context_token_s, work = self.mark(now)
-        seconds = now - then.at or math.inf
+        began, sequence_s, context_token_s, work = then
+        _, sequence_s_now, context_token_s_now, work_now = self.mark(now)
+        seconds = now - began or math.inf
         return (
-            (sequence_s - then.sequence_s) / seconds,
-            (context_token_s - then.context_token_s) / seconds,
-            max(0.0, work - then.prefill_work),
+            (sequence_s_now - sequence_s) / seconds,
+            (context_token_s_now - context_token_s) / seconds,
+            max(0.0, work_now - work),
         )
 
-    def age(self, seconds: float) -> None:
+    def fade(self, kept: float) -> None:
         """Fades the evidence that it differs from the pool."""
         for belief in self.prefill_slowdown, self.decode_slowdown, self.hits:
-            belief.age(seconds)
+            belief.fade(kept)
 
     def book(self, lease: LeaseLoad, prompts: Iterable[PromptHashes], now: float) -> int:
         """Counts a lease's sequences and pins its prompts. Returns the bytes that were not pinned already."""

@@ -1,6 +1,7 @@
 """How long a request is in tokens, estimated from its bytes and from the requests that came before it."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from epp.plugin import BYTES_PER_TOKEN, Lease, Request
@@ -15,6 +16,7 @@ _MAX_HASHED_PROMPTS = 16
 """The items of a batch that are matched against caches."""
 _MEDIA_TOKENS = 1000
 """The first guess at one image, sound or file."""
+_MAX_MEDIA_PROMPTS = 4096
 _MAX_CHOICES = 1024
 _MEAN_WINDOW = 200
 
@@ -34,8 +36,10 @@ class RequestEstimate:
     prompt_tokens: float
     output_tokens: float
     """The expected length of its answer."""
-    tokens_per_byte: float
-    """Media stand in a prompt as short digests, so their tokens are taken to be spread over it."""
+    media_tokens: float = 0.0
+    """The part of `prompt_tokens` that is images, sounds and files."""
+    earlier_media_tokens: Mapping[int, float] | None = None
+    """The same for earlier prompts, by the key that each ended with. None if this one has no media."""
     destination: tuple[EndpointLoad, LeaseLoad] | None = None
     """Where its answer is booked, once it is."""
     _matched_loads: Sequence[EndpointLoad] = ()
@@ -50,9 +54,15 @@ class RequestEstimate:
             more_cached, more_pinned = hashes.match(caches)
             cached = [a + b for a, b in zip(cached, more_cached, strict=True)]
             pinned = [a + b for a, b in zip(pinned, more_pinned, strict=True)]
+        ratio = self.bytes_per_token
+        if self.earlier_media_tokens and (prefix := self.prefix) is not None:
+            # Media stand in a prompt as short digests. They are known to be in a match only if it is a whole
+            # earlier prompt that had some: a shared opening is usually followed by new ones.
+            media_tokens, best = min(self.media_tokens, self.earlier_media_tokens.get(prefix, 0)), max(cached)
+            cached = [size + round(media_tokens * ratio) if size == best else size for size in cached]
         # An engine always computes the last token.
-        ratio, most = self.tokens_per_byte, self.prompt_tokens - 1
-        return [tokens if (tokens := size * ratio) < most else most for size in cached], pinned
+        most = self.prompt_tokens - 1
+        return [tokens if (tokens := size / ratio) < most else most for size in cached], pinned
 
     @property
     def prefix(self) -> int | None:
@@ -116,6 +126,7 @@ class Lengths:
         self.media_tokens = Mean(_MEDIA_TOKENS)
         self.prefill_work = Mean(1000)
         """What is left of a prompt after its cache hit."""
+        self._prompts_media: OrderedDict[int, float] = OrderedDict()
         self._counted_bytes = Mean(100.0 * BYTES_PER_TOKEN)
         self._counted_tokens = Mean(100.0)
 
@@ -123,9 +134,10 @@ class Lengths:
         seed, size = seed_of(request), request.prompt_bytes
         ratio = BYTES_PER_TOKEN if request.tokenized else self.bytes_per_token
         if not request.prefills:
-            return RequestEstimate(request.target_model, [], 0, 1, 1, ratio, 1.0, 1.0, 1 / ratio)
-        media_tokens = self.media_tokens.value * _media_items(request)
-        tokens, output = min(MAX_TOKENS, size / ratio + media_tokens), self.output_tokens.value
+            return RequestEstimate(request.target_model, [], 0, 1, 1, ratio, 1.0, 1.0)
+        items = request.media_items or request.has_media
+        media_tokens = items and min(MAX_TOKENS, self.media_tokens.value * items)
+        tokens, output = size / ratio + media_tokens, self.output_tokens.value
         if not request.api or not size:
             # An upload, or a body too costly to decode. Its size says little of its tokens.
             tokens = tokens or min(request.body_bytes / ratio, self.prompt_tokens.value)
@@ -140,12 +152,22 @@ class Lengths:
             hashes,
             size,
             prompts,
-            prompts * min(_MAX_CHOICES, max(1, request.choices)),
+            prompts * min(_MAX_CHOICES, request.choices) if request.choices > 1 else prompts,
             ratio,
             max(1.0, tokens),
             output,
-            tokens / size if size and media_tokens else 1 / ratio,
+            media_tokens,
+            self._prompts_media if items else None,
         )
+
+    def note_media(self, estimate: RequestEstimate) -> None:
+        """Remembers a booked prompt's media, for the later turns that will match all of it."""
+        if estimate.hashes and (keys := estimate.hashes[0].keys):
+            # A prompt that ends with a whole block has one more key, which only marks its end.
+            key = keys[-1] if estimate.hashes[0].sizes[-1] else keys[-2]
+            self._prompts_media[key] = estimate.media_tokens
+            if len(self._prompts_media) > _MAX_MEDIA_PROMPTS:
+                self._prompts_media.popitem(last=False)
 
     def learn(self, lease: Lease, estimate: RequestEstimate, output_tokens: int | None) -> None:
         """Updates the typical lengths from one completed request."""
@@ -156,17 +178,13 @@ class Lengths:
         if output_tokens:
             self.output_tokens.add(output_tokens / estimate.sequences)
         tokens = plausible(lease.usage.prompt_tokens)
-        if tokens and (items := _media_items(request)):
+        if tokens and (items := request.media_items or request.has_media):
             self.media_tokens.add(max(1.0, (tokens - size / self.bytes_per_token) / items))
         # Templates and server-side history add tokens that we never saw, so wild ratios are left out.
         elif tokens and not request.tokenized and 1 <= size / tokens <= 12:
             self._counted_bytes.add(size)
             self._counted_tokens.add(tokens)
             self.bytes_per_token = min(8.0, max(1.5, self._counted_bytes.value / self._counted_tokens.value))
-
-
-def _media_items(request: Request) -> int:
-    return request.media_items or int(request.has_media)
 
 
 def reported_hit(lease: Lease, booked: LeaseLoad) -> int | None:

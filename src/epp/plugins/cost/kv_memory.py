@@ -65,11 +65,15 @@ class KvMemory:
         if offer := self._offered.pop(lease, None):
             self._offered_bytes -= offer[1]
 
-    def evict(self, now: float, bytes_per_token: float) -> None:
-        """Drops the cached prompts that no longer fit."""
+    def evict_for_old_offers(self, now: float, bytes_per_token: float) -> None:
+        """Makes room for the prompts that were not refused in time. They may give no sign until they end."""
         offered = self._offered
         while offered and offered[oldest := next(iter(offered))][0] < now - _REFUSAL_S:
             self.settle(oldest)
+            self.evict(bytes_per_token)
+
+    def evict(self, bytes_per_token: float) -> None:
+        """Drops the cached prompts that no longer fit."""
         room_bytes = (self.cache_limit_tokens - self.unbooked_tokens) * bytes_per_token
         self.cache.shrink(room_bytes + self._offered_bytes)
 

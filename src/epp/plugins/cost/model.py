@@ -23,6 +23,11 @@ from epp.plugins.cost.timings import Timer
 from epp.plugins.cost.trust import TimingTrust
 
 _AGEING_INTERVAL_S = 10
+_HALF_LIFE_S, _HALF_LIFE_REQUESTS = 300, 64
+"""Evidence against an endpoint fades with time, and with each request that would be its fair share, so that
+one that was avoided gets another chance."""
+_TIMING_INTERVAL_S = 0.5
+"""Requests that end closer together than this on one endpoint say much the same, so only one is timed."""
 _MIN_CHECKED_TOKENS = 128
 """A shorter hit may be less than one of the engine's blocks."""
 
@@ -39,6 +44,8 @@ class CostModel(Observer):
         self.timing_trust = TimingTrust()
         self.hit_error = Mean(0.0, guesses=0)
         """How far the predicted cached tokens were from those that engines reported, as a share of the prompt."""
+        self.doubts_hits = False
+        """Some endpoint's `hit_trust` may be under 1."""
         self.loads: dict[Endpoint, EndpointLoad] = {}
         self.adapters = RecentNames()
         """The model names that some endpoint has reported as LoRA adapters."""
@@ -51,6 +58,7 @@ class CostModel(Observer):
         self._leases: dict[Lease, tuple[EndpointLoad, LeaseLoad]] = {}
         self._answer_serials = count()
         self._aged_at = context.clock()
+        self._requests_since_aged = 0
 
     def estimate(self, request: Request) -> RequestEstimate:
         estimate: RequestEstimate | None = request.state.get(self)
@@ -62,11 +70,14 @@ class CostModel(Observer):
         """Brings every endpoint up to date with the pool's speeds, and fades the evidence against it."""
         elapsed_s = now - self._aged_at
         if elapsed_s > _AGEING_INTERVAL_S or self._applied_fit != self.speeds.fits:
-            self._aged_at, self._applied_fit = now, self.speeds.fits
+            fair_share = self._requests_since_aged / max(1, len(self.loads))
+            kept = 0.5 ** (elapsed_s / _HALF_LIFE_S + fair_share / _HALF_LIFE_REQUESTS)
+            self._aged_at, self._applied_fit, self._requests_since_aged = now, self.speeds.fits, 0
             for load in self.loads.values():
-                load.age(elapsed_s)
+                load.fade(kept)
                 load.apply_beliefs()
                 load.refresh(now, self.lengths.bytes_per_token)
+            self.doubts_hits = any(load.hit_trust < 1 for load in self.loads.values())
 
     # The role CacheIndex
 
@@ -75,7 +86,7 @@ class CostModel(Observer):
         if load is None or not estimate.prompt_bytes:
             return None
         tokens = estimate.cached_tokens(load) * load.hit_trust
-        size = round(tokens / estimate.tokens_per_byte)
+        size = min(estimate.prompt_bytes, round(tokens * estimate.bytes_per_token))
         return CacheMatch({"gpu": tokens}, size, size / estimate.prompt_bytes)
 
     def cache_blocks(self) -> int:
@@ -97,7 +108,7 @@ class CostModel(Observer):
             "prefills": request.prefills,
             "hashes": [(hashes.keys, hashes.sizes) for hashes in estimate.hashes],
             "cached_bytes": [
-                None if tokens is None else round(tokens / estimate.tokens_per_byte) for tokens in matches
+                None if tokens is None else round(tokens * estimate.bytes_per_token) for tokens in matches
             ],
         }
         return ReplicatedState(data, endpoints)
@@ -111,7 +122,7 @@ class CostModel(Observer):
         estimate.prompts = state.data.get("prompts", estimate.sequences)
         estimate.hashes = [PromptHashes.from_keys(keys, sizes) for keys, sizes in state.data["hashes"]]
         cached_tokens = {
-            load: min((cached_bytes or 0) * estimate.tokens_per_byte, estimate.prompt_tokens - 1)
+            load: min((cached_bytes or 0) / estimate.bytes_per_token, estimate.prompt_tokens - 1)
             for endpoint, cached_bytes in zip(state.endpoints, state.data["cached_bytes"], strict=True)
             if endpoint and (load := self.loads.get(endpoint))
         }
@@ -141,6 +152,7 @@ class CostModel(Observer):
         if counted := load.hit_counters.read(metrics, load.last_booked_at, load.progress):
             self._check_hit(load, *counted)
         self._learn_slots(load)
+        load.memory.evict_for_old_offers(now, bytes_per_token)
         load.reconcile(metrics, bytes_per_token)
         load.refresh(now, bytes_per_token)
         if metrics.running_lora or metrics.waiting_lora:
@@ -160,6 +172,7 @@ class CostModel(Observer):
         if matched >= _MIN_CHECKED_TOKENS:
             load.hits.check(matched, actual)
             load.apply_beliefs()
+            self.doubts_hits |= load.hit_trust < 1
 
     # Events of requests
 
@@ -175,13 +188,14 @@ class CostModel(Observer):
         newly_pinned_bytes = load.book(booked, estimate.hashes, now)
         load.memory.offer(booked, newly_pinned_bytes, now)
         load.models.add(request.target_model)
+        if estimate.media_tokens:
+            self.lengths.note_media(estimate)
         if request.late:
             # Another replica sent it a while ago, so its prefill is probably over and scrapes have seen it.
             load.claim_external(booked.sequences, newly_pinned_bytes / bytes_per_token)
         elif request.prefills:
             load.prefills.add(booked, now, s_per_work)
             self._count_demand(estimate, load, booked)
-        load.memory.evict(now, bytes_per_token)
         load.refresh(now, bytes_per_token)
 
         if not lease.stage:
@@ -198,6 +212,7 @@ class CostModel(Observer):
             estimate.prompts,
             estimate.sequences,
             tokens,
+            tokens * estimate.sequences / estimate.prompts,
             matched,
             prefill_work(tokens, matched * load.hit_trust, estimate.prompts),
             load.prefills.work_left(now, load.prefill_s_per_work),
@@ -215,7 +230,6 @@ class CostModel(Observer):
         ):  # Another replica's request has no text to find its prefix by.
             pool_tokens = load.memory.cache_limit_tokens * len(self.loads)
             self.demand.add(estimate.prefix, (tokens - matched + estimate.output_tokens) / pool_tokens)
-        self.lengths.prefill_work.add(booked.prefill_work / booked.sequences)
         load.hit_counters.sent(tokens, matched)
 
     def responded(self, lease: Lease, served: str | None, headers: dict[str, str]) -> None:
@@ -228,7 +242,7 @@ class CostModel(Observer):
             load.progress += 1
             load.prefills.finish(booked, now, load.prefill_s_per_work, just_now=True)
             load.memory.settle(booked)
-            load.memory.evict(now, self.lengths.bytes_per_token)
+            load.memory.evict(self.lengths.bytes_per_token)
             booked.mark = load.mark(now)
             if booked.shows_speed and booked.predicted_ttft_s is not None:
                 self.timing_trust.check(booked.predicted_ttft_s, now - lease.started)
@@ -250,6 +264,7 @@ class CostModel(Observer):
         output_tokens = output_tokens_of(lease)
         if completed and not lease.stage:
             self.lengths.learn(lease, estimate, output_tokens)
+            self.lengths.prefill_work.add(booked.prefill_work / booked.sequences)
             if booked.shows_speed and not request.late:
                 self._learn(lease, load, booked, output_tokens, now)
 
@@ -259,7 +274,7 @@ class CostModel(Observer):
         bytes_per_token = self.lengths.bytes_per_token
         memory.settle(booked)
         if prefilled:
-            memory.evict(now, bytes_per_token)
+            memory.evict(bytes_per_token)
         load.release(booked, now, generated)
         if generated > 1:
             memory.cache.add_answer(next(self._answer_serials), int(generated * bytes_per_token))
@@ -274,5 +289,8 @@ class CostModel(Observer):
         if (cached := reported_hit(lease, booked)) is not None:
             tokens = plausible(lease.usage.prompt_tokens) or booked.prompt_tokens
             self._check_hit(load, tokens, booked.matched_tokens * tokens / booked.prompt_tokens, cached)
-        self._timer.learn(lease, load, booked, output_tokens, now)
-        load.apply_beliefs()
+        self._requests_since_aged += 1
+        if now - load.timed_at >= _TIMING_INTERVAL_S or not self.speeds.window_full:
+            load.timed_at = now
+            self._timer.learn(lease, load, booked, output_tokens, now)
+            load.apply_beliefs()

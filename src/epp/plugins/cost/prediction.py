@@ -6,6 +6,8 @@ function of its own, like `_adapter_s`, and is shown only when it applies.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
+from operator import mul
 
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.estimate import RequestEstimate
@@ -15,11 +17,12 @@ from epp.plugins.cost.speeds import prefill_work
 TERMS = ("backlog", "queue", "prefill", "lost_hit", "stall", "crowding", "decode", "memory_wait")
 """The terms of every cost, as the admin JSON names them."""
 
-_BACKLOG_WEIGHT = 2.0
-_QUEUE_WEIGHT = 3.0
+_WAIT_WEIGHT = 2.0
+"""A request that waits in an engine also holds up those around it."""
+_LOST_HIT_WEIGHT = 4.0
 _LOAD_WEIGHT = 0.1
-_LOST_HIT_WEIGHT = 2.0
-_LATER_TOKENS_WEIGHT = 0.2
+"""When only requests are counted, each counts for this share of a typical request's time."""
+_LATER_TOKENS_WEIGHT = 0.3
 """What a second counts for when it is spread over an answer, against one before the first token."""
 _MEMORY_WAIT_WEIGHT = 10.0
 _NOTICEABLE_STALL_S = 1.0
@@ -43,7 +46,6 @@ class Forecast:
     copy_share: float
     """The part of the price of copying the best match that falls to this request."""
     ttft_s: list[float]
-    time_per_token_s: list[float]
     terms_s: dict[str, Sequence[float]]
     cost_s: list[float]
     """The sum of the terms."""
@@ -60,77 +62,72 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
     """
     speeds, lengths = model.speeds, model.lengths
     matched_tokens, pinned_bytes = request.match(loads)
-    cached_tokens = [tokens * load.hit_trust for tokens, load in zip(matched_tokens, loads, strict=True)]
+    cached_tokens = matched_tokens
+    if doubts_hits := model.doubts_hits:
+        cached_tokens = [tokens * load.hit_trust for tokens, load in zip(matched_tokens, loads, strict=True)]
     best_cached, copy_share = max(cached_tokens), _copy_share(model, request, matched_tokens)
     prompt_tokens, output_tokens, sequences = request.prompt_tokens, request.output_tokens, request.sequences
-    typical_work = prefill_work(lengths.prompt_tokens.value, 0, 1)
-    typical_prefill_s = max(_MIN_QUEUED_REQUEST_S, speeds.prefill_s_per_work * typical_work)
-    added_step_s = sequences * (
-        speeds.step_s_per_sequence + speeds.step_s_per_token * prompt_tokens / request.prompts
-    )
+    added_step_s = _added_step_s(model, request)
     first_token_steps, in_turn_share = speeds.first_token_steps, speeds.in_turn_share
-    stall_share, weighted_output = speeds.stall_share, _LATER_TOKENS_WEIGHT * output_tokens
+    stall_weight = _LATER_TOKENS_WEIGHT * speeds.stall_share
+    weighted_output = _LATER_TOKENS_WEIGHT * output_tokens
 
-    rows, ttft_s, time_per_token_s, any_stale = [], [], [], False
-    last_cached = last_trust = work = charged_work = lost_work = -1.0
+    rows, ttft_s, costs_s, any_stale = [], [], [], False
+    last_cached = work = charged_work = lost_work = -1.0
     for load, cached, pinned in zip(loads, cached_tokens, pinned_bytes, strict=True):
         if load.fresh_until < now:
             load.forget_scrape(now, lengths.bytes_per_token)
             any_stale = True
-        if cached != last_cached or load.hit_trust != last_trust:  # Most are like the one before.
-            last_cached, last_trust = cached, load.hit_trust
+        if cached != last_cached or doubts_hits:  # Most endpoints have the same match as the one before.
+            last_cached = cached
             charged_work = work = prefill_work(prompt_tokens, cached, request.prompts)
-            if shared := (best_cached - cached) * (1 - copy_share) * last_trust:
+            # Later requests share the price of a copy, as far as this endpoint's cache can be relied on.
+            if shared := (best_cached - cached) * (1 - copy_share) * load.hit_trust:
                 charged_work = prefill_work(prompt_tokens, cached + shared, request.prompts)
             lost_work = _LOST_HIT_WEIGHT * (best_cached - cached - shared)
 
         own_step_s = added_step_s * load.decode_slowdown.value
         step_s = load.step_s + own_step_s
-        token_s = step_s * load.decode_stretch
-        admission_delay_s = first_token_steps * step_s
-        s_per_work = load.loaded_s_per_work
-
-        # backlog: it waits for our earlier prefills, and also lengthens the step that they finish in.
-        wait_s = 0.0
-        if load.prefills.pending and (start_at := load.prefills.finish_at + admission_delay_s) > now:
-            wait_s = in_turn_share * (start_at - now)
-        # queue: it waits for a slot, or behind requests that we did not expect, each of them typical.
-        queue_s = load.unexplained_waiting * typical_prefill_s
-        if load.free_slots < sequences:
-            queue_s = max(queue_s, _slot_wait_s(model, load, sequences))
-        # memory_wait: it cannot start until its prompt fits in the KV cache.
-        fits = prompt_tokens <= load.memory.free_tokens
-        memory_s = 0.0 if fits else _memory_wait_s(model, request, load, pinned, step_s)
-        ttft_s.append(wait_s + queue_s + memory_s + s_per_work * work + admission_delay_s)
-        time_per_token_s.append(token_s)
+        s_per_work, running = load.loaded_s_per_work, load.running
+        whole_prefill_s = s_per_work * work
+        first_token_s = whole_prefill_s + first_token_steps * step_s
 
         # prefill: computing the part of its prompt that is not cached.
         prefill_s = s_per_work * charged_work
         # lost_hit: a second copy of a prefix evicts something else, which must be computed again later.
-        lost_hit_s = s_per_work * lost_work
+        lost_hit_s = load.prefill_s_per_work * lost_work
         # stall: its prefill pauses every answer that is running.
-        weighted_others = _LATER_TOKENS_WEIGHT * load.running
-        stall_s = weighted_others * stall_share * prefill_s * prefill_s / (prefill_s + _NOTICEABLE_STALL_S)
-        # crowding: for as long as it runs, it lengthens each step of the other answers.
-        crowding_s = weighted_others * output_tokens * own_step_s
-        # decode: its own answer, which later prefills will interrupt as often as recent ones have.
-        decode_s = weighted_output * token_s
-        rows.append(
-            (
-                _BACKLOG_WEIGHT * wait_s,
-                _QUEUE_WEIGHT * queue_s,
-                prefill_s,
-                lost_hit_s,
-                stall_s,
-                crowding_s,
-                decode_s,
-                _MEMORY_WAIT_WEIGHT * memory_s,
-            )
+        stall_s = (
+            stall_weight * running * prefill_s * whole_prefill_s / (whole_prefill_s + _NOTICEABLE_STALL_S)
         )
+        # crowding: for as long as it runs, it lengthens each step of the other answers.
+        crowding_s = weighted_output * running * own_step_s
+        # decode: its own answer, which later prefills will interrupt as often as recent ones have.
+        decode_s = weighted_output * step_s * load.decode_stretch
+        cost_s = prefill_s + lost_hit_s + stall_s + crowding_s + decode_s
+
+        backlog_s = queue_s = memory_s = 0.0
+        # backlog: it waits for our earlier prefills, and also lengthens the step that they finish in.
+        if (
+            load.prefills.pending
+            and (left_s := load.prefills.finish_at + first_token_steps * step_s - now) > 0
+        ):
+            first_token_s += (wait_s := in_turn_share * left_s)
+            cost_s += (backlog_s := _WAIT_WEIGHT * wait_s)
+        # queue: it waits for a slot, or behind requests that we did not expect.
+        if load.unexplained_waiting or load.free_slots < sequences:
+            first_token_s += (wait_s := _queue_wait_s(model, load, sequences))
+            cost_s += (queue_s := _WAIT_WEIGHT * wait_s)
+        # memory_wait: it cannot start until its prompt fits in the KV cache.
+        if prompt_tokens > load.memory.free_tokens:
+            first_token_s += (wait_s := _memory_wait_s(model, request, load, pinned, step_s))
+            cost_s += (memory_s := _MEMORY_WAIT_WEIGHT * wait_s)
+        rows.append((backlog_s, queue_s, prefill_s, lost_hit_s, stall_s, crowding_s, decode_s, memory_s))
+        ttft_s.append(first_token_s)
+        costs_s.append(cost_s)
 
     terms_s: dict[str, Sequence[float]] = dict(zip(TERMS, zip(*rows, strict=True), strict=True))
-    costs_s = list(map(sum, rows))
-    result = Forecast(matched_tokens, cached_tokens, copy_share, ttft_s, time_per_token_s, terms_s, costs_s)
+    result = Forecast(matched_tokens, cached_tokens, copy_share, ttft_s, terms_s, costs_s)
     if model.timing_trust.value < 1:
         _fall_back_on_load(model, loads, result)
     if any_stale:
@@ -140,20 +137,38 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
     return result
 
 
+def time_per_token_s(model: CostModel, request: RequestEstimate, load: EndpointLoad) -> float:
+    return (load.step_s + _added_step_s(model, request) * load.decode_slowdown.value) * load.decode_stretch
+
+
+def _added_step_s(model: CostModel, request: RequestEstimate) -> float:
+    """What the request adds to each step, at the pool's speed."""
+    speeds, context_tokens = model.speeds, request.prompt_tokens / request.prompts
+    return request.sequences * (speeds.step_s_per_sequence + speeds.step_s_per_token * context_tokens)
+
+
 def _copy_share(model: CostModel, request: RequestEstimate, matched_tokens: list[float]) -> float:
     """A copy of a prefix serves all the later requests that find it, so they share its price."""
     if (prefix := request.prefix) is None:
         return 1.0
-    return 1 / model.demand.sharers(prefix, matched_tokens.count(max(matched_tokens)))
+    holders = matched_tokens.count(max(matched_tokens))
+    return 1.0 if holders == len(matched_tokens) else 1 / model.demand.sharers(prefix, holders)
 
 
-def _slot_wait_s(model: CostModel, load: EndpointLoad, sequences: int) -> float:
-    """The wait for enough running requests to end. Each slot falls free once in a typical request's time."""
+def _queue_wait_s(model: CostModel, load: EndpointLoad, sequences: int) -> float:
+    """The wait behind requests whose prompts we cannot see, each taken as typical, or for slots if that is longer."""
     lengths = model.lengths
+    typical_s = model.speeds.prefill_s_per_work * prefill_work(lengths.prompt_tokens.value, 0, 1)
+    wait_s = load.unexplained_waiting * max(_MIN_QUEUED_REQUEST_S, typical_s)
+    # A request with more sequences than the engine has slots begins as soon as they are all free.
+    lacking_slots = min(sequences, load.slots) - load.free_slots
+    if load.free_slots >= sequences or lacking_slots <= 0:
+        return wait_s
+    # Each slot falls free once in a typical request's time.
     request_s = lengths.prefill_work.value * load.loaded_s_per_work
     request_s += lengths.output_tokens.value * load.step_s * load.decode_stretch
     # Requests end at random, and the median wait for n such events is a third of one less than the mean.
-    return (sequences - load.free_slots - 1 / 3) * request_s / load.slots
+    return max(wait_s, (lacking_slots - 1 / 3) * request_s / load.slots)
 
 
 def _memory_wait_s(
@@ -161,7 +176,7 @@ def _memory_wait_s(
 ) -> float:
     """The wait for running answers to end and free enough memory. A prefix that they share needs none."""
     memory = load.memory
-    lacking_tokens = request.prompt_tokens - pinned_bytes * request.tokens_per_byte - memory.free_tokens
+    lacking_tokens = request.prompt_tokens - pinned_bytes / request.bytes_per_token - memory.free_tokens
     if lacking_tokens <= 0:
         return 0.0
     return lacking_tokens / memory.used_tokens * model.lengths.output_tokens.value * step_s
@@ -173,12 +188,14 @@ def _fall_back_on_load(model: CostModel, loads: list[EndpointLoad], result: Fore
     A cache hit keeps its worth, since hits are checked by themselves.
     """
     trust, speeds, terms_s = model.timing_trust.value, model.speeds, result.terms_s
+    # What remains of a hit's worth is the same on every endpoint: that at the pool's speed.
+    pool_s = (1 - trust) * speeds.prefill_s_per_work
+    scales = {
+        "prefill": [trust + pool_s / load.loaded_s_per_work for load in loads],
+        "lost_hit": [trust + pool_s / load.prefill_s_per_work for load in loads],
+    }
     for name in TERMS:
-        if name in ("prefill", "lost_hit"):
-            scales = (trust + (1 - trust) * speeds.prefill_s_per_work / x.loaded_s_per_work for x in loads)
-            terms_s[name] = [scale * seconds for scale, seconds in zip(scales, terms_s[name], strict=True)]
-        else:
-            terms_s[name] = [trust * seconds for seconds in terms_s[name]]
+        terms_s[name] = list(map(mul, terms_s[name], scales.get(name) or repeat(trust)))
     result.cost_s = list(map(sum, zip(*terms_s.values(), strict=True)))
     request_s = speeds.prefill_s_per_work * model.lengths.prefill_work.value
     request_s += speeds.step_s * model.lengths.output_tokens.value

@@ -3,20 +3,15 @@
 import math
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import NamedTuple
 
 _BUSY_WINDOW_S = 20.0
 """The time constant of the share of time that goes to prefills."""
 _BUSY_REFRESH_S = 0.25
 
 
-class Mark(NamedTuple):
-    """An endpoint's running totals at one moment. Two of them give what it did in between."""
-
-    at: float
-    sequence_s: float
-    context_token_s: float
-    prefill_work: float
+Mark = tuple[float, float, float, float]
+"""A time, and an endpoint's totals until then: seconds times sequences, seconds times context tokens, and
+prefill work. Two of them give what it did in between."""
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +21,8 @@ class LeaseLoad:
     prompts: int
     sequences: int
     prompt_tokens: float
+    context_tokens: float
+    """Each of a prompt's sequences reads all of it."""
     matched_tokens: float
     """What the cache model held of its prompt, whether or not that was trusted."""
     prefill_work: float
@@ -40,11 +37,6 @@ class LeaseLoad:
     predicted_ttft_s: float | None = None
     shows_speed: bool = True
     """We know what work it gave the engine, and when."""
-
-    @property
-    def context_tokens(self) -> float:
-        """Each of a prompt's sequences reads all of it."""
-        return self.prompt_tokens * self.sequences / self.prompts
 
 
 class PrefillQueue:
@@ -70,7 +62,9 @@ class PrefillQueue:
 
     def work_done(self, now: float, s_per_work: float) -> float:
         """All the prefill work that the endpoint has done for us so far."""
-        return self._booked_work - self.work_left(now, s_per_work)
+        if self.finish_at > now:
+            return self._booked_work - (self.finish_at - now) / s_per_work
+        return self._booked_work
 
     def busy_share(self, now: float) -> float:
         """The share of recent time that went to prefills."""

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from epp.plugin import Context, Endpoint, Observer, Prediction, Request, Scores, Speed, register
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.model import CostModel
-from epp.plugins.cost.prediction import Forecast, forecast
+from epp.plugins.cost.prediction import Forecast, forecast, time_per_token_s
 
-_REPORT_INTERVAL_S = 0.5
+_REPORT_INTERVAL_S = 2.0
 _NEAR_TIE_S = 0.001
 _NEAR_TIE_TOKENS = 8
 """Less than this is under half of an engine's smallest block."""
@@ -29,15 +29,14 @@ class CostScorer(Observer):
         self._trust = context.gauge(
             "cost_trust_ratio", "The say that a belief has in picks, from 0 to 1.", ["belief"]
         )
-        self._reported_at = -math.inf
+        self._next_report_at = -math.inf
 
     def scraped(self, endpoint: Endpoint) -> None:
-        self._report(self._clock())
+        if (now := self._clock()) >= self._next_report_at:
+            self._report(now)
 
     def _report(self, now: float) -> None:
-        if now - self._reported_at < _REPORT_INTERVAL_S:
-            return
-        model, self._reported_at = self.model, now
+        model, self._next_report_at = self.model, now + _REPORT_INTERVAL_S
         hit_trusts = [load.hit_trust for load in model.loads.values()]
         self._error.set(math.expm1(model.timing_trust.log_error), belief="ttft")
         self._error.set(model.hit_error.value, belief="cached_tokens")
@@ -47,14 +46,15 @@ class CostScorer(Observer):
     def score(self, request: Request, endpoints: Sequence[Endpoint]) -> Scores:
         model, now = self.model, self._clock()
         model.catch_up(now)
-        self._report(now)
+        if now >= self._next_report_at:
+            self._report(now)
         estimate, loads = model.estimate(request), [model.loads[endpoint] for endpoint in endpoints]
         result = forecast(model, estimate, loads, now)
         estimate.remember_matches(loads, result.matched_tokens, result.ttft_s)
         facts = {"cached_tokens": result.cached_tokens, "ttft": result.ttft_s}
         if model.timing_trust.value < 1:
             facts["ttft_trust"] = [model.timing_trust.value] * len(loads)
-        if result.cached_tokens != result.matched_tokens:
+        if model.doubts_hits and result.cached_tokens != result.matched_tokens:
             facts["cache_trust"] = [load.hit_trust for load in loads]
         return Scores(_scores(result, loads), result.terms_s, facts)
 
@@ -66,9 +66,12 @@ class CostScorer(Observer):
         model, now = self.model, self._clock()
         model.catch_up(now)
         load = model.loads.get(endpoint) or EndpointLoad(endpoint, model.speeds, now)
-        result = forecast(model, model.estimate(request), [load], now)
+        estimate = model.estimate(request)
+        result = forecast(model, estimate, [load], now)
         terms_s = {name: column[0] for name, column in result.terms_s.items()}
-        return Prediction(result.ttft_s[0], result.time_per_token_s[0], result.cached_tokens[0], terms_s)
+        return Prediction(
+            result.ttft_s[0], time_per_token_s(model, estimate, load), result.cached_tokens[0], terms_s
+        )
 
     def speed(self, endpoint: Endpoint) -> Speed | None:
         if (load := self.model.loads.get(endpoint)) is None:
@@ -88,8 +91,11 @@ def _scores(result: Forecast, loads: list[EndpointLoad]) -> list[float]:
     No prediction is good to a millisecond, and on a quiet pool such a difference would decide every pick.
     """
     least_s = min(result.cost_s)
-    best = result.cost_s.index(least_s)
-    near_s, running = least_s + _NEAR_TIE_S, loads[best].running
+    near_s = least_s + _NEAR_TIE_S
+    scores = [least_s / cost_s if cost_s >= near_s else 1.0 for cost_s in result.cost_s]
+    if scores.count(1.0) == result.cost_s.count(least_s):
+        return scores
+    running = loads[best := result.cost_s.index(least_s)].running
     enough_tokens = result.cached_tokens[best] - _NEAR_TIE_TOKENS / result.copy_share
     return [
         1.0 if cost_s < near_s and load.running <= running and cached > enough_tokens else least_s / cost_s

@@ -4,8 +4,6 @@ import math
 
 _DECAY = 0.98
 """What is kept of the evidence with each second of samples."""
-HALF_LIFE_S = 300.0
-"""Evidence also fades with time, so that an endpoint that was avoided gets another chance."""
 _PRIOR_S = 1.5
 """Every endpoint is credited with this much work at the pool's speed."""
 _NOISE = 0.15
@@ -28,12 +26,9 @@ class Slowdown:
     def add(self, log_error: float, weight_s: float) -> None:
         self._log_error += log_error * weight_s
         self._weight_s += weight_s
-        self._decay(_DECAY**weight_s)
+        self.fade(_DECAY**weight_s)
 
-    def age(self, seconds: float) -> None:
-        self._decay(0.5 ** (seconds / HALF_LIFE_S))
-
-    def _decay(self, kept: float) -> None:
+    def fade(self, kept: float) -> None:
         self._log_error *= kept
         self._weight_s *= kept
         mean = self.log_mean = self._log_error / (self._weight_s + _PRIOR_S)

@@ -21,12 +21,12 @@ _GUESS_S_PER_WORK = 6e-5
 _WINDOW = 512
 """The timings that are kept."""
 _SETTLED_TIMINGS = 16
-_REFIT_INTERVAL_S = 30.0
-_DRIFT = 8.0
-"""The sum of the errors' logarithms that brings the next fit forward."""
+_MIN_REFIT_INTERVAL_S, _MAX_REFIT_INTERVAL_S = 2.0, 20.0
+_DRIFT, _DRIFT_PER_TIMING = 8.0, 0.15
+"""How large the sum of the errors' logarithms must be to bring the next fit forward."""
 _OUTLIER = 0.2
 """A timing that is further off than this pulls no harder for it."""
-_CORRELATION = 2.0
+_CORRELATION = 3.0
 """Timings that overlap share their luck, so they count as if they were this many times as noisy."""
 
 # The unknowns, in the order of `Timing`.
@@ -68,6 +68,8 @@ class Timing(NamedTuple):
     first_tokens: int
     """1 if this part begins when the request was sent, or else 0."""
     seconds: float
+    shows_prefill: bool
+    """False if its prefill was so short that the error in its cache match may be most of it."""
     prefill_slowdown: Slowdown
     decode_slowdown: Slowdown
 
@@ -92,9 +94,13 @@ class Speeds:
         """Whether enough has been timed for an error to say something about an endpoint."""
         return len(self._timings) >= _SETTLED_TIMINGS
 
+    @property
+    def window_full(self) -> bool:
+        return len(self._timings) == _WINDOW
+
     def expected_s(self, timing: Timing) -> tuple[float, float]:
         """How long its prefill work and its steps should have taken."""
-        own, unconfirmed, ahead, crowded, later, steps, sequences, context_tokens, first, _, _, _ = timing
+        own, unconfirmed, ahead, crowded, later, steps, sequences, context_tokens, first = timing[:9]
         v = self._values
         return (
             v[0] * own + v[1] * unconfirmed + v[2] * ahead + v[3] * crowded + v[4] * later,
@@ -102,15 +108,15 @@ class Speeds:
         )
 
     def learn(self, timing: Timing, log_error: float, now: float) -> None:
-        """Keeps a timing. A fit takes a millisecond, so fits grow rarer for as long as they hold."""
+        """Keeps a timing. A fit takes a millisecond or two, so fits are rare for as long as they hold."""
         self._timings.append(timing)
         self._new_timings += 1
         self._new_error += log_error
-        kept = len(self._timings)
+        kept, new, since_s = len(self._timings), self._new_timings, now - self._fitted_at
         if (
-            self._new_timings >= (kept // 2 if kept == _WINDOW else kept // 4)
-            or abs(self._new_error) > _DRIFT + self._new_timings / 8
-            or now - self._fitted_at > _REFIT_INTERVAL_S
+            (kept < _WINDOW and new >= kept // 4)
+            or since_s > _MAX_REFIT_INTERVAL_S
+            or (since_s > _MIN_REFIT_INTERVAL_S and abs(self._new_error) > _DRIFT + new * _DRIFT_PER_TIMING)
         ):
             self._new_timings, self._new_error, self._fitted_at = 0, 0.0, now
             for _ in range(3 if kept < _WINDOW // 4 else 1):
@@ -153,7 +159,7 @@ class Speeds:
 
     def _fit(self) -> None:
         """Takes one Gauss-Newton step. Errors are ratios, so that a short timing counts as much as a long one."""
-        *works, steps, sequences, tokens, firsts, seconds, prefillers, decoders = zip(
+        *works, steps, sequences, tokens, firsts, seconds, shown, prefillers, decoders = zip(
             *self._timings, strict=True
         )
         prefill_factors, decode_factors = _factors(prefillers), _factors(decoders)
@@ -179,6 +185,8 @@ class Speeds:
         per_s = [w * ratio / scale / s for w, ratio, s in zip(weights, ratios, seconds, strict=True)]
         per_work, per_step = _times(per_s, prefill_factors), _times(per_s, all_steps)
         columns = [_times(per_work, work) for work in works]
+        for unknown in _PREFILL, _AHEAD, _CROWDED:
+            columns[unknown] = _times(columns[unknown], shown)
         columns += per_step, _times(per_step, sequences), _times(per_step, tokens)
         columns.append(
             [w * f * n * s * scale for w, f, n, s in zip(per_s, decode_factors, firsts, step_s, strict=True)]

@@ -3,7 +3,6 @@
 import math
 
 from epp.plugin import Metrics
-from epp.plugins.cost.slowdown import HALF_LIFE_S
 
 _TIMING_WINDOW = 32
 """About how many recent checks count."""
@@ -52,8 +51,8 @@ class HitTrust:
         self._predicted_tokens = _HIT_DECAY * self._predicted_tokens + predicted_tokens
         self._confirmed_tokens = _HIT_DECAY * self._confirmed_tokens + min(predicted_tokens, actual_tokens)
 
-    def age(self, seconds: float) -> None:
-        self._checks *= 0.5 ** (seconds / HALF_LIFE_S)
+    def fade(self, kept: float) -> None:
+        self._checks *= kept
 
     def value(self, prior: float) -> float:
         """`prior` is the share that the pool's timings suggest. It stands until the engine says otherwise."""
