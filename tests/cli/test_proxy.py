@@ -37,6 +37,7 @@ def refusal(capsys):
         ("--endpoints 127.0.0.1:1 --endpoints-file e", "exclude each other; keep one"),
         ("--listen localhost:9 --endpoints http://127.0.0.1:9", "is where the proxy listens"),
         ("--endpoint 127.0.0.1:1", "did you mean --endpoints?"),
+        ("--endpoints 127.0.0.1:1 127.0.0.1:2", "join the values of --endpoints with commas"),
         ("--workers 0", "--workers must be 1 or more"),
         ("--grpc-port 0", "leave them out for free ports"),
         ("--destination-endpoint-hint-key x", "remove the flag"),

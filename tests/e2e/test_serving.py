@@ -147,7 +147,7 @@ def test_a_stream_that_outlasts_the_drain_timeout_is_cut_and_not_passed_off_as_w
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "give --pool-name, --endpoint-selector or --endpoints"),
+        ("", "give --pool-name, --endpoint-selector, --endpoints or --endpoints-file"),
         ("{ok} --metrics-endpoint-auth=true", "--metrics-endpoint-auth needs a Kubernetes cluster"),
         ("{ok} --config-file=absent.yaml", "absent.yaml"),
         ("{ok} --cert-path=. --grpc-port=0", "--cert-path .: "),

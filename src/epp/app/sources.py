@@ -40,8 +40,8 @@ async def open_cluster(settings: Settings, file: FileDiscovery | None) -> Cluste
     local = bool(file or settings.endpoints)
     if not (local or settings.pool_name or settings.endpoint_selector):
         raise SetupError(
-            "nothing says where the model servers are: give --pool-name, --endpoint-selector or --endpoints, "
-            "or try `epp demo`"
+            "nothing says where the model servers are: give --pool-name, --endpoint-selector, --endpoints "
+            "or --endpoints-file, or try `epp demo`"
         )
     if not local:
         return await connect(settings.kubeconfig)

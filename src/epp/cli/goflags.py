@@ -42,12 +42,15 @@ def scan(argv: Sequence[str], flags: Sequence[Flag]) -> tuple[dict[str, Any], li
     texts: dict[str, str] = {}
     warnings = []
     args = list(reversed(argv))
+    flag = None
     while args:
         arg = args.pop()
         # An installer's template leaves an empty argument where it omits a flag, and Go passes over it.
         if not arg or (arg == "--" and not any(args)):
             continue
         if not arg.startswith("-"):
+            if flag and flag.repeats:
+                raise SetupError(f"unexpected argument {arg!r}: join the values of --{flag.name} with commas")
             raise SetupError(f"unexpected argument {arg!r}: a flag starts with --, and a command comes first")
         name, equals, text = (
             re.sub(r"^-v(?=\d)", "-v=", arg).removeprefix("-").removeprefix("-").partition("=")

@@ -164,6 +164,10 @@ def _entry(node: yaml.Node, resolve: Resolve) -> list[Endpoint]:
             raise _NodeError(value, f"unknown field {key!r}; an endpoint has {', '.join(_FIELDS)}")
     labels = _mapping(fields.pop("labels"), "`labels`") if "labels" in fields else {}
     text = {key: _text(value, key) for key, value in fields.items()}
+    if "/" in (address := text.get("address", "")) or address.count(":") == 1:
+        raise _NodeError(
+            node, f"give the host alone as `address`, and its port as `port`, as in `{_EXAMPLE}`"
+        )
     for key in "address", "port":
         if not text.get(key):
             raise _NodeError(node, f"this endpoint has no `{key}`")
