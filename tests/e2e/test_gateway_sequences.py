@@ -39,18 +39,12 @@ def servers():
         yield servers
 
 
-@contextmanager
-def picker_on(transport, servers):
+@pytest.fixture(scope="module")
+def picker(transport, servers):
     flags = "--endpoints", servers.endpoints, "--secure-serving", "--config-text", QUEUEING
     with Picker(*transport.flags, *flags, env=transport.env) as picker:
         yield picker
         assert "Traceback" not in picker.log()
-
-
-@pytest.fixture(scope="module")
-def picker(transport, servers):
-    with picker_on(transport, servers) as picker:
-        yield picker
 
 
 def chat(topic, turns=1, max_tokens=2):
@@ -186,6 +180,13 @@ def check_burst_queue_and_affinity(gateway, picker, servers):
     until(lambda: picker.metrics().value("epp_open_streams") == 0 == inflight(), "nothing to be held")
 
 
+def test_nginx(picker, servers):
+    """This comes first, since a picker that has seen these pods answer at once would hold nothing for long."""
+    check_burst_queue_and_affinity(Nginx(picker), picker, servers)
+    assert picker.metrics().value("epp_requests_finished_total", outcome="unseen") == 2 * PODS * EACH + 1
+    assert picker.log().count("NGINX Gateway Fabric does not pass refusals on") == 1
+
+
 @pytest.mark.parametrize("settings", ["Istio", "AiGateway", "Kgateway", "LlmdProxy"])
 def test_a_gateway_on_envoy(picker, servers, settings):
     envoy = Envoy(picker)
@@ -198,11 +199,3 @@ def test_a_gateway_on_envoy(picker, servers, settings):
 
 def test_agentgateway(picker, servers):
     check_burst_queue_and_affinity(Agentgateway(picker), picker, servers)
-
-
-def test_nginx(transport, servers):
-    # A picker of its own, since one that has seen these pods answer at once would hold nothing for long.
-    with picker_on(transport, servers) as picker:
-        check_burst_queue_and_affinity(Nginx(picker), picker, servers)
-        assert picker.metrics().value("epp_requests_finished_total", outcome="unseen") == 2 * PODS * EACH + 1
-        assert picker.log().count("NGINX Gateway Fabric does not pass refusals on") == 1

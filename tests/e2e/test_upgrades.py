@@ -40,7 +40,9 @@ class Pool:
 
     def upgrade(self, chart, values):
         """Waits for the rollout, and returns the notes."""
-        output = self.helm("upgrade", "--install", "pool", chart, "--output=json", values=values)
+        # Loading the schemas is most of Helm's CPU. test_chart.py has that check, and the server has its own.
+        options = "--output=json", "--disable-openapi-validation"
+        output = self.helm("upgrade", "--install", "pool", chart, *options, values=values)
         self.wait_for_rollout()
         return json.loads(output)["info"].get("notes")
 

@@ -73,6 +73,8 @@ def helm(*args, values=None, kubeconfig=os.devnull):
     text = values if isinstance(values, str) else json.dumps(nested(values or {}))
     command = [tool("helm"), *args, *(["--values=-"] if values is not None else [])]
     environ = os.environ | {"KUBECONFIG": str(kubeconfig), "no_proxy": "*", "NO_PROXY": "*"}
+    # Helm's own limit on its rate of requests would be most of an upgrade's time.
+    environ |= {"HELM_QPS": "1000", "HELM_BURST_LIMIT": "1000"}
     result = subprocess.run(command, input=text, env=environ, capture_output=True, text=True, timeout=150)
     if result.returncode:
         raise Refused(result.stderr)
