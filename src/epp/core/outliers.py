@@ -58,6 +58,7 @@ class OutlierDetector(RouterObserver):
         self._picks = 0
         self._failed_at = -math.inf
         self._sees_responses = False
+        self._completed_at = -math.inf
         self._slowest_s = 0.0
         """The longest of recent responses that were not streamed."""
         self._checked_at = clock()
@@ -152,6 +153,7 @@ class OutlierDetector(RouterObserver):
         if lease.outcome is not Outcome.COMPLETED:
             self._fail(attempt, lease)
             return
+        self._completed_at = self._clock()
         if not lease.streaming:
             self._slowest_s = max(self._slowest_s * 0.999, self._clock() - lease.started)
         for key in attempt.keys:
@@ -211,7 +213,9 @@ class OutlierDetector(RouterObserver):
                 self._count_failure(record, blamed, attempt, "it answers neither requests nor scrapes", True)
             elif self._sees_responses:
                 # A stream that the server cuts looks the same, but clients leave all endpoints alike.
-                self._count_failure(record, blamed, attempt, "responses end early", False)
+                # While no response is read to its end anywhere, it says nothing about this endpoint.
+                if self._clock() - self._completed_at < _FORGET_S:
+                    self._count_failure(record, blamed, attempt, "responses end early", False)
                 record.progress.abandon(blamed, lease.request.context_key or attempt.keys[0])
         for record, each in parts:
             if record.probe is each:

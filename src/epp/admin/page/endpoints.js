@@ -13,6 +13,7 @@ const pace = (e) => (e.speed ? Math.min(e.speed.prefill_vs_pool, e.speed.decode_
 export function state(e) {
   if (e.health?.state === "ejected") return ["bad", "ejected", `${e.health.cause}; ${Math.ceil(e.health.seconds_left)} s left`];
   if (e.health?.state === "probing") return ["bad", "probing", e.health.cause];
+  if (e.health?.avoided) return ["bad", "failing", e.health.cause];
   if (!e.fresh && e.scrape_error) return ["bad", "no metrics", e.scrape_error];
   if (!e.fresh) return ["warn", e.engine ? "stale" : "new"];
   if (pace(e) < SLOW) return ["warn", "slow", `${pace(e)}\u00d7 the pool's speed`];
