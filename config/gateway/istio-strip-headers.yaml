@@ -29,13 +29,15 @@ spec:
                   "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
                   mutations:
                     - remove: x-gateway-destination-endpoint
+                    - remove: x-gateway-destination-endpoint-subset
+                    - remove: x-gateway-destination-endpoint-served
                     - remove: x-prefiller-host-port
                     - remove: x-encoder-hosts-ports
                     - remove: x-kv-cache-source-host-port
                     - remove: x-data-parallel-host-port
-                    - remove: x-gateway-inference-objective
                     - remove: x-llm-d-inference-objective
-                    - remove: x-gateway-inference-fairness-id
+                    - remove: x-gateway-inference-objective
                     - remove: x-llm-d-inference-fairness-id
-                    - remove: x-gateway-model-name-rewrite
+                    - remove: x-gateway-inference-fairness-id
                     - remove: x-llm-d-model-name-rewrite
+                    - remove: x-gateway-model-name-rewrite

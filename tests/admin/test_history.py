@@ -82,7 +82,7 @@ def test_each_endpoint_that_was_not_scored_says_what_ruled_it_out():
         ("e", None, {"queue-scorer": 0}),
         ("b", "decode-filter", {}),
         ("c", "model-not-served", {}),
-        ("a", "ejected", {}),
+        ("a", "error-rate", {}),
         ("f", "subset-hint", {}),
     ]
 

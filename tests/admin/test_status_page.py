@@ -127,7 +127,7 @@ async def test_names_stay_text_and_every_trouble_is_shown(browser):
             submit(rig.router, rig.request(fairness_id="SECRET"), lambda _: None)
         await page.shows("#queues", "The oldest has waited")
         assert (await page.each("#queues td"))[1].startswith(f"{len(rig.router.flow.waiting)} of")
-        await page.shows("#endpoints .pill", "ejected")
+        await page.shows("#endpoints .pill", "failing")
         assert await page.each("body :is(img, script, u, s)", "e.getAttribute('src')") == ["icon.svg"]
         assert "SECRET" not in await page.js("document.body.innerHTML")
 

@@ -13,6 +13,7 @@ from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
 from epp.core.types import Endpoint, Request
 from epp.plugin import Context
+from epp.plugins.cost.model import CostModel
 from epp.tools.testbed.wait import eventually
 from tests.support.routing import config_of, route
 
@@ -53,14 +54,14 @@ async def test_a_config_that_is_refused_at_the_last_step_takes_no_state_with_it(
 
     (path := tmp_path / "c.yaml").write_text(config_of("cost-scorer"))
     live, router = follow(path)
-    observers = router.policy.observers
+    (before,) = router.policy.with_role(CostModel)
     following = asyncio.create_task(live.follow(apply))
     path.write_text(config_of("random-picker"))
     await eventually(lambda: live.error, "the refusal")
     path.write_text(config_of("cost-scorer", "random-picker"))
     await eventually(lambda: live.generation == 2, "the reload")
     following.cancel()
-    assert router.policy.observers == observers != []
+    assert router.policy.with_role(CostModel) == [before]
 
 
 @pytest.mark.parametrize("gone", ["pod", "policy"])
@@ -70,7 +71,7 @@ def test_an_open_request_does_not_keep_the_cache_model_of_what_has_gone(gone):
         route(router, Request(api="chat", prompts=[text * 4096], body_bytes=4096)) for text in (b"x", b"y")
     )
     done.release(complete=True)
-    (cost_model,) = (named.plugin for named in router.policy.observers)
+    (cost_model,) = (named.plugin for named in router.policy.with_role(CostModel))
     (load,) = cost_model.loads.values()
     assert load.memory.cache.free
     if gone == "pod":

@@ -114,7 +114,9 @@ def test_the_documented_series_are_those_exported(rig):
     documented = set(re.findall(r"`(\w+)`", (CONFIG.parent / "docs/metrics.md").read_text()))
     prefixes = r"^(inference_(objective|model|pool|extension)|llm_d_epp)_"
     assert [name for name in exported if not {name, re.sub(prefixes, "", name)} & documented] == []
-    assert {name for name in documented if name.startswith("epp_") and name != "epp_"} <= set(exported)
+    # This picker shares no state and records no trace. The test of the metrics table covers those series.
+    expected = {name for name in documented if re.match(r"epp_(?!sharing_|trace_|plugin_$|$)", name)}
+    assert expected - set(exported) == set()
 
 
 def test_logs_are_json_with_request_ids_and_no_prompt_or_token(rig):
