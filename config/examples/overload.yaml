@@ -9,10 +9,10 @@ plugins:
     parameters:
       queueDepthThreshold: 1
       kvCacheUtilThreshold: 1
-  # Priority 0 stops when the average endpoint has 0.75 requests waiting, or 75% of its KV cache in use.
+  # Priority 0 stops when the average endpoint has 0.7 requests waiting, or 70% of its KV cache in use.
   - type: priority-holdback-policy
     parameters:
-      minCeiling: 0.75
+      minCeiling: 0.7
       maxCeiling: 4
 flowControl:
   defaultRequestTTL: 10s

@@ -60,7 +60,7 @@ async def test_a_queue_through_disconnects_reloads_expiry_and_shutdown(transport
             "--config-file",
             path,
             "--drain-delay=0",
-            "--drain-timeout=5",
+            "--drain-timeout=5s",
             env=transport.env,
         ) as picker,
         Envoy(picker, mode=mode) as envoy,

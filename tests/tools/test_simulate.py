@@ -190,8 +190,9 @@ def test_at_twice_capacity_the_overload_config_keeps_the_top_priority_fast(simul
     flags = "--workload prefill-heavy --requests 3000 --priorities 1=10%,0=90% --replicas 8"
     idle = simulate(f"{flags} --rate 1.15 --policies default")["default"]["priorities"]["1"]
     full = simulate(f"{flags} --rate 11.5 --policies default")["default"]
-    swamped, held = simulate(f"{flags} --rate 23 --policies default,{config}").values()
-    capacity = max(full["throughput"], swamped["throughput"])
+    swamped, blind, held = simulate(f"{flags} --rate 23 --policies default,least-request,{config}").values()
+    # Swamped, the default policy finishes short prompts sooner, so its rate would overstate what the pool can keep up.
+    capacity = max(full["throughput"], blind["throughput"])
     assert capacity == pytest.approx(23 / 2, rel=0.05)
     top, rest = held["priorities"]["1"], held["priorities"]["0"]
     assert top["ttft_p90"] <= 1.5 * idle["ttft_p90"] < swamped["priorities"]["1"]["ttft_p90"] / 10
