@@ -104,7 +104,7 @@ async def test_a_queue_through_disconnects_reloads_expiry_and_shutdown(transport
         assert "Traceback" not in picker.log()
 
 
-def test_a_reload_keeps_the_picture_of_the_caches_and_takes_new_scrape_settings(tmp_path):
+def test_a_reload_keeps_the_cache_model_and_takes_new_scrape_settings(tmp_path):
     path = swap_in(tmp_path, config_of("cost-scorer"))
     bodies = [ask(prompt=os.urandom(4000).hex()) for _ in range(12)]
     with (
@@ -114,6 +114,9 @@ def test_a_reload_keeps_the_picture_of_the_caches_and_takes_new_scrape_settings(
     ):
         before = [servers.served(envoy.client.post(PATH, json=body)) for body in bodies]
         servers[1].kv_usage = 0.001
+        # The policy stops trusting hits that a server denies, so these must confirm them.
+        for i in range(3):
+            servers[i].cached_tokens = 2000
         swap_in(
             tmp_path,
             config_of("cost-scorer", "decode-filter", ("metrics-data-source", {"port": servers[1].port})),
