@@ -112,6 +112,8 @@ class Request:
     model_source: ModelSource = ModelSource.JSON
     takes_default_model: bool = True
     """A rewrite rule for every name applies to it. False on paths whose meaning the picker does not know."""
+    tenant_weight: float = 1.0
+    """Its fairness id's share of a full pool, against the others that wait. Set it before the request queues."""
     _dropped_bytes: int = field(default=0, init=False, repr=False)
 
     @property
