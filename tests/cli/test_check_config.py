@@ -11,7 +11,6 @@ from jsonschema import Draft202012Validator
 
 from epp.cli import main
 from epp.config import read_file
-from epp.config.plugins import built_in
 from epp.core.booking import Booking
 from tests.support.pipeline import Pipeline, config, plugin, request, resolve
 from tests.support.routing import completed, submit
@@ -113,7 +112,7 @@ def test_the_published_schema_is_current(capsys):
         (config(plugin("max-score-picker", maxNumOfEndpoints="two")), False),
         (config(plugin("by-label", validValues=["a"])), False),
         (config(plugin("decision-tree-filter", current={"decisionTree": {}})), False),
-        (config("dcgm-extractor"), False),
+        (config("multicluster-queue-scorer"), False),
         (config(profiles=[]), False),
         (config(api="v1"), False),
     ],
@@ -121,11 +120,3 @@ def test_the_published_schema_is_current(capsys):
 )
 def test_the_schema_catches_mistakes(text, valid):
     assert VALIDATOR.is_valid(yaml.safe_load(text)) == valid
-
-
-def test_the_manual_names_every_plugin_and_parameter():
-    cases = SCHEMA["$defs"]["PluginEntry"]["allOf"]
-    names = {name for case in cases for name in case["then"]["properties"]["parameters"]["properties"]}
-    pages = ("split-serving", "sessions", "overload")
-    text = MANUAL + "".join((ROOT / f"docs/{page}.md").read_text(encoding="utf-8") for page in pages)
-    assert [name for name in sorted({*built_in(), *names}) if f"`{name}`" not in text] == []

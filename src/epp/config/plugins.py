@@ -1,34 +1,22 @@
 """Builds the plugins that a config declares, each when it is first asked for."""
 
 import inspect
-import pkgutil
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
-from importlib import import_module
 from typing import Any, get_type_hints
 
-import epp.plugins
 from epp.config import gaps
+from epp.config.catalog import built_in as built_in
+from epp.config.catalog import built_in_class
 from epp.config.dialects import DEFAULT_PRODUCERS, GIE_CLASSES, Declaration, Dialect
 from epp.config.report import Location, Report, suggest
 from epp.config.resolved import PluginInfo
 from epp.config.role_check import check_role
-from epp.config.settings_entries import ENTRY_TYPES
 from epp.config.validate import spellings, validate
-from epp.core.context import available_types, registry
+from epp.core.context import available_types
 from epp.core.errors import SetupError
 from epp.core.guard import Named
 from epp.plugin import Context, Params
-
-
-@cache
-def built_in() -> Mapping[str, type]:
-    """The class of each type that needs no installed package."""
-    for module in pkgutil.walk_packages(epp.plugins.__path__, "epp.plugins."):
-        import_module(module.name)
-    plugins = {name: cls for name, cls in registry.items() if cls.__module__.startswith("epp.")}
-    return plugins | dict(ENTRY_TYPES)
 
 
 @cache
@@ -179,15 +167,16 @@ class Plugins(dict[str, object]):
         name = declaration.type
         if self._dialect is not Dialect.LLM_D and name in GIE_CLASSES:
             return GIE_CLASSES[name]
-        if name in built_in():
-            return built_in()[name]
-        available = available_types()
-        if name in available:
-            return available[name]()
+        if cls := built_in_class(name):
+            return cls
+        if name in (installed := available_types()):
+            return installed[name]()
+        if name in (everything := built_in()):
+            return everything[name]
         if name in gaps.PLUGINS:
             message = f"{name} is not supported; {gaps.PLUGINS[name]}"
         else:
-            fix = suggest(name, available, "install the package that provides it")
+            fix = suggest(name, {*installed, *everything}, "install the package that provides it")
             message = f"unknown plugin type {name!r}; {fix}"
         self._report.problem((*declaration.location, "type"), message)
         raise _Reported

@@ -1,0 +1,57 @@
+"""Finds the class of a plugin type. A plugin's module is imported only when a config names one of its types."""
+
+import pkgutil
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+
+import epp.plugins
+from epp.config.settings_entries import ENTRY_TYPES
+from epp.core.context import registry
+
+_TYPES_BY_MODULE = {
+    "conformance": "header-based-testing-filter destination-endpoint-served-verifier",
+    "cost.scorer": "cost-scorer",
+    "deciders": "always-disagg-pd-decider always-disagg-multimodal-decider prefix-based-pd-decider",
+    "flow.admitter": "probabilistic-admitter",
+    "flow.concurrency": "concurrency-detector",
+    "flow.fairness": "global-strict-fairness-policy round-robin-fairness-policy token-fairness-policy",
+    "flow.ordering": "fcfs-ordering-policy edf-ordering-policy slo-deadline-ordering-policy",
+    "flow.usage_limits": "static-usage-limit-policy priority-holdback-policy",
+    "flow.utilization": "utilization-detector",
+    "gie_0_5_filters": "low-queue-filter least-queue-filter least-kv-cache-filter lora-affinity-filter "
+    "decision-tree-filter",
+    "handlers": "single-profile-handler data-parallel-profile-handler header-profile-handler",
+    "identity": "session-id-producer agent-identity",
+    "inflight": "active-request-scorer token-load-scorer",
+    "labels": "label-selector-filter by-label-selector by-label decode-filter prefill-filter encode-filter",
+    "load": "queue-scorer running-requests-size-scorer kv-cache-scorer kv-cache-utilization-scorer "
+    "lora-affinity-scorer load-aware-scorer",
+    "pickers": "max-score-picker random-picker weighted-random-picker",
+    "prefix.producers": "approx-prefix-cache-producer inflight-load-producer",
+    "prefix.scorers": "prefix-cache-scorer prefix-cache-affinity-filter no-hit-lru-scorer",
+    "priority": "priority-propagator",
+    "sessions": "session-affinity-scorer session-affinity-filter",
+    "split": "disagg-profile-handler pd-profile-handler disagg-headers-handler prefill-header-handler",
+}
+MODULES = {
+    name: f"epp.plugins.{module}" for module, names in _TYPES_BY_MODULE.items() for name in names.split()
+}
+"""The module that registers each built-in type."""
+
+
+def built_in_class(type_name: str) -> type | None:
+    """The class of one built-in type, or None if the type is not listed here."""
+    if type_name in MODULES:
+        import_module(MODULES[type_name])
+        return registry[type_name]
+    return ENTRY_TYPES.get(type_name)
+
+
+@cache
+def built_in() -> Mapping[str, type]:
+    """The class of each type that needs no installed package. This imports them all."""
+    for module in pkgutil.walk_packages(epp.plugins.__path__, "epp.plugins."):
+        import_module(module.name)
+    plugins = {name: cls for name, cls in registry.items() if cls.__module__.startswith("epp.")}
+    return plugins | dict(ENTRY_TYPES)
