@@ -24,6 +24,7 @@ from epp.core.datastore import Datastore
 from epp.core.errors import Rejected, SetupError
 from epp.core.events import RouterObserver
 from epp.core.plugin_metrics import PluginMetric
+from epp.core.targets import read_targets
 from epp.core.types import Decision, Endpoint, Metrics, Request, Route, Ticket, Usage
 
 __all__ = ["Pool", "Sent", "SetupError", "config"]
@@ -238,6 +239,7 @@ class Pool:
         lower_case = {name.lower(): value for name, value in (headers or {}).items()}
         request = Request(f"request-{next(self._request_numbers)}", path, lower_case, self._now)
         request.fairness_id = fairness_id or request.fairness_id
+        read_targets(request)
         data = json.dumps({"model": model, **fields, **(body or {})}).encode()
         read_body(request, data, self._configured.config.apis)
         if priority:

@@ -7,6 +7,7 @@ from epp.config import build_router
 from epp.core.datastore import Datastore
 from epp.core.errors import Code, Rejected, SetupError
 from epp.core.model_rules import Rule
+from epp.core.targets import read_targets
 from epp.core.types import Endpoint, Metrics, Request, Route, Scores, Usage
 from epp.plugin import Context, Observer, register
 from epp.telemetry import series
@@ -395,3 +396,23 @@ def test_faults_of_observers_and_detectors_are_counted_under_their_config_names(
     submit(rig.router, Request(api="chat", body_bytes=9), (bookings := []).append)
     bookings[0].release(complete=True)
     assert faults() == {"Observer": 2, "SaturationDetector": 1}
+
+
+def test_requests_with_targets_are_counted_by_result():
+    rig = Rig()
+    rig.serve()
+    assert not rig.page().find("epp_slo_requests_total")
+    rig.serve(ttft_target_s=0.6, tpot_target_s=0.6)
+    rig.serve(ttft_target_s=0.4)
+    rig.serve(tpot_target_s=0.4)
+    rig.telemetry.abandoned(Request(model="m", target_model="m", arrived=rig.now - 2, ttft_target_s=1))
+    rig.serve(status=429, ttft_target_s=1)
+    with pytest.raises(Rejected):
+        rig.route("filtered", ttft_target_s=1)
+    invalid = Request(api="chat", headers={"x-slo-ttft-ms": "-1"})
+    read_targets(invalid)
+    route(rig.router, invalid)
+    page = rig.page()
+    counts = [page.value("epp_slo_requests_total", result=result) for result in ("met", "missed", "refused")]
+    assert counts == [1, 3, 2]
+    assert page.value("epp_slo_invalid_headers_total") == 1

@@ -59,6 +59,7 @@ async def busy_page(schemes, handler, folder):
         # The first request finds the pool empty, and so waits in the queue.
         for status in (200, 500):
             request = Request(api="chat", model="m", prompts=[b"x" * 4000], body_bytes=4000, stream=True)
+            request.ttft_target_s = 1
             submit(picker.router, request, bookings.append)
             if not store.endpoints:
                 store.set_endpoints([endpoint := Endpoint("pod", "127.0.0.1", 1)])

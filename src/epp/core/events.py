@@ -32,7 +32,7 @@ class Observer:
         """`endpoint.metrics` is new."""
 
     def arrived(self, request: Request) -> None:
-        """The request is parsed, and not yet queued. Its `fairness_id` may still be changed."""
+        """The request is parsed, and not yet queued. Its `fairness_id` and its targets may still be changed."""
 
     def route_chosen(self, request: Request, picks: Mapping[str, Sequence[Endpoint]], route: Route) -> None:
         """The handler found a route, which is not yet booked. It may be given stages, headers and a priority.

@@ -114,7 +114,16 @@ class Request:
     """A rewrite rule for every name applies to it. False on paths whose meaning the picker does not know."""
     tenant_weight: float = 1.0
     """Its fairness id's share of a full pool, against the others that wait. Set it before the request queues."""
+    ttft_target_s: float | None = None
+    """The longest that it should wait for its first token, counted from `arrived`."""
+    tpot_target_s: float | None = None
+    """The longest that its answer should take for each later token, on average."""
+    _invalid_targets: int = field(default=0, init=False, repr=False)
     _dropped_bytes: int = field(default=0, init=False, repr=False)
+
+    @property
+    def has_targets(self) -> bool:
+        return self.ttft_target_s is not None or self.tpot_target_s is not None
 
     @property
     def prompt_bytes(self) -> int:
@@ -245,6 +254,31 @@ class Lease:
     """Chunks that carried output, and not only comments, pings or a role. One may hold several tokens."""
     output_bytes: int = 0
     """About how much text a stream has carried, without its events' JSON: `BYTES_PER_TOKEN` for each token."""
+
+    @property
+    def met_targets(self) -> bool | None:
+        """Whether the request met its latency targets, once its destination's lease has ended.
+
+        None if it has no target, or if what the picker saw of the response does not tell.
+        """
+        request, first_at = self.request, self.first_token_at
+        if not request.has_targets or self.stage or self.ended_at is None:
+            return None
+        if self.outcome not in (Outcome.COMPLETED, Outcome.ABORTED):
+            return False if self.outcome is Outcome.FAILED else None
+        ttft_s, tpot_s = request.ttft_target_s or math.inf, request.tpot_target_s or math.inf
+        waited_s = (self.ended_at if first_at is None else first_at) - request.arrived
+        if self.outcome is Outcome.ABORTED:
+            return False if request.stream and waited_s > ttft_s else None
+        tokens = self.usage.output_tokens or max(self.output_events, self.output_bytes // BYTES_PER_TOKEN)
+        later_tokens = tokens / request.choices - 1
+        decode_s = later_tokens * tpot_s if later_tokens > 0 else 0.0
+        if first_at is not None:
+            return waited_s <= ttft_s and (not decode_s or self.ended_at - first_at <= decode_s)
+        # A response that comes whole shows only the sum of the two times.
+        if (tokens or not request.has_output) and ttft_s + decode_s < math.inf:
+            return waited_s <= ttft_s + decode_s
+        return True if waited_s <= min(ttft_s, decode_s if request.tpot_target_s else math.inf) else None
 
 
 @dataclass(slots=True, eq=False)

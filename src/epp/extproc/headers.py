@@ -6,6 +6,7 @@ from uuid import uuid4
 from google.protobuf.struct_pb2 import Value
 
 from epp._proto import ext_proc_pb2 as pb
+from epp.core.targets import TPOT_HEADERS, TTFT_HEADERS, read_targets
 from epp.core.types import Request, canonical_address
 
 DESTINATION = "x-gateway-destination-endpoint"
@@ -32,14 +33,14 @@ _REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")
 _PATH_WITHOUT_PSEUDO_HEADER = ("x-original-path", "x-forwarded-path")
 
 _CONTROL_BY_SPELLING = {
-    "llm-d": (_OBJECTIVE[0], _FAIRNESS_ID[0], _REWRITE[0], "x-llm-d-slo-ttft-ms"),
-    "gie": (_OBJECTIVE[1], _FAIRNESS_ID[1], _REWRITE[1], "x-slo-ttft-ms"),
+    "llm-d": (_OBJECTIVE[0], _FAIRNESS_ID[0], _REWRITE[0], TTFT_HEADERS[0], TPOT_HEADERS[0]),
+    "gie": (_OBJECTIVE[1], _FAIRNESS_ID[1], _REWRITE[1], TTFT_HEADERS[1], TPOT_HEADERS[1]),
 }
-"""Every header by which a caller sets its priority, tenant, model or deadline, under `--control-headers`' names."""
+"""Every header by which a caller sets its priority, tenant, model or targets, under `--control-headers`' names."""
 
 CONTROL = (*_OBJECTIVE, *_FAIRNESS_ID, *_REWRITE)
 """Instructions to the picker, which are removed before the request goes on."""
-_OURS = frozenset(OWNED + CONTROL)
+_OURS = frozenset(OWNED + CONTROL + TTFT_HEADERS + TPOT_HEADERS)
 
 _BODY_MODES = {
     "request_body_mode": (pb.FULL_DUPLEX_STREAMED, pb.BUFFERED),
@@ -74,6 +75,7 @@ def new_request(headers: dict[str, str], now: float, ignored: Sequence[str] = ()
         request.target_model = _first(headers, _REWRITE)
         request.objective = _first(headers, _OBJECTIVE)
         request.fairness_id = _first(headers, _FAIRNESS_ID) or request.fairness_id
+        read_targets(request)
     return request
 
 

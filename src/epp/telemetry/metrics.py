@@ -52,6 +52,7 @@ class Telemetry(RouterObserver):
     ) -> None:
         """`implied` says that no flag chose the schemes, so they only add names and change no label."""
         self._store = store
+        self._clock = clock
         self._families = series.families(schemes, staged=not implied)
         self._staged = "llm-d" in schemes and not implied
         self._rows = Rows(store, by_flow="llm-d" in schemes)
@@ -62,7 +63,7 @@ class Telemetry(RouterObserver):
         self._picks: dict[Endpoint, Counter[str]] = defaultdict(Counter)
         self._failed_picks: Counter[str] = Counter()
         self._outcomes = Counter({o.value: 0 for o in Outcome if o not in (Outcome.MOVED, Outcome.UNSEEN)})
-        self._mismatches = 0
+        self._mismatches = self._invalid_targets = 0
         self._hits: dict[str, tuple[dict[str, str], Histogram, Histogram]] = {}
         self._process = CollectorRegistry()
         ProcessCollector(registry=self._process)
@@ -133,6 +134,7 @@ class Telemetry(RouterObserver):
         row = request.state[self] = self._rows.of(request)
         row.requests += 1
         row.running += 1
+        self._invalid_targets += request._invalid_targets
         row.histograms["request_bytes"].observe(request.body_bytes)
         endpoint = booking.route.targets[0]
         picks = self._picks[endpoint]
@@ -151,9 +153,16 @@ class Telemetry(RouterObserver):
             return
         row = self._rows.of(request)
         row.errors[error.code.label] += 1
+        self._invalid_targets += request._invalid_targets
+        if request.has_targets:
+            row.slo["refused"] += 1
         if decision.calls:
             self._failed_picks[row.target] += 1
             self._record_decision(decision)
+
+    def abandoned(self, request: Request) -> None:
+        if (target_s := request.ttft_target_s) and self._clock() - request.arrived > target_s:
+            self._rows.of(request).slo["missed"] += 1
 
     def finished(self, booking: Booking) -> None:
         request, lease = booking.request, booking.lease
@@ -164,6 +173,11 @@ class Telemetry(RouterObserver):
             return
         row.running -= 1
         self._outcomes[lease.outcome.value] += 1
+        if request.has_targets:
+            if lease.outcome is Outcome.REFUSED:
+                row.slo["refused"] += 1
+            elif (met := lease.met_targets) is not None:
+                row.slo["met" if met else "missed"] += 1
         histograms, usage = row.histograms, lease.usage
         first_token_at = lease.first_token_at if lease.status < 400 else None
         if first_token_at is not None:
@@ -240,6 +254,7 @@ class Telemetry(RouterObserver):
             "hit_ratio": lambda: [(labels, ratios) for labels, ratios, _ in self._hits.values()],
             "hit_bytes": lambda: [(labels, sizes) for labels, _, sizes in self._hits.values()],
             "outcomes": lambda: self._outcomes,
+            "invalid_targets": lambda: self._invalid_targets,
             "mismatches": lambda: self._mismatches,
         }
 

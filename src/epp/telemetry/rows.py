@@ -11,13 +11,14 @@ from epp.telemetry.exposition import Histogram, Sample
 OTHER = "other"
 MAX_ROWS = 1000
 _MAX_LABEL_LENGTH = 256
+_SLO_RESULTS = ("met", "missed", "refused")
 _DEFAULT_FLOW = Request().fairness_id
 
 
 class Row:
     """What has been recorded for one model, target model, fairness id and priority."""
 
-    __slots__ = ("errors", "histograms", "labels", "requests", "rewrites", "running", "target", "ttft")
+    __slots__ = ("errors", "histograms", "labels", "requests", "rewrites", "running", "slo", "target", "ttft")
 
     def __init__(self, model: str, target: str, flow: str, priority: int) -> None:
         self.target = target
@@ -31,6 +32,7 @@ class Row:
         self.running = 0
         self.errors: Counter[str] = Counter()
         self.rewrites: Counter[str] = Counter()
+        self.slo: Counter[str] = Counter()
         self.histograms = {key: Histogram(m.buckets) for key, m in series.PER_REQUEST.items() if m.buckets}
         self.ttft = {"true": self.histograms.pop("ttft"), "false": series.new_histogram("ttft")}
         """By the label `streaming`."""
@@ -44,6 +46,10 @@ class Row:
                 return [(self.labels | {"error_code": code}, n) for code, n in self.errors.items()]
             case "rewrites":
                 return [(self.labels | {"model_rewrite_name": rule}, n) for rule, n in self.rewrites.items()]
+            case "slo" if self.slo:
+                return [(self.labels | {"result": result}, self.slo[result]) for result in _SLO_RESULTS]
+            case "slo":
+                return []
             case "ttft":
                 return [(self.labels | {"streaming": value}, h) for value, h in self.ttft.items() if h.count]
         return [(self.labels, self.histograms[key])] if self.histograms[key].count else []

@@ -123,6 +123,8 @@ PER_REQUEST = {
         llmd=f"llm_d_epp_request_streaming_tpot_seconds {_MODEL} {_FLOW}"),
     "itl": histogram(BETWEEN_CHUNKS, "Seconds between two chunks of a streamed response.",
         llmd=f"llm_d_epp_request_streaming_itl_seconds {_MODEL} {_FLOW}"),
+    "slo": counter("Requests with a latency target, by whether they met it.",
+        f"epp_slo_requests_total {_MODEL} priority result"),
     "rewrites": counter("Requests whose target model was chosen by a rewrite rule.",
         gie=f"inference_extension_model_rewrite_decisions_total {_REWRITE}",
         llmd=f"llm_d_epp_model_rewrite_decisions_total {_REWRITE}"),
@@ -205,6 +207,8 @@ METRICS = PER_REQUEST | FROM_PLUGINS | {
         gie="inference_extension_prefix_indexer_hit_bytes", v05=AS_GIE,
         llmd=f"llm_d_epp_prefix_indexer_hit_bytes {_PLUGIN}"),
     "outcomes": counter("Routed requests that have ended, by outcome.", "epp_requests_finished_total outcome"),
+    "invalid_targets": counter("Latency target headers that were ignored, as no positive number.",
+        "epp_slo_invalid_headers_total"),
     "mismatches": counter("Requests that the gateway served from another endpoint than the one picked.",
         "epp_served_endpoint_mismatches_total"),
 
