@@ -50,6 +50,7 @@ class Components:
         clock, rng, staleness = time.monotonic, Random(), settings.metrics_staleness_threshold
         store = self.store = Datastore(settings.pool_name or "default", settings.pool_namespace)
         loop = asyncio.get_running_loop()
+        self.backlog = Backlog(loop.call_soon)
 
         def call_at(at: float, action: Callable[[], None]) -> None:
             loop.call_later(max(0.001, at - clock()), action)
@@ -101,8 +102,7 @@ class Components:
             emit_scores=settings.emit_endpoint_scores,
             destination_key=settings.destination_endpoint_hint_key,
             metadata_namespace=settings.destination_endpoint_hint_metadata_namespace,
-            # With `call_soon` the loop would never sleep, and grpcio's thread would starve for the GIL.
-            backlog=Backlog(lambda turn: loop.call_later(0.001, turn)),
+            backlog=self.backlog,
         )
         self._supply_metrics()
 

@@ -1,66 +1,127 @@
-"""Shares the event loop between tokens and work that is put off: large bodies, and requests that left the queue."""
+"""Shares the event loop between the sockets and all work that can wait.
 
+Tokens and health probes are answered as their sockets are read. Everything else is a job, which runs in
+turns of a few milliseconds, and the sockets are read between any two turns. In each turn, three kinds of
+job get a slice of time, so that none can starve another:
+
+1. Short jobs, in order: routing new requests, dispatching from the queue, and answering those that left it.
+2. Long jobs, which are large bodies.
+3. Background work.
+"""
+
+import asyncio
+from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
 from time import perf_counter
+from typing import TypeVar
 
 from epp.apis.steps import Steps, finish
 
+T = TypeVar("T")
+Defer = Callable[[Callable[[], None]], object]
+
 _TURN_SECONDS = 0.001
+"""Each kind's slice. A step that has begun is never interrupted."""
 _AT_ONCE = 4
 """How many long jobs take turns. With one, a slow body would hold up the rest; each more takes memory."""
 
 
 class Backlog:
-    """Runs jobs in short turns. A job must not raise."""
+    """Runs jobs in short turns. Only a background job may raise."""
 
-    def __init__(self, defer: Callable[[Callable[[], None]], object] | None = None) -> None:
+    def __init__(self, defer: Defer | None = None) -> None:
         """`defer` calls its argument once the sockets have had a turn.
 
-        Without it, `start` runs a job to its end, and `start_later` waits for a call of `take_turn`.
+        Without it, `start` runs a job to its end, and all other work waits for a call of `take_turn`.
         """
         self._defer = defer
-        self._unstarted: dict[Steps[None], None] = {}
-        self._jobs: dict[Steps[None], None] = {}
+        self.defer_again = defer
+        """Takes the place of `defer` when one turn follows another."""
+        self._short: OrderedDict[Steps[None], None] = OrderedDict()
+        self._long: OrderedDict[Steps[None], None] = OrderedDict()
+        self._background: OrderedDict[Steps[None], None] = OrderedDict()
         self._turns = 0
         self._due = False
 
     def start(self, job: Steps[None]) -> None:
-        """Takes the first step now, which for most bodies is the only one."""
+        """Takes the first step now, which for most bodies is the only one. The rest is a long job."""
         if self._defer is None:
             finish(job)
         elif next(job, True) is None:
-            self._jobs[job] = None
-            self._call_again()
+            self._long[job] = None
+            self._ask_for_turn(self._defer)
 
     def start_later(self, job: Steps[None]) -> None:
-        """Takes the first step on the next turn, ahead of any long jobs."""
-        self._unstarted[job] = None
-        self._call_again()
+        """Takes the first step in a later turn, ahead of any long jobs."""
+        self._short[job] = None
+        self._ask_for_turn(self._defer)
+
+    def call_soon(self, action: Callable[[], object]) -> None:
+        """Calls `action` in a later turn. It should stop after about a millisecond, and ask again for the rest."""
+        self.start_later(_calling(action))
+
+    async def in_background(self, job: Steps[T]) -> T:
+        """Runs a job after the background jobs before it, and returns its result or raises its error."""
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._background[reporting := _reporting(job, result)] = None
+        self._ask_for_turn(self._defer)
+        try:
+            return await result
+        finally:
+            self.drop(reporting)
 
     def drop(self, job: Steps[None]) -> None:
-        self._unstarted.pop(job, None)
-        self._jobs.pop(job, None)
-
-    def _call_again(self) -> None:
-        if self._defer and (self._jobs or self._unstarted) and not self._due:
-            self._due = True
-            self._defer(self.take_turn)
+        for jobs in (self._short, self._long, self._background):
+            jobs.pop(job, None)
 
     def take_turn(self) -> None:
-        """Starts the jobs that wait to start, then gives one long job about a millisecond."""
-        self._due = False
-        for job in list(self._unstarted):
-            # An earlier job may have dropped it.
-            if job in self._unstarted:
-                del self._unstarted[job]
-                self.start(job)
-        self._turns += 1
-        if oldest := list(islice(self._jobs, _AT_ONCE)):
-            job, until = oldest[self._turns % len(oldest)], perf_counter() + _TURN_SECONDS
-            for _ in job:
-                if perf_counter() >= until:
+        try:
+            until = perf_counter() + _TURN_SECONDS
+            # Jobs that these add wait for the next turn.
+            for _ in range(len(self._short)):
+                self.start(self._short.popitem(last=False)[0])
+                if not self._short or perf_counter() >= until:
                     break
-            else:
-                self.drop(job)
-        self._call_again()
+            if self._long:
+                self._turns += 1
+                oldest = list(islice(self._long, _AT_ONCE))
+                self._advance(oldest[self._turns % len(oldest)], perf_counter() + _TURN_SECONDS)
+            if self._background:
+                until = perf_counter() + _TURN_SECONDS
+                while self._background and self._advance(next(iter(self._background)), until):
+                    pass
+        finally:
+            self._due = False
+            if self._short or self._long or self._background:
+                self._ask_for_turn(self.defer_again)
+
+    def _advance(self, job: Steps[None], until: float) -> bool:
+        """Takes at least one step of a job. Returns whether it ended with time to spare."""
+        for _ in job:
+            if perf_counter() >= until:
+                return False
+        self.drop(job)
+        return perf_counter() < until
+
+    def _ask_for_turn(self, defer: Defer | None) -> None:
+        if defer and not self._due:
+            self._due = True
+            defer(self.take_turn)
+
+
+def _calling(action: Callable[[], object]) -> Steps[None]:
+    action()
+    yield from ()
+
+
+def _reporting(job: Steps[T], result: asyncio.Future[T]) -> Steps[None]:
+    # The task that waits may have been cancelled since the last step.
+    try:
+        value = yield from job
+    except Exception as error:
+        if not result.done():
+            result.set_exception(error)
+    else:
+        if not result.done():
+            result.set_result(value)
