@@ -7,12 +7,15 @@ the end of the turn before it by halving, to within 32 bytes however deep it lie
 
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import compress, pairwise
 from math import isqrt, sqrt
 from typing import Self
 
 from xxhash import xxh3_64_intdigest
+
+from epp.plugin import Endpoint
+from epp.plugins.cost.holders import Holders
 
 _GRAIN_BYTES = 32
 _MIN_BYTES = 64
@@ -21,7 +24,7 @@ _MAX_BYTES = 1 << 24
 _ENDS = [0, _MIN_BYTES, *(_GRAIN_BYTES * k * k for k in range(2, isqrt(_MAX_BYTES // _GRAIN_BYTES) + 2))]
 _BLOCKS = [slice(start, end) for start, end in pairwise(_ENDS)]
 _SIZES = [end - start for start, end in pairwise(_ENDS)]
-_MAX_FREE_ENTRIES = 8192
+MAX_FREE_ENTRIES = 8192
 """Entries for each endpoint, about 1.4 MB. Only a large cache of tiny prompts needs more."""
 
 
@@ -87,6 +90,33 @@ class PromptHashes:
         self.matched_key = self._refine(caches, cached, deepest) if deepest else None
         return cached, pinned
 
+    def holders(self, index: Holders) -> list[tuple[Endpoint, ...]]:
+        """The endpoints that hold some of the prompt: those with the most, then these and the next, and so on."""
+        found: list[tuple[Endpoint, ...]] = []
+        for key in self.keys[: self.blocks]:
+            if not (held := index.get(key)):
+                break
+            found.append(held)
+        if not found:
+            return found
+        text, start, seed = self._text, _ENDS[len(found)], self.keys[len(found) - 1]
+        size = 1 << (_SIZES[len(found)] - 1).bit_length() - 1 if seed ^ 1 in index else 0
+        while size >= _GRAIN_BYTES:
+            key = xxh3_64_intdigest(text[start : start + size], seed)
+            if start + size <= len(text) and (held := index.get(key)):
+                found.append(held)
+                start, seed = start + size, key
+            size >>= 1
+        return list({len(held): held for held in reversed(found)}.values())
+
+    def offloaded_share(self, cache: "CacheModel") -> float:
+        """The part of what the cache holds of this prompt that must be loaded from a slower tier."""
+        if cache.on_device is None:
+            return 0.0
+        near = self._depth(cache.on_device, self._depth(cache.pins, 0, 0), 0)
+        depth = self._depth(cache.free, near, 0)
+        return 1 - _ENDS[near] / _ENDS[depth] if depth else 0.0
+
     def _depth(self, held: Container[int], low: int, guess: int) -> int:
         """The first block from `low` on that is not held."""
         keys, high = self.keys, self.blocks
@@ -118,23 +148,53 @@ class CacheModel:
     """Imitates an engine's cache: requests in progress pin their blocks, and the rest go oldest first.
 
     A prompt is freed from its tail, so whatever is held, all that comes before it is held too.
+    An engine that offloads copies each block to a slower and larger tier, such as host memory. The blocks
+    on the device are then the most recent of those in that tier.
     """
 
-    __slots__ = ("_uncomputed", "free", "free_bytes", "pinned_bytes", "pins")
+    __slots__ = (
+        "_device_bytes",
+        "_holder",
+        "_index",
+        "_uncomputed",
+        "free",
+        "free_bytes",
+        "full",
+        "on_device",
+        "pinned_bytes",
+        "pins",
+    )
 
     def __init__(self) -> None:
         self.pins: dict[int, int] = {}
         """How many requests in progress use each block."""
         self.free: OrderedDict[int, int] = OrderedDict()
-        """The size of each block that none uses, in the order of eviction."""
+        """The size of each block that none uses, in any tier, in the order of eviction."""
+        self.on_device: OrderedDict[int, int] | None = None
+        """Those of them that need no loading. None if the device is the only tier."""
         self.pinned_bytes = 0
         self.free_bytes = 0
+        self.full = False
+        """It has had to evict since it was last emptied."""
+        self._device_bytes = 0
         self._uncomputed: set[int] = set()
         """Pinned blocks that no request is yet known to have computed."""
+        self._index: Holders | None = None
+        self._holder: tuple[Endpoint]
+
+    def join(self, index: Holders, endpoint: Endpoint) -> None:
+        """Lists what it holds in the pool's index, from now on."""
+        self._index, self._holder = index, (endpoint,)
+        index.add([*self.pins, *self.free], self._holder)
+
+    def leave(self) -> None:
+        """Takes all that it holds out of the pool's index."""
+        self._unlist([*self.pins, *self.free])
+        self._index = None
 
     def pin(self, hashes: PromptHashes) -> None:
         """Holds a prompt's blocks while its request is in progress."""
-        pins, free, uncomputed = self.pins, self.free, self._uncomputed
+        pins, free, new = self.pins, self.free, []
         pinned = taken = 0
         for key, size in zip(hashes.keys, hashes.sizes, strict=True):
             if key in pins:
@@ -145,13 +205,18 @@ class CacheModel:
             if key in free:
                 taken += free.pop(key)
             else:
-                uncomputed.add(key)
+                new.append(key)
         self.pinned_bytes += pinned
         self.free_bytes -= taken
+        self._uncomputed.update(new)
+        if self.on_device:
+            self._take_off_device(hashes.keys)
+        if self._index is not None:
+            self._index.add(new, self._holder)
 
     def unpin(self, hashes: PromptHashes, computed: bool) -> None:
         """Releases a prompt's blocks. Unless the engine `computed` it, only those that it held before stay."""
-        pins, free, uncomputed = self.pins, self.free, self._uncomputed
+        pins, free, on_device, uncomputed = self.pins, self.free, self.on_device, self._uncomputed
         if computed:
             uncomputed.difference_update(hashes.keys)
         unpinned = dropped = 0
@@ -162,28 +227,84 @@ class CacheModel:
             unpinned += size
             if computed or key not in uncomputed:
                 free[key] = size
+                if on_device is not None:
+                    on_device[key] = size
             else:
                 uncomputed.remove(key)
                 dropped += size
+                self._unlist([key])
         self.pinned_bytes -= unpinned
         self.free_bytes += unpinned - dropped
+        self._device_bytes += unpinned - dropped
 
     def add_answer(self, serial: int, size: int) -> None:
         """Notes an answer, which takes room in the cache though we cannot match it."""
         self.free[~serial] = size
         self.free_bytes += size
+        if self.on_device is not None:
+            self.on_device[~serial] = size
+            self._device_bytes += size
+
+    def shrink(
+        self, device_bytes: float, largest_tier_bytes: float = 0.0, max_entries: int = MAX_FREE_ENTRIES
+    ) -> None:
+        """Evicts the oldest free entries until the rest fit. Those that leave the device stay in a larger tier."""
+        room = device_bytes - self.pinned_bytes
+        if largest_tier_bytes > device_bytes:
+            on_device = self._with_tiers()
+            while self._device_bytes > room and on_device:
+                self._device_bytes -= on_device.popitem(False)[1]
+            room = largest_tier_bytes - self.pinned_bytes
+        else:
+            self.on_device = None
+        free, held, gone = self.free, self.free_bytes, []
+        while (held > room and free) or len(free) > max_entries:
+            key, size = free.popitem(False)
+            held -= size
+            gone.append(key)
+        if gone:
+            self.free_bytes, self.full = held, True
+            self._take_off_device(gone)
+            self._unlist(gone)
+
+    # Corrections, for what the engine is found to have lost. Blocks that requests in progress use are left alone.
+
+    def offload(self, keys: Iterable[int]) -> None:
+        """These blocks have left the device, and a slower tier still holds them."""
+        self._with_tiers()
+        self._take_off_device(keys)
+
+    def remove(self, keys: Iterable[int]) -> None:
+        """No tier holds these blocks. Remove those that follow them in a prompt too, or they may still match."""
+        gone = [key for key in dict.fromkeys(keys) if key in self.free]
+        self.free_bytes -= sum(map(self.free.pop, gone))
+        self._take_off_device(gone)
+        self._unlist(gone)
+
+    def forget_device(self) -> None:
+        """The device's cache was emptied. A slower tier keeps what it held."""
+        if self.on_device is None:
+            self.forget()
+        else:
+            self.on_device.clear()
+            self._device_bytes = 0
 
     def forget(self) -> None:
-        """Drops all that no request in progress holds. The rest stays only if its request completes."""
+        """Empties every tier. What a request in progress holds stays only if that request completes."""
         self._uncomputed.update(self.pins)
+        self._unlist(self.free)
         self.free.clear()
-        self.free_bytes = 0
+        self.free_bytes, self.on_device, self.full = 0, None, False
 
-    def shrink(self, capacity_bytes: float) -> None:
-        """Evicts the oldest free entries until the rest fit."""
-        free, held, room = self.free, self.free_bytes, capacity_bytes - self.pinned_bytes
-        while held > room and free:
-            held -= free.popitem(False)[1]
-        while len(free) > _MAX_FREE_ENTRIES:
-            held -= free.popitem(False)[1]
-        self.free_bytes = held
+    def _with_tiers(self) -> OrderedDict[int, int]:
+        if self.on_device is None:
+            self.on_device, self._device_bytes = self.free.copy(), self.free_bytes
+        return self.on_device
+
+    def _take_off_device(self, keys: Iterable[int]) -> None:
+        if on_device := self.on_device:
+            self._device_bytes -= sum([on_device.pop(key) for key in keys if key in on_device])
+
+    def _unlist(self, keys: Iterable[int]) -> None:
+        if self._index is not None:
+            self._index.remove(keys, self._holder)

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 
 from epp.plugin import Metrics
-from epp.plugins.cost.cache_model import CacheModel
+from epp.plugins.cost.cache_model import MAX_FREE_ENTRIES, CacheModel
 
 ASSUMED_CAPACITY_TOKENS = 250_000
 """The size of a KV cache that we can neither read nor infer."""
@@ -29,6 +29,9 @@ class KvMemory:
         "cache_limit_tokens",
         "capacity_tokens",
         "free_tokens",
+        "heard_tier_tokens",
+        "max_entries",
+        "tier_tokens",
         "unbooked_tokens",
         "used_tokens",
     )
@@ -38,7 +41,12 @@ class KvMemory:
         self.capacity_tokens = 0.0
         """Zero if it is unknown."""
         self.cache_limit_tokens: float = ASSUMED_CAPACITY_TOKENS
-        """The size at which `cache` begins to evict."""
+        """The size at which the device begins to evict."""
+        self.tier_tokens = 0.0
+        """The size of its largest slower tier, as reported or learned. Zero if it has none."""
+        self.heard_tier_tokens = 0.0
+        """The same as its KV events show it. The larger of the two counts."""
+        self.max_entries = MAX_FREE_ENTRIES
         self.unbooked_tokens = 0.0
         """What is in use beyond our prompts: answers so far, and other clients' requests."""
         self.used_tokens = 0.0
@@ -75,7 +83,12 @@ class KvMemory:
     def evict(self, bytes_per_token: float) -> None:
         """Drops the cached prompts that no longer fit."""
         room_bytes = (self.cache_limit_tokens - self.unbooked_tokens) * bytes_per_token
-        self.cache.shrink(room_bytes + self._offered_bytes)
+        room_bytes += self._offered_bytes
+        tier_tokens = (
+            self.tier_tokens if self.tier_tokens > self.heard_tier_tokens else self.heard_tier_tokens
+        )
+        more_bytes = (tier_tokens - self.cache_limit_tokens) * bytes_per_token
+        self.cache.shrink(room_bytes, room_bytes + more_bytes, self.max_entries)
 
     def sample_capacity(self, pinned_tokens: float, sequences: int, usage: float) -> None:
         """Takes a scrape in which only our requests use memory. Their tokens over the gauge give its size."""
