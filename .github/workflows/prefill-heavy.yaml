@@ -1,4 +1,4 @@
-# Benchmarks one commit's picker against the default branch's. docs/benchmarking.md says who may start it.
+# Benchmarks one commit's picker against the default branch's. docs/releasing.md says who may start it.
 #
 # The commit under test is checked out only in `build`, and afterwards exists only as an image. Every script,
 # the chart and the harness come from the default branch. No job uses the Actions cache.
