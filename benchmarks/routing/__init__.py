@@ -1,1 +1,1 @@
-"""Compares routing policies in the simulator. See docs/routing.md."""
+"""Compares routing policies in the simulator. See docs/results.md."""

@@ -35,7 +35,8 @@ inferenceExtension:
   # A Job that checks the config before an upgrade changes anything. auto runs it when the config changes under
   # running pickers. Argo CD renders without the cluster, and so needs always. Or never.
   upgradeCheck: auto
-  # Each becomes --key=value.
+  # Each becomes --key=value. The other objects follow the ports, secure-serving, metrics-endpoint-auth, leader
+  # election and drain-timeout. shared-state-url is refused: use sharedState.
   flags: {}
   metricsDataSource:
     scheme: http
@@ -60,7 +61,7 @@ inferenceExtension:
     passwordSecret: {name: "", key: password}
     # With no name, the store's certificate is checked against the system's authorities.
     caSecret: {name: "", key: ca.crt}
-    # The bundled store keeps nothing on disk. Routing goes on while it restarts.
+    # The bundled store keeps nothing on disk. Routing goes on while it restarts, as it must after a new password.
     valkey:
       image: valkey/valkey:9.1-alpine
       resources:
@@ -179,6 +180,7 @@ inferenceExtension:
       # "::" on an IPv6 cluster.
       address: 0.0.0.0
       port: 8081
+      # It also serves /stats/prometheus.
       readinessPort: 19001
       adminPort: 19000
       # Off, tokens bypass the picker. That saves most of its CPU, and gives up token counts, first-token
@@ -224,7 +226,7 @@ podDisruptionBudget:
 
 networkPolicy:
   enabled: false
-  # Who may reach the picker's ext_proc port or, in standalone mode, Envoy.
+  # Who may reach the picker's ext_proc port or, in standalone mode, Envoy. Add the Gateway's namespace if it differs.
   trafficFrom:
     - podSelector: {}
   metricsFrom:
