@@ -3,7 +3,6 @@
 import json as jsonlib
 import logging
 import math
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from epp.core.booking import Booking
 from epp.core.errors import Rejected, SetupError
 from epp.core.events import RouterObserver
 from epp.core.types import Clock, Decision, Outcome, ProfileRun, Request, Scores
+from epp.telemetry.writer import Descriptor, LineWriter
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def configure(
         threshold = _ZAP_LEVELS[level.lower()]
     else:
         raise SetupError(f"--zap-log-level: {level!r} is not {', '.join(_ZAP_LEVELS)} or a positive integer")
-    handler = logging.StreamHandler(stream or sys.stderr)
+    handler = logging.StreamHandler(stream) if stream else _StandardError()
     handler.setFormatter(_Formatter(json, stamp))
     handler.addFilter(Throttle(time.monotonic))
     root = logging.getLogger()
@@ -78,6 +78,36 @@ def configure(
     root.setLevel(max(threshold, logging.WARNING))
     logging.getLogger("epp").setLevel(threshold)
     logging.captureWarnings(True)
+
+
+def dropped_lines() -> int:
+    """How many lines standard error has been too slow to take."""
+    return sum(h.writer.dropped for h in logging.getLogger().handlers if isinstance(h, _StandardError))
+
+
+class _StandardError(logging.Handler):
+    """Never waits for the log's reader. The first line after a gap says how many were dropped."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.writer = LineWriter(Descriptor(2).write)
+        self._reported = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (dropped := self.writer.dropped) > self._reported:
+            record.lines_dropped = dropped - self._reported
+        try:
+            line = self.format(record).encode(errors="backslashreplace") + b"\n"
+        except Exception:
+            self.handleError(record)
+        else:
+            if self.writer.put(line, len(line)):
+                self._reported = dropped
+
+    def close(self) -> None:
+        """`logging` calls this as the process exits."""
+        self.writer.close()
+        super().close()
 
 
 class Throttle(logging.Filter):
@@ -222,6 +252,7 @@ def _about(request: Request) -> dict[str, object]:
         "path": request.path.partition("?")[0],
         "model": request.model,
         "target_model": request.target_model,
+        "tenant": request.fairness_id,
         "priority": request.priority,
     }
 

@@ -4,17 +4,16 @@ import hashlib
 import json
 import logging
 import os
-import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from queue import SimpleQueue
 from typing import BinaryIO
 
 from epp.core.booking import Booking
 from epp.core.errors import Rejected, SetupError
 from epp.core.events import RouterObserver
 from epp.core.types import BYTES_PER_TOKEN, Clock, Decision, Outcome, Request, Usage
+from epp.telemetry.writer import LineWriter
 
 log = logging.getLogger(__name__)
 
@@ -26,25 +25,28 @@ _ENTRY_BYTES = 4096
 MAX_TOKENS = 10_000_000
 """The longest prompt or answer that a trace may hold."""
 
+_Entry = tuple[Request, int, Sequence[bytes], int, int]
+"""A request, the size of its prompts, the prompts, and the tokens of the prompts and of the answer."""
+
 
 class TraceRecorder(RouterObserver):
     """Hashes and writes requests in a thread. If the thread falls behind, requests are dropped and counted."""
 
     def __init__(self, path: Path, max_bytes: int, clock: Clock) -> None:
-        self.dropped = 0
         self._path = path
         self._file = _open(path)
         self._bytes_left = max_bytes - self._file.tell()
         self._stopped = False
+        self._skipped = 0
         # The key is never stored, so nobody can test a guess at a prompt against the file.
         self._keyed = hashlib.blake2b(key=os.urandom(32), digest_size=8)
         self._epoch = time.time() - clock()
         self._last_output_tokens = 256
-        self._queue: SimpleQueue[tuple[Request, int, Sequence[bytes], int, int] | None] = SimpleQueue()
-        # Each has one writer, so neither needs a lock.
-        self._bytes_in = self._bytes_out = 0
-        self._thread = threading.Thread(target=self._write_all, name="trace", daemon=True)
-        self._thread.start()
+        self._writer = LineWriter(self._write, _MAX_BACKLOG_BYTES)
+
+    @property
+    def dropped(self) -> int:
+        return self._skipped + self._writer.dropped
 
     def routed(self, booking: Booking) -> None:
         # Keep the prompts: the request drops them when its response begins.
@@ -67,29 +69,23 @@ class TraceRecorder(RouterObserver):
         self._record(request, request.prompts, Usage())
 
     def close(self) -> None:
-        self._queue.put(None)
-        self._thread.join(5)
+        if self._writer.close(5):
+            self._file.close()
 
     def _record(self, request: Request, prompts: Sequence[bytes], usage: Usage) -> None:
         if not (size := sum(map(len, prompts))):
             return
-        if self._stopped or self._bytes_in - self._bytes_out > _MAX_BACKLOG_BYTES:
-            self.dropped += 1
+        if self._stopped:
+            self._skipped += 1
             return
         guess = min(self._last_output_tokens, request.max_tokens or 1 << 31) if request.has_output else 1
-        self._bytes_in += size + _ENTRY_BYTES
         tokens = usage.prompt_tokens or max(1, size // BYTES_PER_TOKEN)
-        self._queue.put((request, size, prompts, tokens, usage.output_tokens or guess))
+        self._writer.put((request, size, prompts, tokens, usage.output_tokens or guess), size + _ENTRY_BYTES)
 
-    def _write_all(self) -> None:
-        with self._file:
-            while entry := self._queue.get():
-                if not self._stopped:
-                    self._write(self._line(*entry))
-                self._bytes_out += entry[1] + _ENTRY_BYTES
-                del entry
-
-    def _write(self, line: bytes) -> None:
+    def _write(self, entry: _Entry) -> None:
+        if self._stopped:
+            return
+        line = self._line(*entry)
         self._bytes_left -= len(line)
         try:
             if self._bytes_left < 0:

@@ -5,13 +5,13 @@ Envoy would open /dev/stdout anew, which fails under systemd, and it buffers wit
 
 import logging
 import os
-import queue
 import threading
-from contextlib import suppress
+
+from epp.telemetry.writer import Descriptor, LineWriter
 
 log = logging.getLogger(__name__)
 
-_MAX_WAITING_LINES = 10_000
+_MAX_BACKLOG_BYTES = 2 << 20
 _MAX_LINE_BYTES = 4096
 _FLUSH_TIMEOUT_S = 1.0
 
@@ -21,30 +21,23 @@ class AccessLog:
 
     def __init__(self, output: int) -> None:
         reading, self.pipe = os.pipe()
-        self.dropped = 0
-        self._lines: queue.Queue[bytes] = queue.Queue(_MAX_WAITING_LINES)
-        self._writer = threading.Thread(target=self._write, args=[output], daemon=True)
-        self._writer.start()
-        threading.Thread(target=self._read, args=[reading], daemon=True).start()
+        self._writer = LineWriter(Descriptor(output).write, _MAX_BACKLOG_BYTES)
+        self._reader = threading.Thread(target=self._read, args=[reading], daemon=True)
+        self._reader.start()
+
+    @property
+    def dropped(self) -> int:
+        return self._writer.dropped
 
     def close(self) -> None:
         """Call it once Envoy has ended."""
         os.close(self.pipe)
-        self._writer.join(_FLUSH_TIMEOUT_S)
+        self._reader.join(_FLUSH_TIMEOUT_S)
+        self._writer.close(_FLUSH_TIMEOUT_S)
         if self.dropped:
             log.warning("access log lines were dropped", extra={"lines": self.dropped})
 
     def _read(self, descriptor: int) -> None:
         with os.fdopen(descriptor, "rb") as pipe:
             while line := pipe.readline(_MAX_LINE_BYTES):
-                try:
-                    self._lines.put_nowait(line)
-                except queue.Full:
-                    self.dropped += 1
-        self._lines.put(b"")
-
-    def _write(self, descriptor: int) -> None:
-        while line := self._lines.get():
-            # Serving goes on when the log's reader has gone, or its disk is full.
-            with suppress(OSError):
-                os.write(descriptor, line)
+                self._writer.put(line, len(line))
