@@ -10,6 +10,18 @@ from benchmarks.overhead.prompts import MODEL
 TOKEN_SECONDS = 0.02
 LAST_CHUNK = b"\r\n0\r\n\r\n"
 
+SMALL_PAGE = b"".join(
+    b'# TYPE vllm:%b gauge\nvllm:%b{engine="0"%b} 1.0\n' % (name, name, labels)
+    for name, labels in (
+        (b"num_requests_running", b""),
+        (b"num_requests_waiting", b""),
+        (b"kv_cache_usage_perc", b""),
+        (b"cache_config_info", b',block_size="16",num_gpu_blocks="32000"'),
+        (b"lora_requests_info", b',max_lora="0",running_lora_adapters="",waiting_lora_adapters=""'),
+    )
+)
+"""A metrics page with only the series that pickers read."""
+
 _HEAD = (
     b"HTTP/1.1 200 OK\r\ndate: Thu, 01 Jan 2026 00:00:00 GMT\r\nserver: uvicorn\r\n"
     b"content-type: %b\r\n%b\r\n\r\n"
@@ -101,7 +113,7 @@ class Connection(asyncio.Protocol):
         else:
             return
         buffer.clear()
-        if size != fields[b"x-bytes"]:
+        if size != (fields[b"x-bytes"] or size):
             self._transport.write(b"HTTP/1.1 400 Damaged Body\r\ncontent-length: 0\r\n\r\n")
         elif tokens := fields[b"x-tokens"]:
             self._pod.running += 1

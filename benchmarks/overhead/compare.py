@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 
 from benchmarks.overhead.backend import TOKEN_SECONDS
-from benchmarks.overhead.measures import LARGE, SMALL, Results, measure_window
+from benchmarks.overhead.measures import LARGE, SMALL, Results, in_turns, measure_window
 from benchmarks.overhead.prompts import Prompts
 from benchmarks.overhead.rig import Contender, Setup, other_build, rig
 from benchmarks.overhead.traffic import Shape, Traffic
@@ -108,15 +108,21 @@ class Comparison:
         traffic = {picker: Traffic(picker.gateway, prompts) for picker, prompts in pickers.items()}
         # At the default length, this is enough large requests for the pickers to be evicting from their indexes.
         await asyncio.gather(*(each.run(shape, round(self._seconds * 220)) for each in traffic.values()))
-        turns, count = round(self._seconds / _TURN_S), round(shape.rate * _TURN_S)
-        cpu_s = dict.fromkeys(pickers, 0.0)
-        for turn in range(turns):
-            for picker in reversed(pickers) if turn % 2 else pickers:
-                before_s = picker.cpu()
-                await traffic[picker].run(shape, count)
-                cpu_s[picker] += picker.cpu() - before_s
-        for picker in pickers:
-            self.results.add(f"{name} cpu", picker.name, cpu_s[picker] / (turns * count))
+        for picker, cpu_s in (await cpu_in_turns(traffic, shape, self._seconds)).items():
+            self.results.add(f"{name} cpu", picker.name, cpu_s)
+
+
+async def cpu_in_turns(
+    traffic: dict[Contender, Traffic], shape: Shape, seconds: float
+) -> dict[Contender, float]:
+    """Each picker's CPU for a request, over short turns that add up to `seconds` for each."""
+    turns, count = round(seconds / _TURN_S), round(shape.rate * _TURN_S)
+    cpu_s = dict.fromkeys(traffic, 0.0)
+    for picker in in_turns(list(traffic), turns):
+        before_s = picker.cpu()
+        await traffic[picker].run(shape, count)
+        cpu_s[picker] += (picker.cpu() - before_s) / (turns * count)
+    return cpu_s
 
 
 def interval(ratios: Sequence[float]) -> tuple[float, float, float]:

@@ -52,8 +52,8 @@ _STREAMING = _headers("response_headers", {":status": "200", "content-type": "te
 _WHOLE = _headers("response_headers", {":status": "200", "content-type": "application/json"})
 _WHOLE += _message(response_body={"body": backend.ending(_REQUEST_BYTES, 0), "end_of_stream": True})
 _CHUNK = _message(response_body={"body": backend.token(0)})
-# The Go server's replies differ from ours in length, but these only come back whole.
-_REQUEST_END, _CHUNK_END, _WHOLE_END = b'"}]}\x10\x01', b"}]}\n\n", b"null}}\x10\x01"
+# Replies are known by their ends, since the Go pickers re-encode a body: the flag that ends one, or an event's.
+_BODY_END, _CHUNK_END = b"}\x10\x01", b"}]}\n\n"
 
 
 class Direct:
@@ -89,7 +89,7 @@ class Direct:
         for _ in range(begun):
             self._ask(1000)
         for stream, data in self._replies():
-            if data.endswith(_REQUEST_END):
+            if data.endswith(_BODY_END):
                 self._send(stream, _STREAMING + _CHUNK)
             elif data.endswith(_CHUNK_END):
                 opened.append(stream)
@@ -117,11 +117,15 @@ class Direct:
         """Whole exchanges a second, with so many in flight."""
         for _ in range(streams):
             self._ask(0)
-        done, start = 0, time.monotonic()
+        done, start, answered = 0, time.monotonic(), set()
         for stream, data in self._replies():
-            if data.endswith(_REQUEST_END):
+            if not data.endswith(_BODY_END):
+                continue
+            if stream not in answered:
+                answered.add(stream)
                 self._send(stream, _WHOLE, end=True)
-            elif data.endswith(_WHOLE_END):
+            else:
+                answered.remove(stream)
                 self._ask(0)
                 done += 1
                 if time.monotonic() - start > seconds:

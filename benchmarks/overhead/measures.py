@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from statistics import median
+from typing import TypeVar
 
 from benchmarks.overhead.backend import TOKEN_SECONDS
 from benchmarks.overhead.direct import Direct
@@ -14,6 +15,8 @@ from benchmarks.overhead.prompts import Prompts
 from benchmarks.overhead.rig import GO, NO_PICKER, Contender, Setup, cpu_seconds, rig
 from benchmarks.overhead.traffic import Shape, Traffic
 from epp.core.errors import SetupError
+
+_T = TypeVar("_T")
 
 SMALL, LARGE = 4096, 400_000
 NAMES = ("chunk", "small", "large", "idle", "mixed", "pick", "ceiling", "streams")
@@ -68,11 +71,10 @@ class Bench:
                         await getattr(self, f"_{name}")(contenders)
         if "pick" in names:
             announce("pick")
-            self._pick()
+            time_picks(self.results, self._rounds)
 
     def _turns(self, contenders: Sequence[Contender]) -> Iterator[Contender]:
-        for turn in range(self._rounds):
-            yield from reversed(contenders) if turn % 2 else contenders
+        return in_turns(contenders, self._rounds)
 
     async def _chunk(self, contenders: list[Contender]) -> None:
         """100 streams of 50 tokens a second, measured while all are open."""
@@ -173,11 +175,23 @@ class Bench:
     def _direct(self, contender: Contender) -> closing[Direct]:
         return closing(Direct(contender.port, self._prompts, tls=bool(self._setup.certificates)))
 
-    def _pick(self) -> None:
-        pools = {endpoints: Pool(endpoints, SMALL) for endpoints in (100, 1000)}
-        for _ in range(self._rounds):
-            for endpoints, pool in pools.items():
-                self.results.add("pick", str(endpoints), pool.time_picks(500))
+
+def in_turns(contenders: Sequence[_T], rounds: int) -> Iterator[_T]:
+    """Each once in each round. The order is reversed every other round, so that a drift favours none."""
+    for turn in range(rounds):
+        yield from reversed(contenders) if turn % 2 else contenders
+
+
+def time_picks(results: Results, rounds: int) -> None:
+    pools = {endpoints: Pool(endpoints, SMALL) for endpoints in (100, 1000)}
+    for endpoints in in_turns(list(pools), rounds):
+        results.add("pick", str(endpoints), pools[endpoints].time_picks(500))
+
+
+def number(value: float | None, unit: float = 1) -> str:
+    if value is None:
+        return "-"
+    return f"{value / unit:,.0f}" if abs(value / unit) >= 100 else f"{value / unit:.3g}"
 
 
 def _pickers(contenders: list[Contender]) -> list[Contender]:

@@ -18,7 +18,7 @@ class Prompts:
     The first quarter of a request is one of a few system prompts. All that follows is new to the picker.
     """
 
-    def __init__(self, plain: bool = False) -> None:
+    def __init__(self, plain: bool = False, seed: int = 0) -> None:
         """`plain` keeps only what JSON need not escape, in ASCII."""
         lines = "".join(topics.values()).splitlines(keepends=True)
         if plain:
@@ -26,8 +26,8 @@ class Prompts:
         escaped = [json.dumps(line, ensure_ascii=False)[1:-1].encode() for line in lines]
         self._text = b"".join(escaped)
         self._starts = list(accumulate(map(len, escaped), initial=0))
-        self._rng = Random(0)
-        self._serial = count()
+        self._rng = Random(seed)
+        self._serial = count(seed * 1_000_000)
 
     def body(self, size: int, tokens: int) -> bytes:
         """Exactly `size` bytes, asking for a stream of `tokens` tokens, or for one reply if that is 0."""

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,8 @@ class Contender:
     port: int = 0
     pid: int = 0
     metrics_port: int = 0
+    keeps_bytes: bool = True
+    """It passes a body on as it came."""
 
     def cpu(self) -> float:
         return cpu_seconds(self.pid) if self.pid else 0.0
@@ -87,26 +90,39 @@ def build_echo(baseline: Path, out: Path) -> Path:
     return out / "echo"
 
 
+async def _serve_pod(exits: AsyncExitStack, page: bytes, host: str, port: int) -> str:
+    pod = backend.Pod(page)
+    try:
+        server = await asyncio.get_running_loop().create_server(
+            lambda: backend.Connection(pod), host, port, backlog=2048
+        )
+    except OSError as error:
+        raise SetupError(f"a model server cannot listen on {host}:{port}: {error}") from None
+    exits.callback(server.close)
+    return f"{host}:{port}"
+
+
+async def serve_pods(exits: AsyncExitStack, page: bytes, count: int) -> list[str]:
+    """Returns their addresses. They are served by this event loop, so whatever blocks belongs in a thread."""
+    port = free_port()
+    return [await _serve_pod(exits, page, f"127.0.{1 + i // 250}.{1 + i % 250}", port) for i in range(count)]
+
+
+def start_gateway(stack: Stack, *picker_ports: int, **options: Any) -> tuple[int, int]:
+    """Starts an Envoy, and returns its port and its process id."""
+    port, admin = free_port(), free_port()
+    envoy = stack.enter_context(start_envoy(_Gateway(port, picker_ports, admin, **options), stack.directory))
+    return port, envoy.wait_until(lambda: answers(admin, "/ready")).pid
+
+
 @asynccontextmanager
 async def rig(setup: Setup, pods: int) -> AsyncIterator[list[Contender]]:
-    """The pods are served by this event loop, so whatever blocks belongs in a thread."""
-    loop = asyncio.get_running_loop()
     async with AsyncExitStack() as exits:
-        ports = []
-        for port in [0] * pods + [_GO_PICKS if setup.echo else 0]:
-            pod = backend.Pod(setup.page)
-            try:
-                server = await loop.create_server(lambda pod=pod: backend.Connection(pod), LOOPBACK, port)  # type: ignore[misc]
-            except OSError as error:
-                raise SetupError(
-                    f"cannot listen on port {port}, which the Go server picks: {error}"
-                ) from None
-            exits.callback(server.close)
-            ports.append(server.sockets[0].getsockname()[1])
+        addresses = await serve_pods(exits, setup.page, pods)
+        if setup.echo:
+            await _serve_pod(exits, setup.page, LOOPBACK, _GO_PICKS)
         stack = exits.enter_context(Stack())
-        contenders = await asyncio.to_thread(
-            _start, stack, setup, [f"{LOOPBACK}:{port}" for port in ports[:pods]]
-        )
+        contenders = await asyncio.to_thread(_start, stack, setup, addresses)
         watching = asyncio.create_task(_read_metrics(contenders))
         try:
             yield contenders
@@ -116,12 +132,7 @@ async def rig(setup: Setup, pods: int) -> AsyncIterator[list[Contender]]:
 
 
 def _start(stack: Stack, setup: Setup, endpoints: list[str]) -> list[Contender]:
-    def gateway(*pickers: int, **options: Any) -> tuple[int, int]:
-        port, admin = free_port(), free_port()
-        config = _Gateway(port, pickers, admin, tls=bool(setup.certificates), **options)
-        envoy = stack.enter_context(start_envoy(config, stack.directory))
-        return port, envoy.wait_until(lambda: answers(admin, "/ready")).pid
-
+    gateway = partial(start_gateway, stack, tls=bool(setup.certificates))
     contenders = [Contender(NO_PICKER, *gateway(hosts=endpoints))]
     if setup.echo:
         port = free_port()

@@ -29,10 +29,18 @@ class Shape:
     """Requests a second."""
 
 
+class _Refused(SetupError):
+    """The picker shed the request."""
+
+
 class Traffic:
     """`requests` and `chunks` gain a latency, in seconds, for each that arrives."""
 
-    def __init__(self, port: int, prompts: Prompts) -> None:
+    def __init__(self, port: int, prompts: Prompts, keeps_bytes: bool = True) -> None:
+        """With `keeps_bytes`, a pod refuses a body whose size has changed. The Go pickers re-encode theirs."""
+        self.longest_gap_s = 0.0
+        """Between two tokens of one stream."""
+        self._keeps_bytes = keeps_bytes
         self.requests: list[float] = []
         self.chunks: list[float] = []
         self.idle: list[_Connection] = []
@@ -54,15 +62,30 @@ class Traffic:
             while self.idle:
                 self.idle.pop().transport.close()
 
+    async def connect(self, count: int) -> None:
+        for _ in range(count):
+            self.idle.append(await self._connection())
+
+    async def burst(self, shape: Shape, count: int) -> int:
+        """Sends `count` requests at once, and returns how many were refused with 429 or 503."""
+        errors = await asyncio.gather(*(self._ask(shape) for _ in range(count)), return_exceptions=True)
+        while self.idle:
+            self.idle.pop().transport.close()
+        for error in errors:
+            if error and not isinstance(error, _Refused):
+                raise error
+        return count - errors.count(None)
+
+    async def _connection(self) -> "_Connection":
+        loop = asyncio.get_running_loop()
+        return (await loop.create_connection(lambda: _Connection(self), LOOPBACK, self._port))[1]
+
     async def _ask(self, shape: Shape) -> None:
-        if self.idle:
-            connection = self.idle.pop()
-        else:
-            loop = asyncio.get_running_loop()
-            _, connection = await loop.create_connection(lambda: _Connection(self), LOOPBACK, self._port)
+        connection = self.idle.pop() if self.idle else await self._connection()
         body = self._prompts.body(shape.request_bytes, shape.tokens)
         try:
-            await connection.ask(_REQUEST % (len(body), len(body), shape.tokens) + body, shape.tokens)
+            head = _REQUEST % (len(body), len(body) if self._keeps_bytes else 0, shape.tokens)
+            await connection.ask(head + body, shape.tokens)
         except BaseException:
             connection.transport.abort()
             raise
@@ -80,13 +103,14 @@ class _Connection(asyncio.Protocol):
     def ask(self, request: bytes, tokens: int) -> asyncio.Future[None]:
         self._answer = asyncio.get_running_loop().create_future()
         self._tokens, self._seen, self._carry, self._begun = tokens, 0, b"", False
-        self._sent = time.monotonic()
+        self._sent, self._token_at_ns = time.monotonic(), 0
         self.transport.write(request)
         return self._answer
 
     def data_received(self, data: bytes) -> None:
         if not self._begun and not data.startswith(b"HTTP/1.1 200"):
-            self._fail(f"a request was answered {data[:600]!r}")
+            kind = _Refused if data.startswith((b"HTTP/1.1 429", b"HTTP/1.1 503")) else SetupError
+            self._fail(f"a request was answered {data[:600]!r}", kind)
         self._begun = True
         data = self._carry + data
         now, end = time.monotonic_ns(), 0
@@ -96,6 +120,9 @@ class _Connection(asyncio.Protocol):
             self._seen += 1
             self._traffic.chunks.append((now - int(event[1], 16)) / 1e9)
             end = event.end()
+        if end:
+            gap_s, self._token_at_ns = (now - (self._token_at_ns or now)) / 1e9, now
+            self._traffic.longest_gap_s = max(self._traffic.longest_gap_s, gap_s)
         self._carry = data[end:]
         if data.endswith(LAST_CHUNK):
             if self._seen != self._tokens or b'"usage"' not in self._carry:
@@ -107,6 +134,6 @@ class _Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._fail("Envoy closed a connection in the middle of a response")
 
-    def _fail(self, message: str) -> None:
+    def _fail(self, message: str, kind: type[SetupError] = SetupError) -> None:
         if self._answer and not self._answer.done():
-            self._answer.set_exception(SetupError(f"{message}, so the figures would be wrong"))
+            self._answer.set_exception(kind(f"{message}, so the figures would be wrong"))

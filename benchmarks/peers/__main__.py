@@ -8,7 +8,6 @@ import math
 import os
 import re
 import shlex
-import shutil
 import sys
 import tempfile
 import time
@@ -22,6 +21,7 @@ from benchmarks.peers.compare import is_contender
 from benchmarks.peers.engines import ENGINES
 from benchmarks.peers.fleet import Programs
 from benchmarks.peers.isolation import require_loopback_only, run_isolated
+from benchmarks.peers.launch import program
 from benchmarks.peers.results import Case
 from benchmarks.peers.schedule import Scheduler
 from benchmarks.peers.workloads import WORKLOADS, Durations
@@ -34,18 +34,12 @@ from epp.tools.testbed.stack import EPP
 _SPOILED = "spoiled"
 
 
-def _program(text: str) -> Path:
-    if not (found := shutil.which(text)):
-        raise argparse.ArgumentTypeError(f"{text} is not a program")
-    return Path(found).absolute()
-
-
 def _build(text: str) -> tuple[str, list[str]]:
     name, _, command = text.partition("=")
     if not re.fullmatch(r"[\w-]+", name) or name in (*configs.PEERS, _SPOILED) or not command.strip():
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=COMMAND with a name of its own")
-    program, *words = shlex.split(command)
-    return name, [str(_program(program)), *words]
+    path, *words = shlex.split(command)
+    return name, [str(program(path)), *words]
 
 
 def _seconds(text: str) -> float:
@@ -57,9 +51,9 @@ def _seconds(text: str) -> float:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="make bench-peers", description=__doc__)
     add, usual = parser.add_argument, Durations()
-    add("--sim", type=_program, metavar="PATH", help="llm-d-inference-sim")
-    add("--gie", type=_program, metavar="PATH", help="GIE's picker")
-    add("--llm-d", type=_program, metavar="PATH", help="llm-d's picker")
+    add("--sim", type=program, metavar="PATH", help="llm-d-inference-sim")
+    add("--gie", type=program, metavar="PATH", help="GIE's picker")
+    add("--llm-d", type=program, metavar="PATH", help="llm-d's picker")
     add(
         "--epp",
         type=_build,

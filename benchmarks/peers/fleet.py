@@ -1,6 +1,5 @@
 """Starts one router with simulated pods and an Envoy of its own."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,13 +9,13 @@ from pathlib import Path
 from benchmarks.peers import configs
 from benchmarks.peers.engines import ENGINES, PODS
 from benchmarks.peers.isolation import require_loopback_only
+from benchmarks.peers.launch import POOL, Launch, write
 from benchmarks.peers.results import Case
 from benchmarks.peers.workloads import WORKLOADS
 from epp.tools.testbed.cluster import ApiServer
 from epp.tools.testbed.process import LOOPBACK, Process, free_port, listening
-from epp.tools.testbed.stack import Service, Stack, picker_health
+from epp.tools.testbed.stack import Service, Stack
 
-_POOL = "pool"
 # One thread and rarer garbage collection save much of the CPU that a mostly idle Go program uses.
 _GO_ENV = {"PATH": os.defpath, "GOMAXPROCS": "1", "GOGC": "400"}
 
@@ -44,7 +43,7 @@ def pool_in_cluster(cluster: ApiServer) -> Pool:
     namespace, labels = cluster.namespace(), {"app": "sim"}
     pool = Pool(kubeconfig=cluster.kubeconfig, namespace=namespace.name)
     namespace.pod("sim", LOOPBACK, labels)
-    namespace.pool(_POOL, labels, pool.ports)
+    namespace.pool(POOL, labels, pool.ports)
     return pool
 
 
@@ -108,31 +107,11 @@ class Fleet:
         else:
             config = configs.chart()
         pods = [{"name": f"sim-{port}", "address": LOOPBACK, "port": str(port)} for port in self._pool.ports]
-        path = self._write("endpoints.yaml", {"endpoints": pods})
+        path = write(self._stack, "endpoints.yaml", {"endpoints": pods})
         return self._go_picker(router, command, configs.with_endpoints_file(config, path), {})
 
     def _go_picker(
         self, name: str, command: Sequence[object], config: configs.Json, env: Mapping[str, str]
     ) -> Service:
-        port, health = free_port(), free_port()
-        flags = {
-            "config-file": self._write("config.yaml", config),
-            "pool-name": _POOL,
-            "pool-namespace": self._pool.namespace,
-            "grpc-port": port,
-            "grpc-health-port": health,
-            "metrics-port": free_port(),
-            "v": 1,
-            **dict.fromkeys(("secure-serving", "metrics-endpoint-auth", "tracing", "enable-pprof"), "false"),
-        }
-        argv = [*command, *(f"--{flag}={value}" for flag, value in flags.items())]
-
-        def ready() -> bool:
-            return listening(port) and picker_health(health) == "SERVING"
-
-        return Service(self._stack.run(name, argv, ready, {**_GO_ENV, **env}), [port])
-
-    def _write(self, name: str, document: configs.Json) -> Path:
-        path = self._stack.directory / name
-        path.write_text(json.dumps(document))
-        return path
+        command = [*command, f"--config-file={write(self._stack, 'config.yaml', config)}"]
+        return Launch(name, command, self._pool.namespace, {**_GO_ENV, **env}).start(self._stack)

@@ -2,11 +2,12 @@
 
 import asyncio
 import json
+import socket
 import sys
 
 import pytest
 
-from benchmarks.overhead import backend, compare
+from benchmarks.overhead import backend, beside_table, compare
 from benchmarks.overhead.__main__ import main, tables
 from benchmarks.overhead.direct import Direct
 from benchmarks.overhead.measures import Results
@@ -34,6 +35,21 @@ def test_a_target_is_judged_by_ratios_within_rounds():
     assert [row[1:] for row in tables(results, ["nghttp2"])[-1].rows] == [
         ["0.8", "0.5 to 0.9", "0.7", "MISSED"]
     ]
+
+
+def test_we_are_compared_with_the_better_go_picker_of_each_row():
+    results = Results()
+    for figure in ("chunk cpu", "chunk ceiling"):
+        for name, value in (("epp", 6), ("GIE", 12), ("llm-d", 3)):
+            results.add(figure, name, value)
+    (table,) = beside_table.tables(results)
+    assert [row[-2] for row in table.rows] == ["2.00", "0.50"]
+
+
+def test_go_pickers_are_not_started_where_they_could_be_reached(monkeypatch, capsys):
+    monkeypatch.setattr(socket, "if_nameindex", lambda: [(1, "lo"), (2, "eth0")])
+    assert main(["--gie", "true", "--isolated"]) == 2
+    assert "found eth0" in capsys.readouterr().err
 
 
 def test_a_missing_input_is_named_with_its_flag(tmp_path, capsys):
@@ -81,6 +97,8 @@ async def test_load_goes_through_the_picker_and_a_lost_token_is_noticed(monkeypa
         await traffic.run(Shape(400_000, 3, rate=100), 4)
         await traffic.run(Shape(4096, 0, rate=100), 4)
         assert (len(traffic.requests), len(traffic.chunks)) == (8, 12)
+        assert traffic.longest_gap_s > 0
+        assert (await traffic.burst(Shape(4096, 0, rate=1), 5), len(traffic.requests)) == (0, 13)
         assert picker.cpu() > cpu
         assert picker.memory() > 10 << 20
 

@@ -140,7 +140,7 @@ class Process:
             how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
             raise self._failure(how)
 
-    def wait_until(self, ready: Callable[[], object], timeout: float = 120) -> Self:
+    def wait_until(self, ready: Callable[[], object], timeout: float = 120, poll_s: float = 0.025) -> Self:
         """Waits for the program to be ready. If it never is, stops it and says why."""
         deadline = time.monotonic() + timeout
         try:
@@ -148,7 +148,7 @@ class Process:
                 self.check()
                 if time.monotonic() > deadline:
                     raise self._failure(f"was not ready after {timeout:g} s")
-                time.sleep(0.025)
+                time.sleep(poll_s)
         except BaseException:
             self.stop(0)
             raise
