@@ -29,6 +29,9 @@ MEANINGS = {
     "load": "requests there, while predictions miss",
     "unseen": "no fresh metrics",
     "adapter": "loading its LoRA",
+    "late": "missing its own target",
+    "harm": "making others miss theirs",
+    "transfer": "copying its KV cache",
 }
 
 

@@ -25,6 +25,7 @@ _TYPES_BY_MODULE = {
     "identity": "session-id-producer agent-identity",
     "inflight": "active-request-scorer token-load-scorer",
     "labels": "label-selector-filter by-label-selector by-label decode-filter prefill-filter encode-filter",
+    "latency_targets": "latency-targets",
     "load": "queue-scorer running-requests-size-scorer kv-cache-scorer kv-cache-utilization-scorer "
     "lora-affinity-scorer load-aware-scorer",
     "pickers": "max-score-picker random-picker weighted-random-picker",

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import count
 
 from epp.plugin import CacheMatch, Context, Endpoint, Lease, Observer, Outcome, ReplicatedState, Request
+from epp.plugins.cost.answers import OpenAnswers
 from epp.plugins.cost.cache_model import PromptHashes
 from epp.plugins.cost.demand import Demand
 from epp.plugins.cost.endpoint_load import MAX_MODELS, EndpointLoad, RecentNames
@@ -60,6 +62,10 @@ class CostModel(Observer):
         self._aged_at = context.clock()
         self._requests_since_aged = 0
 
+    @cached_property
+    def answers(self) -> OpenAnswers:
+        return OpenAnswers()
+
     def estimate(self, request: Request) -> RequestEstimate:
         estimate: RequestEstimate | None = request.state.get(self)
         if estimate is None:
@@ -111,12 +117,16 @@ class CostModel(Observer):
                 None if tokens is None else round(tokens * estimate.bytes_per_token) for tokens in matches
             ],
         }
+        if request.has_targets:
+            data["targets_s"] = request.ttft_target_s, request.tpot_target_s
         return ReplicatedState(data, endpoints)
 
     def import_state(self, request: Request, state: ReplicatedState, age_s: float) -> None:
         # A replica of the first release sends none of `media_items`, `prefills` and `prompts`.
         request.media_items = state.data.get("media_items", request.media_items)
         request.prefills = state.data.get("prefills", request.prefills)
+        if targets_s := state.data.get("targets_s"):
+            request.ttft_target_s, request.tpot_target_s = (each and float(each) for each in targets_s)
         estimate = self.estimate(request)
         estimate.sequences = state.data["sequences"]
         estimate.prompts = state.data.get("prompts", estimate.sequences)
@@ -200,11 +210,15 @@ class CostModel(Observer):
 
         if not lease.stage:
             estimate.destination = load, booked
+            if request.tpot_target_s:
+                self.answers.add(lease, load, now)
         elif estimate.destination:
             # This prefill stage spares the destination its prefill.
             decoder, on_decoder = estimate.destination
             decoder.prefills.withdraw(on_decoder, now, decoder.prefill_s_per_work)
             on_decoder.shows_speed = False
+            if request.tpot_target_s:
+                self.answers.prefilled_elsewhere(lease, decoder, load.prefills.finish_at)
 
     def _load_of(self, estimate: RequestEstimate, load: EndpointLoad, now: float) -> LeaseLoad:
         tokens, matched = estimate.prompt_tokens, estimate.cached_tokens(load)
@@ -262,6 +276,8 @@ class CostModel(Observer):
             load.prefills.withdraw(booked, now, load.prefill_s_per_work)
 
         output_tokens = output_tokens_of(lease)
+        if request.tpot_target_s:
+            self.answers.remove(lease, (output_tokens or 0) // booked.sequences if completed else 0)
         if completed and not lease.stage:
             self.lengths.learn(lease, estimate, output_tokens)
             self.lengths.prefill_work.add(booked.prefill_work / booked.sequences)

@@ -67,7 +67,7 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
         cached_tokens = [tokens * load.hit_trust for tokens, load in zip(matched_tokens, loads, strict=True)]
     best_cached, copy_share = max(cached_tokens), _copy_share(model, request, matched_tokens)
     prompt_tokens, output_tokens, sequences = request.prompt_tokens, request.output_tokens, request.sequences
-    added_step_s = _added_step_s(model, request)
+    pool_added_s = added_step_s(model, request)
     first_token_steps, in_turn_share = speeds.first_token_steps, speeds.in_turn_share
     stall_weight = _LATER_TOKENS_WEIGHT * speeds.stall_share
     weighted_output = _LATER_TOKENS_WEIGHT * output_tokens
@@ -86,7 +86,7 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
                 charged_work = prefill_work(prompt_tokens, cached + shared, request.prompts)
             lost_work = _LOST_HIT_WEIGHT * (best_cached - cached - shared)
 
-        own_step_s = added_step_s * load.decode_slowdown.value
+        own_step_s = pool_added_s * load.decode_slowdown.value
         step_s = load.step_s + own_step_s
         s_per_work, running = load.loaded_s_per_work, load.running
         whole_prefill_s = s_per_work * work
@@ -138,10 +138,10 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
 
 
 def time_per_token_s(model: CostModel, request: RequestEstimate, load: EndpointLoad) -> float:
-    return (load.step_s + _added_step_s(model, request) * load.decode_slowdown.value) * load.decode_stretch
+    return (load.step_s + added_step_s(model, request) * load.decode_slowdown.value) * load.decode_stretch
 
 
-def _added_step_s(model: CostModel, request: RequestEstimate) -> float:
+def added_step_s(model: CostModel, request: RequestEstimate) -> float:
     """What the request adds to each step, at the pool's speed."""
     speeds, context_tokens = model.speeds, request.prompt_tokens / request.prompts
     return request.sequences * (speeds.step_s_per_sequence + speeds.step_s_per_token * context_tokens)

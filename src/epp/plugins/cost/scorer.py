@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from epp.plugin import Context, Endpoint, Observer, Prediction, Request, Scores, Speed, register
+from epp.plugin import Context, Endpoint, Observer, Params, Prediction, Request, Scores, Speed, register
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.model import CostModel
 from epp.plugins.cost.prediction import Forecast, forecast, time_per_token_s
+from epp.plugins.cost.shedding import Shedder
+from epp.plugins.cost.targets import Outlook, add_target_terms
 
 _REPORT_INTERVAL_S = 2.0
 _NEAR_TIE_S = 0.001
@@ -14,13 +16,23 @@ _NEAR_TIE_TOKENS = 8
 """Less than this is under half of an engine's smallest block."""
 
 
+class CostParams(Params):
+    shed: bool = False
+    """Refuses a request with latency targets if serving it would cause more misses than it is worth."""
+
+
 @register("cost-scorer")
 class CostScorer(Observer):
     """Prefers the endpoint where the request costs the fewest seconds, to itself and to others."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, params: CostParams, context: Context) -> None:
         self._clock = context.clock
         self.model = context.shared(CostModel, lambda: CostModel(context))
+        self._shedder = Shedder(self.model) if params.shed else None
+        # With a profile for each stage, the endpoint that it scores may do only a part of the request.
+        self._follows_targets = len(context.profiles) == 1 or "prefill" not in context.profiles
+        if params.shed and not self._follows_targets:
+            context.warn("has no effect beside a prefill profile; use cost-split-handler", "shed")
         self._error = context.gauge(
             "cost_prediction_error_ratio",
             "How far recent predictions were from what engines did.",
@@ -51,6 +63,10 @@ class CostScorer(Observer):
         estimate, loads = model.estimate(request), [model.loads[endpoint] for endpoint in endpoints]
         result = forecast(model, estimate, loads, now)
         estimate.remember_matches(loads, result.matched_tokens, result.ttft_s)
+        if (request.ttft_target_s or request.tpot_target_s) and self._follows_targets and request.prefills:
+            risk = add_target_terms(Outlook(model, request, now), loads, result)
+            if self._shedder:
+                self._shedder.check(request, risk, now)
         facts = {"cached_tokens": result.cached_tokens, "ttft": result.ttft_s}
         if model.timing_trust.value < 1:
             facts["ttft_trust"] = [model.timing_trust.value] * len(loads)

@@ -47,6 +47,7 @@ class SimulatedPool:
         self._scrape_intervals_s = (math.inf, math.inf)
         """For a busy server, and for an idle one."""
         self._chunks_counted_at = 0.0
+        self._chunk_count_interval_s = _CHUNK_COUNT_INTERVAL_S
         self._members: dict[int, Server] = {}
         """Those in the pool now, by index."""
         for index in range(len(setup.engines)):
@@ -221,8 +222,9 @@ class SimulatedPool:
         if exchange.prefill_server:
             del exchange.prefill_server.open[exchange]
             exchange.prefill_server, exchange.prefilled = None, True
-            transfer_s = exchange.server.engine.transfer_s(generation)
-            self.call_at(self.now + _NETWORK_DELAY_S + transfer_s, self._arrive, exchange)
+            decoder, sample.split = exchange.server, True
+            decoder.link_free_at = max(decoder.link_free_at, self.now) + decoder.engine.transfer_s(generation)
+            self.call_at(decoder.link_free_at + _NETWORK_DELAY_S, self._arrive, exchange)
             return
         if sample.first_token is None:
             sample.first_token = self.now
@@ -276,7 +278,7 @@ class SimulatedPool:
     # Keeping the router up to date.
 
     def _refresh(self) -> None:
-        if self.now - self._chunks_counted_at >= _CHUNK_COUNT_INTERVAL_S:
+        if self.now - self._chunks_counted_at >= self._chunk_count_interval_s:
             self._count_chunks()
         if self.setup.pacing:
             busy = sum(map(is_busy, self.store.endpoints))

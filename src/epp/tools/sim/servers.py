@@ -72,6 +72,8 @@ class Server:
         self.frozen_gauges: Gauges | None = None
         self.cache_resets = 0
         """Its restarts and sleeps, which its metrics give away."""
+        self.link_free_at = 0.0
+        """When it will have received the KV that prefill servers have for it. It takes one prompt's at a time."""
         self.step_at = math.inf
         """When the simulation will next step the engine."""
         self.next_scrape_at = first_scrape_at if setup.pacing else math.inf

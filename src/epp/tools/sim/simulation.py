@@ -36,6 +36,8 @@ __all__ = ["Build", "Clients", "Engines", "Setup", "Simulation"]
 
 log = logging.getLogger(__name__)
 
+_FINE_CHUNK_COUNT_INTERVAL_S = 0.05
+
 
 @dataclass(frozen=True, slots=True)
 class Build:
@@ -161,6 +163,9 @@ class Simulation(SimulatedPool):
         if self._reads_bodies:
             read_job(request, job, len(self.exchanges), stream=self.setup.responses != "whole")
         result = router.submit(request, partial(self._placed, exchange))
+        if request.tpot_target_s:
+            # Placement by targets goes by each answer's tokens so far, which a real picker always knows.
+            self._chunk_count_interval_s = _FINE_CHUNK_COUNT_INTERVAL_S
         if not isinstance(result, Ticket):
             self._placed(exchange, result)
         elif not self._polling:

@@ -20,6 +20,8 @@ class Sample:
     """None if the request failed."""
     cached_tokens: int = 0
     priority: int = 0
+    split: bool = False
+    """Another server than its destination computed its prompt."""
 
     @property
     def ttft(self) -> float | None:
