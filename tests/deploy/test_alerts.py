@@ -11,6 +11,8 @@ ALERTS = Path(__file__).parents[2] / "config/prometheus/alerts.yaml"
 REQUESTS = 'inference_objective_request_total{model_name="m",priority="0"}'
 ERRORS = 'inference_objective_request_error_total{{model_name="m",error_code="{}"}}'.format
 FIRST_TOKEN = 'epp_request_ttft_seconds_bucket{{model_name="m",streaming="true",le="{}"}}'.format
+LAG = 'epp_loop_lag_seconds_bucket{{le="{}"}}'.format
+SHED = 'epp_shed_requests_total{{priority="{}"}}'.format
 
 # Each series is `start+step`, once a minute. None leaves it out.
 HEALTHY = {
@@ -36,6 +38,10 @@ HEALTHY = {
     FIRST_TOKEN("10"): "0+95",
     FIRST_TOKEN("15"): "0+100",
     FIRST_TOKEN("+Inf"): "0+100",
+    LAG("0.1"): "0+230",
+    LAG("1"): "0+240",
+    LAG("+Inf"): "0+240",
+    SHED(0): "7+0",
     # Other programs' troubles are not ours.
     'up{instance="other"}': "0+0",
     'process_cpu_seconds_total{instance="other"}': "0+600",
@@ -63,6 +69,8 @@ CASES = [
     ("EppPicksIgnored", {"epp_served_endpoint_mismatches_total{}": "0+20"}),
     ("EppConfigRefused", {"epp_config_refused{}": "1+0"}),
     ("EppPluginFaults", {'epp_plugin_faults_total{plugin_name="p"}': "0+1"}),
+    ("EppShedding", {SHED(-1): "0+1"}),
+    ("EppLoopLag", {LAG("0.1"): "0+200"}),
     ("EppCpuSaturated", {"process_cpu_seconds_total{}": "0+55"}),
 ]
 

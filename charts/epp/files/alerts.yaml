@@ -127,6 +127,22 @@ groups:
           summary: Plugin {{ $labels.plugin_name }} is failing.
           description: A failing scorer is skipped, and any other plugin fails the request. The log has the trace.
 
+      - alert: EppShedding
+        expr: sum by (namespace, job, instance) (rate(epp_shed_requests_total[2m])) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: The picker at {{ $labels.instance }} is out of CPU, and refuses {{ $value | humanize }} requests a second.
+          description: They get 503, lowest priority first. Give it a whole core, or add replicas.
+
+      - alert: EppLoopLag
+        expr: histogram_quantile(0.9, rate(epp_loop_lag_seconds_bucket[5m])) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Work often waits {{ $value | humanizeDuration }} for the picker at {{ $labels.instance }}.
+          description: It is short of CPU, its CPU limit throttles it, or a plugin blocks.
+
       - alert: EppCpuSaturated
         expr: (rate(process_cpu_seconds_total[5m]) and on (job, instance) inference_extension_info) > 0.8
         for: 10m

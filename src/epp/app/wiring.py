@@ -19,6 +19,7 @@ from epp.config.resolved import Resolved
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
 from epp.core.events import RouterObserver
+from epp.extproc.arrivals import Arrivals
 from epp.extproc.backlog import Backlog
 from epp.extproc.exchange import Processor
 from epp.extproc.headers import ignored_headers
@@ -29,9 +30,11 @@ from epp.telemetry.exposition import Sample
 from epp.telemetry.logs import request_log
 from epp.telemetry.metrics import Telemetry
 from epp.telemetry.recorder import TraceRecorder
+from epp.telemetry.series import new_histogram
 
 log = logging.getLogger(__name__)
 
+_LAG_INTERVAL_S = 0.25
 _SCRAPE_LABELS = {"source_type": "metrics-data-source", "extractor_type": "core-metrics-extractor"}
 
 
@@ -51,6 +54,8 @@ class Components:
         store = self.store = Datastore(settings.pool_name or "default", settings.pool_namespace)
         loop = asyncio.get_running_loop()
         self.backlog = Backlog(loop.call_soon)
+        self._arrivals = Arrivals(self.backlog, clock, settings.max_loop_lag)
+        self._lag = new_histogram("loop_lag")
 
         def call_at(at: float, action: Callable[[], None]) -> None:
             loop.call_later(max(0.001, at - clock()), action)
@@ -103,6 +108,7 @@ class Components:
             destination_key=settings.destination_endpoint_hint_key,
             metadata_namespace=settings.destination_endpoint_hint_metadata_namespace,
             backlog=self.backlog,
+            arrivals=self._arrivals,
         )
         self._supply_metrics()
 
@@ -113,6 +119,7 @@ class Components:
         """The work that goes on until the process ends."""
         yield self.polling.run()
         yield self._expire_uploads()
+        yield self._sample_lag()
         if self.sharing:
             yield self.sharing.run()
         if self._settings.config_file and self._settings.config_file.is_file():
@@ -151,6 +158,13 @@ class Components:
             await asyncio.sleep(min(1.0, self._settings.upload_timeout / 4))
             self.processor.expire_uploads()
 
+    async def _sample_lag(self) -> None:
+        """Records how late a timer fires, or how long the oldest new request has waited if that is more."""
+        while True:
+            due = time.monotonic() + _LAG_INTERVAL_S
+            await asyncio.sleep(_LAG_INTERVAL_S)
+            self._lag.observe(max(time.monotonic() - due, self._arrivals.lag_s()))
+
     def _supply_metrics(self) -> None:
         self.telemetry.watch(self.router)
         if isinstance(self.processor, TimedProcessor):
@@ -165,6 +179,8 @@ class Components:
                 **dict.fromkeys(("poll_errors", "older_poll_errors"), self._poll_errors),
                 **dict.fromkeys(("extract_errors", "older_extract_errors"), self._extract_errors),
                 "buffered_bytes": lambda: self.processor.buffered_bytes,
+                "loop_lag": lambda: [({}, self._lag)],
+                "shed": lambda: {str(priority): n for priority, n in self._arrivals.refused.items()},
                 "open_streams": lambda: self.processor.open_streams,
                 "leader": self.gateway.leader,
                 "bypassed": self.gateway.bypassed_seconds,

@@ -127,6 +127,7 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("config-text", _optional, "YAML: the same, inline", "configText"),
         Flag("max-request-bytes", _size, "SIZE: larger bodies get 413 (64Mi)"),
         Flag("max-buffered-bytes", _size),
+        Flag("max-loop-lag", parse_duration),
         Flag("upload-timeout", _positive(parse_duration)),
         Flag("eject-sick-pods", boolean),
         Flag("stall-timeout", _positive(parse_duration)),

@@ -37,12 +37,14 @@ class ModelRules:
 
     def __init__(self) -> None:
         self.inference_models: Mapping[str | None, Rule] = {}
+        self.models_have_priorities = False
         self.rewrites: Mapping[str | None, Rule] = {}
         self.objectives: Mapping[str, int] = {}
         self._noted_objectives: set[str] = set()
 
     def set_inference_models(self, rules: Iterable[Rule]) -> None:
         self.inference_models = _first_by_model(rules)
+        self.models_have_priorities = any(rule.priority for rule in self.inference_models.values())
 
     def set_rewrites(self, rules: Iterable[Rule]) -> None:
         self.rewrites = _first_by_model(rules)

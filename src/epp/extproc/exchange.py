@@ -18,6 +18,7 @@ from epp.core.booking import Booking
 from epp.core.errors import Code, Rejected
 from epp.core.types import Request, Ticket
 from epp.extproc import headers, replies, wire
+from epp.extproc.arrivals import OVERLOADED, early_priority
 from epp.extproc.destination import destination_reply, edited_body
 from epp.extproc.gateways import guess_path
 from epp.extproc.phases import TRANSITIONS, WORKING, Phase
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 PROCESS = "/envoy.service.ext_proc.v3.ExternalProcessor/Process"
 
 _MIN_CHUNK_BYTES = 4096
+_OVERLOADED_REPLY = replies.refuse(OVERLOADED)
 
 
 class Processor(Shared):
@@ -109,6 +111,15 @@ class Exchange:
         if self.phase not in WORKING and not (self._ticket and self._ticket.request.unseen):
             self._end()
             self._sink.finish()
+
+    def start(self) -> None:
+        assert self._work is not None
+        self._processor.backlog.start(self._work)
+
+    def shed(self) -> None:
+        assert self._request is not None
+        self._request.body_bytes = self._buffered_bytes
+        self._refuse(self._recorded(OVERLOADED))
 
     def expire(self) -> None:
         message = f"the request body took longer than --upload-timeout ({self._processor.upload_timeout:g}s)"
@@ -218,9 +229,14 @@ class Exchange:
     def _begin_routing(self, *, has_body: bool, end: bool) -> None:
         """The whole request is here. `end` is false if trailers follow its body."""
         self._enter(Phase.READING)
-        self._processor.uploads.pop(self, None)
+        processor, request = self._processor, self._request
+        assert request is not None
+        processor.uploads.pop(self, None)
         self._work = self._job(self._route(has_body, end))
-        self._processor.backlog.start(self._work)
+        if processor.arrivals is None:
+            self.start()
+        else:
+            processor.arrivals.add(self, early_priority(request, self._chunks, processor.router.store.models))
 
     def _job(self, steps: Steps[None]) -> Steps[None]:
         """Makes steps fit for the backlog, where a failure must end this stream and no other."""
@@ -306,7 +322,7 @@ class Exchange:
         return self._response
 
     def _refuse(self, error: Rejected) -> None:
-        self._sink.send(replies.refuse(error))
+        self._sink.send(_OVERLOADED_REPLY if error is OVERLOADED else replies.refuse(error))
         self._sink.finish()
         self._end()
 
@@ -323,6 +339,8 @@ class Exchange:
         """Lets go of the request's body, its place in the queue and any work on it."""
         processor = self._processor
         if self._work is not None:
+            if processor.arrivals is not None:
+                processor.arrivals.discard(self)
             processor.backlog.drop(self._work)
             self._work = None
         if self._ticket is not None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from epp.core.flow_control import CallAt
 from epp.core.router import Router
+from epp.extproc.arrivals import Arrivals
 from epp.extproc.backlog import Backlog
 from epp.extproc.gateways import GatewayLimits
 from epp.extproc.headers import DESTINATION
@@ -31,6 +32,8 @@ class Shared:
     destination_key: str = DESTINATION
     metadata_namespace: str = "envoy.lb"
     backlog: Backlog = field(default_factory=Backlog)
+    arrivals: Arrivals | None = None
+    """Without it, a new request is routed at once."""
     open_streams: int = 0
     buffered_bytes: int = 0
     uploads: dict["Exchange", float] = field(default_factory=dict)

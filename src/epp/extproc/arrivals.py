@@ -1,0 +1,147 @@
+"""New requests wait here for the event loop, and are refused here if the picker's CPU cannot keep up.
+
+Tokens come first, so when CPU is short it is this line that grows. How long its oldest request has waited is
+the loop's lag. The picker is overloaded once the lag nears its bound while requests still come faster than they
+are routed. A burst that has ended, or the pile that a pause leaves, is not overload: that line is shrinking.
+
+While it is overloaded, the line is kept to what was routed in the last quarter of the bound. That is enough
+to keep the CPU busy, and the rest are refused quickly, lowest priority first.
+"""
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Protocol
+
+import msgspec
+
+from epp.apis.steps import SMALL_BODY
+from epp.core.errors import Code, Rejected
+from epp.core.model_rules import ModelRules
+from epp.core.types import Clock, Request
+from epp.extproc.backlog import Backlog
+
+OVERLOADED = Rejected.for_now(Code.UNAVAILABLE, "the picker is out of CPU; see --max-loop-lag", "saturated")
+"""It is shared, and so never raised: a refusal has to cost far less than a pick."""
+
+_decode_model = msgspec.json.Decoder(msgspec.defstruct("Named", [("model", str)])).decode
+_SLICE_S = 0.002
+# These are shares of the bound on lag.
+_WINDOW = 0.25
+"""Arrivals and starts are counted over this long."""
+_LATE = 0.75
+"""Refusals begin at this lag, so that they reach their clients within the bound."""
+_HOPELESS = 10
+"""Past this lag they begin even if the line is shrinking."""
+
+
+class Arrival(Protocol):
+    def start(self) -> None:
+        """Its turn has come. It must not raise."""
+
+    def shed(self) -> None:
+        """It is refused. It must not raise."""
+
+
+class Arrivals:
+    def __init__(self, backlog: Backlog, clock: Clock, max_lag_s: float) -> None:
+        """With a `max_lag_s` of 0, nothing is refused."""
+        self.refused = Counter({0: 0})
+        """By priority. Priorities come from the cluster's objects, never from clients."""
+        self.waiting: dict[Arrival, int] = {}
+        """Each one's priority."""
+        self._lines: dict[int, OrderedDict[Arrival, float]] = {}
+        """When each came, by priority. No line is empty."""
+        self._backlog = backlog
+        self._clock = clock
+        self._bound_s = max_lag_s or math.inf
+        self._due = False
+        self._now = self._window_began = 0.0
+        """The time, without the process's pauses."""
+        self._ticked_at = clock()
+        self._added = self._started = 0
+        self._growing = False
+        self._room = 1
+        self._overloaded_until = -math.inf
+
+    def add(self, arrival: Arrival, priority: int) -> None:
+        self._tick()
+        self._added += 1
+        self.waiting[arrival] = priority
+        self._lines.setdefault(priority, OrderedDict())[arrival] = self._now
+        self._shed_one()
+        self._ask_for_turn()
+
+    def discard(self, arrival: Arrival) -> None:
+        if (priority := self.waiting.pop(arrival, None)) is not None:
+            del self._lines[priority][arrival]
+            if not self._lines[priority]:
+                del self._lines[priority]
+
+    def lag_s(self) -> float:
+        """How long the oldest request has waited."""
+        return max(map(self._wait_s, self._lines), default=0.0)
+
+    def _ask_for_turn(self) -> None:
+        if self.waiting and not self._due:
+            self._due = True
+            self._backlog.call_soon(self._take_turn)
+
+    def _take_turn(self) -> None:
+        self._due = False
+        until = self._tick() + _SLICE_S
+        lag = self.lag_s() / self._bound_s
+        if lag > (_LATE if self._growing else _HOPELESS):
+            self._overloaded_until = self._ticked_at + self._bound_s
+        while self._shed_one() and self._clock() < until:
+            pass
+        until = self._clock() + _SLICE_S
+        while self._lines:
+            self._started += 1
+            self._pop(max(self._lines)).start()
+            if self._clock() >= until:
+                break
+        self._ask_for_turn()
+
+    def _shed_one(self) -> bool:
+        """Refuses the oldest request of the lowest priority, if one has to go."""
+        if self._ticked_at >= self._overloaded_until or not self._lines:
+            return False
+        lowest = min(self._lines)
+        if len(self.waiting) <= self._room and self._wait_s(lowest) <= _LATE * self._bound_s:
+            return False
+        self._overloaded_until = self._ticked_at + self._bound_s
+        self.refused[lowest] += 1
+        self._pop(lowest).shed()
+        return True
+
+    def _pop(self, priority: int) -> Arrival:
+        self.discard(arrival := next(iter(self._lines[priority])))
+        return arrival
+
+    def _wait_s(self, priority: int) -> float:
+        return self._now - next(iter(self._lines[priority].values()))
+
+    def _tick(self) -> float:
+        """Moves `_now` on, by one window at most, and returns the real time."""
+        now, window_s = self._clock(), _WINDOW * self._bound_s
+        self._now += min(now - self._ticked_at, window_s)
+        self._ticked_at = now
+        if self._now - self._window_began >= window_s:
+            self._growing = self._added > self._started
+            # The room shrinks gradually, or one window that a pause cut short would empty the line.
+            self._room = max(1, self._started, self._room // 2)
+            self._window_began, self._added, self._started = self._now, 0, 0
+        return now
+
+
+def early_priority(request: Request, chunks: Sequence[bytes], rules: ModelRules) -> int:
+    """The priority of a request that is not parsed yet: its objective's, or else its model's, or else 0."""
+    if (priority := rules.objectives.get(request.objective)) is not None:
+        return priority
+    if rules.models_have_priorities and sum(map(len, chunks)) <= SMALL_BODY:
+        with suppress(ValueError, RecursionError):
+            if rule := rules.inference_models.get(_decode_model(b"".join(chunks)).model):
+                return rule.priority
+    return 0

@@ -1,0 +1,141 @@
+"""Shedding the picker's own overload, on a clock that only work moves."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import pytest
+
+from epp.core.model_rules import Rule
+from epp.extproc.arrivals import Arrivals
+from epp.extproc.backlog import Backlog
+from tests.extproc.test_exchange import Proxy, destination, request_body, request_headers, set_headers
+
+
+@dataclass(eq=False)
+class Visit:
+    loop: "Loop"
+    at: float
+    priority: int
+
+    def start(self):
+        self.loop.now += self.loop.pick_s
+        self.loop.served.append((self, self.loop.now - self.at))
+
+    def shed(self):
+        self.loop.now += 0.00002
+        self.loop.refused.append((self, self.loop.now - self.at))
+
+
+class Loop:
+    """An event loop that can route 1,000 requests a second."""
+
+    def __init__(self, max_lag_s=1.0, pick_s=0.001):
+        self.now, self.pick_s, self.served, self.refused, self._turns = 0.0, pick_s, [], [], []
+        self.arrivals = Arrivals(Backlog(self._turns.append), lambda: self.now, max_lag_s)
+
+    def run(self, times, priority=lambda number: 0, pause=None):
+        """`pause` is when the process is stopped, and for how long."""
+        coming = deque(Visit(self, at, priority(number)) for number, at in enumerate(times))
+        while coming or self._turns:
+            if pause and self.now >= pause[0] and self._turns:
+                self.now, pause = self.now + pause[1], None
+            while coming and coming[0].at <= self.now:
+                self.arrivals.add(visit := coming.popleft(), visit.priority)
+            if self._turns:
+                self._turns.pop()()
+            else:
+                self.now = coming[0].at
+        assert not self.arrivals.waiting
+        return self
+
+
+def steady(rate, seconds, start=0.0):
+    return [start + number / rate for number in range(int(rate * seconds))]
+
+
+@pytest.mark.parametrize("rate", [1500, 3000])
+def test_past_its_capacity_the_rest_are_served_and_the_excess_is_refused_within_the_bound(rate):
+    loop = Loop().run(steady(rate, 5))
+    assert len(loop.served) > 0.95 * 5000
+    assert max(wait for _, wait in loop.served + loop.refused) < 1
+    assert max(wait for visit, wait in loop.served + loop.refused if visit.at > 3) < 0.3
+    assert loop.arrivals.refused == {0: len(loop.refused)}
+
+
+def test_the_lowest_priority_is_refused_first():
+    loop = Loop().run(steady(2400, 4), lambda number: number % 3 - 1)
+    refused = loop.arrivals.refused
+    assert (refused[1], refused[-1] > 3000, 1500 < refused[0] < 2600) == (0, True, True)
+
+
+def test_a_starved_priority_is_refused_rather_than_left_waiting():
+    loop = Loop().run(steady(1020, 4), lambda number: -(number % 100 == 0))
+    assert loop.arrivals.refused[-1] > 20
+    assert max(wait for _, wait in loop.served + loop.refused) < 1
+
+
+@pytest.mark.parametrize("spread_s", [0.001, 0.5])
+@pytest.mark.parametrize("pick_s", [0.001, 0.002])
+def test_a_burst_of_a_thousand_is_served(spread_s, pick_s):
+    assert not Loop(pick_s=pick_s).run(steady(1000 / spread_s, spread_s) + steady(50, 3, start=1)).refused
+
+
+@pytest.mark.parametrize("pause_s", [0.3, 2, 6])
+def test_one_pause_refuses_nothing(pause_s):
+    assert not Loop().run(steady(500, 10), pause=(1.1, pause_s)).refused
+
+
+def test_a_line_that_would_take_far_too_long_is_cut_although_it_shrinks():
+    loop = Loop(pick_s=0.01).run(steady(1e6, 0.003))
+    assert 900 < len(loop.served) < 1100
+
+
+def test_refusals_end_with_the_overload():
+    loop = Loop().run(steady(3000, 2) + steady(1e6, 0.001, start=4))
+    assert 2 > max(visit.at for visit, _ in loop.refused) > 1.9
+
+
+def test_a_bound_of_zero_refuses_nothing():
+    assert not Loop(max_lag_s=0).run(steady(3000, 2)).refused
+
+
+def waiting_proxy():
+    backlog = Backlog((turns := []).append)
+    proxy = Proxy(backlog=backlog)
+    proxy.processor.arrivals = Arrivals(backlog, proxy.router.clock, 1.0)
+    return proxy, turns
+
+
+def test_a_new_request_waits_for_a_turn_and_is_not_routed_if_its_client_has_left():
+    stays, turns = waiting_proxy()
+    leaves = Proxy(processor=stays.processor)
+    for proxy in (leaves, stays):
+        assert proxy.feed(request_headers(), request_body()) == []
+    leaves.exchange.close()
+    turns.pop()()
+    assert destination(stays.sent)
+    assert (leaves.sent, len(stays.recorder.bookings), turns) == ([], 1, [])
+
+
+def test_priority_comes_from_the_objective_or_else_from_the_model():
+    proxy, _ = waiting_proxy()
+    rules = proxy.router.store.models
+    rules.set_objectives({"gold": 5})
+    rules.set_inference_models([Rule("batch", "m", priority=-1)])
+    for headers, body in [
+        ({"x-gateway-inference-objective": "gold"}, b'{"model": "m"}'),
+        ({}, b'{"metadata": {"model": "other"}, "model": "m"}'),
+        ({}, b'{"model": 7}'),
+        ({}, b'{"a":' + b"[" * 100_000),
+    ]:
+        Proxy(processor=proxy.processor).feed(request_headers(headers), request_body(body))
+    assert list(proxy.processor.arrivals.waiting.values()) == [5, -1, 0, 0]
+
+
+def test_a_refusal_is_503_with_retry_after():
+    proxy, _ = waiting_proxy()
+    proxy.feed(request_headers(), request_body())
+    proxy.exchange.shed()
+    response = proxy.sent[0].immediate_response
+    assert (response.status.code, set_headers(response.headers)["retry-after"]) == (503, "1")
+    assert (len(proxy.recorder.errors), proxy.processor.buffered_bytes) == (1, 0)
