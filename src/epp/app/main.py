@@ -10,8 +10,6 @@ from typing import Any
 from uuid import uuid4
 
 from epp import __version__
-from epp.admin.pool_view import PoolView
-from epp.admin.web import serve_admin
 from epp.app.ports import Port, choose_tls, choose_transport
 from epp.app.sources import Discovery, choose_discovery, open_cluster
 from epp.app.wiring import Components
@@ -173,6 +171,9 @@ class _Server:
         components = self.components
         if components.history is None:
             return {}
+        from epp.admin.pool_view import PoolView
+        from epp.admin.web import serve_admin
+
         view = PoolView(
             self.settings,
             components.router,

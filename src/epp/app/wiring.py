@@ -24,12 +24,9 @@ from epp.extproc.backlog import Backlog
 from epp.extproc.exchange import Processor
 from epp.extproc.headers import ignored_headers
 from epp.extproc.timed import TimedProcessor
-from epp.replication.outbox import Outbox
-from epp.replication.sharing import Sharing
 from epp.telemetry.exposition import Sample
 from epp.telemetry.logs import request_log
 from epp.telemetry.metrics import Telemetry
-from epp.telemetry.recorder import TraceRecorder
 from epp.telemetry.series import new_histogram
 
 log = logging.getLogger(__name__)
@@ -84,7 +81,12 @@ class Components:
             router.guard.stopwatch = self.telemetry.stopwatch
         self.gateway = GatewayWatch(store, clock, leader)
         self.history = History(store, clock) if settings.admin_port else None
-        outbox = Outbox(uuid4().hex, clock) if settings.shared_state_url else None
+        outbox = self.sharing = None
+        if settings.shared_state_url:
+            from epp.replication.outbox import Outbox
+            from epp.replication.sharing import Sharing
+
+            outbox = Outbox(uuid4().hex, clock)
         for observer in [
             self.telemetry,
             request_log(),
@@ -94,7 +96,8 @@ class Components:
             *observers,
         ]:
             store.subscribe(observer)
-        self.sharing = Sharing(settings, router, outbox) if outbox else None
+        if outbox:
+            self.sharing = Sharing(settings, router, outbox)
         self.processor = (TimedProcessor if "llm-d" in schemes else Processor)(
             router,
             call_at,
@@ -139,6 +142,8 @@ class Components:
                 resources.push_async_callback(asyncio.to_thread, tracing.close)
                 yield tracing
         if settings.record_trace:
+            from epp.telemetry.recorder import TraceRecorder
+
             recorder = TraceRecorder(settings.record_trace, settings.record_trace_max_bytes, clock)
             resources.push_async_callback(asyncio.to_thread, recorder.close)
             self.telemetry.supply({"trace_dropped": lambda: recorder.dropped})

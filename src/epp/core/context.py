@@ -24,7 +24,12 @@ class Params(BaseModel):
     """A plugin's `parameters`. The field `max_queue` is written `maxQueue` in a config."""
 
     model_config = ConfigDict(
-        alias_generator=to_camel, populate_by_name=True, extra="forbid", frozen=True, allow_inf_nan=False
+        alias_generator=to_camel,
+        populate_by_name=True,
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        defer_build=True,
     )
 
 

@@ -49,7 +49,7 @@ class _KubernetesDiscovery:
                 for informer in self._informers:
                     if informer not in running:
                         running[informer] = tasks.create_task(informer.run())
-                await asyncio.sleep(_MIN_PUBLISH_GAP_S)
+                await asyncio.sleep(_MIN_PUBLISH_GAP_S if self._store.synced else 0)
                 await self._dirty.wait()
                 self._dirty.clear()
                 self._publish()

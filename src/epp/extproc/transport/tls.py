@@ -10,11 +10,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import rsa
-
 from epp.core.errors import SetupError
 from epp.extproc.transport.interface import KeyPair, Tls
 
@@ -22,6 +17,11 @@ log = logging.getLogger(__name__)
 
 
 def self_signed() -> KeyPair:
+    # Imported here and below, so that a picker without TLS starts sooner.
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import rsa
+
     key = rsa.generate_private_key(65537, 2048)
     name = x509.Name([x509.NameAttribute(x509.NameOID.ORGANIZATION_NAME, "Inference Ext")])
     since = datetime.datetime.now(datetime.UTC) - datetime.timedelta(hours=1)
@@ -68,6 +68,10 @@ class CertificateFiles:
 
 
 def _validated(pair: KeyPair) -> KeyPair:
+    from cryptography import x509
+    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.hazmat.primitives import serialization
+
     try:
         leaf = x509.load_pem_x509_certificates(pair.certificate)[0]
     except ValueError:
