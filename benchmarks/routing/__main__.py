@@ -2,7 +2,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.routing import goodput, overload, parts, path, peers
+from benchmarks.routing import goodput, overload, parts, path, peers, tiers
 from benchmarks.routing.lab import Lab
 
 SECTIONS = {
@@ -11,6 +11,7 @@ SECTIONS = {
     "goodput": goodput.against_release,
     "ablation": parts.ablation,
     "pacing": parts.pacing,
+    "tiers": tiers.host_tier,
     "overload": overload.overload,
     "path": path.request_path,
 }

@@ -13,7 +13,7 @@ from epp.tools.sim.policies import POLICIES
 from epp.tools.sim.simulation import Setup
 from epp.tools.sim.stats import summarize
 from epp.tools.sim.traces import read_trace
-from epp.tools.sim.workloads import WORKLOADS, generate
+from epp.tools.sim.workloads import WORKLOADS, PromptWriter, Workload, generate, poisson, sessions
 
 SEEDS = (101, 102, 103)
 """The policy was tuned on seeds 0 to 2. Tune on none of these."""
@@ -45,7 +45,11 @@ class Lab:
         gc.set_threshold(100_000)
 
     def _workload(self, case, seed, requests, replicas=8):
-        if case in WORKLOADS:
+        if case == "many-sessions":
+            # 400 conversations, which are more than eight devices hold.
+            writer = PromptWriter(f"{case}/{seed}")
+            workload = Workload(case, poisson(sessions(writer, 400), requests, writer.rng))
+        elif case in WORKLOADS:
             workload = generate(case, seed, count=requests, replicas=replicas)
         else:
             workload = read_trace(self.trace).workload(seed, count=requests)

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -93,7 +94,38 @@ def test_real_pages_need_no_label(shared, file, expected):
     extras = dict.fromkeys(
         ["max_running", "generated_tokens", "cache_queries", "cache_hits", "process_start"]
     )
-    assert replace(read(page), at=0, **extras) == Metrics(0, 0, *expected)
+    tier = {"offloads": True, "offload_tokens": 2_843_392} if file == "sglang-new-tail" else {}
+    assert replace(read(page), at=0, **extras) == Metrics(0, 0, *expected, **tier)
+
+
+def test_real_vllm_shows_a_host_tier_and_its_speed_but_no_size(shared):
+    records = map(json.loads, (shared / "samples/kv-events/10-offload.jsonl").read_text().splitlines())
+    lines = next(record["lines"] for record in records if record["kind"] == "metrics")
+    metrics = read("\n".join(["vllm:num_requests_running 0", *lines]).encode())
+    assert (metrics.offloads, metrics.offload_tokens) == (True, None)
+    assert (metrics.cache_queries, metrics.cache_hits) == (326, 160)
+    assert metrics.offload_s_per_token == pytest.approx(2.84e-6, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ('vllm:kv_offload_config_info{cpu_kv_cache_size_tokens="9000"} 1', (True, 9000, 12)),
+        ('vllm:simple_kv_offload_info{capacity_blocks="100"} 1', (True, 1600, 12)),
+        ('vllm:simple_kv_offload_info{capacity_blocks="None"} 1', (False, None, 5)),
+        ("lmcache:local_cache_usage 1e9", (True, None, 12)),
+        # With no tier, external hits are a prefill server's work.
+        ("vllm:kv_offload_store_bytes_total 0", (False, None, 5)),
+    ],
+)
+def test_a_slower_tier_and_its_hits(line, expected):
+    page = f"""vllm:num_requests_running 0
+vllm:cache_config_info{{block_size="16",num_gpu_blocks="10"}} 1
+vllm:prefix_cache_hits_total 5
+vllm:external_prefix_cache_hits_total 7
+{line}"""
+    metrics = read(page.encode())
+    assert (metrics.offloads, metrics.offload_tokens, metrics.cache_hits) == expected
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ MEANINGS = {
     "backlog": "prompts ahead of it",
     "queue": "other waiting requests",
     "prefill": "reading its prompt",
+    "cache_load": "loading its hit from a slower tier",
     "lost_hit": "cache hit given up",
     "stall": "pausing other answers",
     "crowding": "slowing other answers",

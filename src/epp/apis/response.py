@@ -127,7 +127,9 @@ class ResponseReader:
         missing = []
         for field in self._id_fields:
             if found := re.search(rb'"%b"\s*:\s*"([^"\\]{1,256})"' % field.encode(), head[:_HEAD_BYTES]):
-                self._stored.remember(found[1].decode(errors="replace"), self._booking.lease.endpoint)
+                lease, stored_id = self._booking.lease, found[1].decode(errors="replace")
+                self._stored.remember(stored_id, lease.endpoint)
+                lease.response_id = lease.response_id or stored_id
             else:
                 missing.append(field)
         self._id_fields, self._head = (

@@ -170,6 +170,12 @@ class Metrics:
     """The engine's counter of tokens that it found there."""
     process_start: float | None = None
     """When the engine's process started, by its own clock."""
+    offloads: bool = False
+    """Its prefix cache has a slower tier, such as host memory. `cache_hits` includes the hits there."""
+    offload_tokens: int | None = None
+    """The size of that tier."""
+    offload_s_per_token: float | None = None
+    """The mean time to load a token from it."""
 
     def fresh(self, now: float, threshold: float) -> bool:
         """Whether the scrape is no older than `threshold` seconds, or three intervals if that is longer."""
@@ -254,6 +260,8 @@ class Lease:
     """Chunks that carried output, and not only comments, pings or a role. One may hold several tokens."""
     output_bytes: int = 0
     """About how much text a stream has carried, without its events' JSON: `BYTES_PER_TOKEN` for each token."""
+    response_id: str = ""
+    """The id by which a later request may continue this response, if the server stores it."""
 
     @property
     def met_targets(self) -> bool | None:

@@ -16,6 +16,36 @@ _PROCESS_START = MetricSpec("process_start_time_seconds")
 
 
 @dataclass(frozen=True, slots=True)
+class TierSeries:
+    """What an engine shows of a slower tier of its prefix cache, such as host memory."""
+
+    tokens: MetricSpec | None = None
+    tokens_info: MetricSpec | None = None
+    blocks_info: MetricSpec | None = None
+    """These two give the size in a label."""
+    signs: tuple[MetricSpec, ...] = ()
+    """Any of these is above zero only if there is a tier."""
+    hits: MetricSpec | None = None
+    """Tokens that the main counter of hits leaves out. Without a tier, they came from a prefill server."""
+    load_s: MetricSpec | None = None
+
+    def read(self, page: Page, metrics: Metrics) -> None:
+        metrics.offload_tokens = (
+            _total(page, self.tokens)
+            or _label_total(page, self.tokens_info, "cpu_kv_cache_size_tokens")
+            or _label_total(page, self.blocks_info, "capacity_blocks") * (metrics.block_size or 0)
+            or None
+        )
+        metrics.offloads = bool(metrics.offload_tokens) or any(
+            sample.value > 0 for spec in self.signs for sample in page.find(spec)
+        )
+        if metrics.offloads and (hits := _total(page, self.hits)):
+            metrics.offload_s_per_token = sum(_by_replica(page, self.load_s)) / hits or None
+            if metrics.cache_hits is not None:
+                metrics.cache_hits += hits
+
+
+@dataclass(frozen=True, slots=True)
 class ExtraSeries:
     """Series that only a built-in engine has. A config cannot name them, and a page may lack any of them."""
 
@@ -29,6 +59,7 @@ class ExtraSeries:
     cache_queries: MetricSpec | None = None
     cache_misses: MetricSpec | None = None
     """For an engine that counts these instead of its queries."""
+    tier: TierSeries | None = None
 
     def read(self, page: Page, metrics: Metrics) -> None:
         if self.waiting and metrics.waiting is not None:
@@ -44,6 +75,8 @@ class ExtraSeries:
             metrics.cache_hits, metrics.cache_queries = hits, _total(page, self.cache_queries)
             if self.cache_misses and (misses := _total(page, self.cache_misses)) is not None:
                 metrics.cache_queries = hits + misses
+        if self.tier:
+            self.tier.read(page, metrics)
         if starts := page.find(_PROCESS_START):
             metrics.process_start = starts[0].value
 
@@ -74,9 +107,7 @@ class EngineMapping:
             metrics.block_size = _largest_label(samples, spec.block_size_label)
             metrics.num_blocks = _largest_label(samples, spec.num_blocks_label)
             # For hybrid models vLLM's blocks say little of what fits, so it also gives each rank's tokens.
-            tokens = sum(
-                _parse_count(sample.labels.get("kv_cache_size_tokens", "")) or 0 for sample in samples
-            )
+            tokens = _sum_of_label(samples, "kv_cache_size_tokens")
             if metrics.block_size:
                 metrics.num_blocks = tokens // metrics.block_size or metrics.num_blocks
         if sizes := _by_replica(page, spec.block_size):
@@ -120,6 +151,18 @@ def _vllm(prefix: str, kv_usage: str) -> EngineMapping:
             generated_tokens=MetricSpec(f"{prefix}generation_tokens_total"),
             cache_hits=MetricSpec(f"{prefix}prefix_cache_hits_total"),
             cache_queries=MetricSpec(f"{prefix}prefix_cache_queries_total"),
+            tier=TierSeries(
+                tokens_info=MetricSpec(f"{prefix}kv_offload_config_info"),
+                blocks_info=MetricSpec(f"{prefix}simple_kv_offload_info"),
+                signs=(
+                    MetricSpec(f"{prefix}kv_offload_store_bytes_total"),
+                    MetricSpec(f"{prefix}kv_offload_total_bytes_total"),
+                    MetricSpec("lmcache:local_cache_usage"),
+                    MetricSpec("lmcache:local_storage_usage"),
+                ),
+                hits=MetricSpec(f"{prefix}external_prefix_cache_hits_total"),
+                load_s=MetricSpec(f"{prefix}kv_offload_load_time_total"),
+            ),
         ),
     )
 
@@ -147,6 +190,7 @@ def _sglang(prefix: str) -> EngineMapping:
             generated_tokens=MetricSpec(f"{prefix}generation_tokens_total"),
             cache_hits=MetricSpec(f"{prefix}cached_tokens_total"),
             cache_queries=MetricSpec(f"{prefix}prompt_tokens_total"),
+            tier=TierSeries(tokens=MetricSpec(f"{prefix}hicache_host_total_tokens")),
         ),
     )
 
@@ -298,6 +342,14 @@ def _read_lora(newest: Sample, metrics: Metrics) -> None:
 
 def _adapter_names(text: str) -> frozenset[str]:
     return frozenset(filter(None, map(str.strip, text.split(","))))
+
+
+def _label_total(page: Page, spec: MetricSpec | None, label: str) -> int:
+    return _sum_of_label(page.find(spec), label) if spec else 0
+
+
+def _sum_of_label(samples: Sequence[Sample], label: str) -> int:
+    return sum(_parse_count(sample.labels.get(label, "")) or 0 for sample in samples)
 
 
 def _largest_label(samples: Sequence[Sample], label: str) -> int | None:

@@ -27,11 +27,14 @@ What we know
 
     The engine does not say what it has cached. We hash each prompt that we send, and evict the hashes as
     the engine would evict its blocks. There is no tokenizer: sizes are bytes, divided by a learned ratio.
+    What leaves the device may stay in a slower tier, where a hit costs its load time. A next turn also finds
+    the answer that it quotes.
 
 What we check
     Predicted hits and predicted times are compared with what happened. A hit counts for as much as that
     endpoint's hits have come true. Times that keep missing give way to a plain count of requests. With neither
     trusted the policy is least-load. Both are still predicted and checked then, so they can win their say back.
+    The same checks size a tier that the engine gives no size for, and reveal a cache that was emptied.
 
 The files, in the order to read them
     scorer          The plugin, in its roles of Scorer and Predictor, and its metrics.
@@ -42,5 +45,6 @@ The files, in the order to read them
     endpoint_load   What one endpoint is doing: our bookings, corrected by its scrapes. Its parts are
                     `prefill_queue`, `kv_memory`, `cache_model`, `slots` and `slowdown`.
     speeds          The pool's speed and shape. `timings` feeds it finished requests, and `least_squares` fits them.
+    tiers, turns    A slower tier's size and speed, and resets. Earlier answers and stored responses.
     trust           The checks, and the say that they leave each belief.
 """

@@ -62,6 +62,13 @@ class PromptHashes:
         hashes.keys, hashes.sizes = keys, sizes
         return hashes
 
+    @property
+    def end_key(self) -> int | None:
+        """Names the whole prompt, as `matched_key` does in a later turn. None if it is too short to be cached."""
+        # A prompt that ends with a whole block has one more key, which only marks its end.
+        keys = self.keys
+        return (keys[-1] if self.sizes[-1] or len(keys) == 1 else keys[-2]) if keys else None
+
     def drop_text(self) -> None:
         """Frees the prompt itself, which only `match` needs."""
         self._text = memoryview(b"")
@@ -238,12 +245,18 @@ class CacheModel:
         self._device_bytes += unpinned - dropped
 
     def add_answer(self, serial: int, size: int) -> None:
-        """Notes an answer, which takes room in the cache though we cannot match it."""
+        """Notes an answer, which takes room on the device. vLLM does not offload it."""
         self.free[~serial] = size
         self.free_bytes += size
         if self.on_device is not None:
             self.on_device[~serial] = size
             self._device_bytes += size
+
+    def holds_answer(self, serial: int) -> bool:
+        return ~serial in (self.free if self.on_device is None else self.on_device)
+
+    def remove_answer(self, serial: int) -> None:
+        self.remove([~serial])
 
     def shrink(
         self, device_bytes: float, largest_tier_bytes: float = 0.0, max_entries: int = MAX_FREE_ENTRIES
@@ -253,7 +266,10 @@ class CacheModel:
         if largest_tier_bytes > device_bytes:
             on_device = self._with_tiers()
             while self._device_bytes > room and on_device:
-                self._device_bytes -= on_device.popitem(False)[1]
+                key, size = on_device.popitem(False)
+                self._device_bytes -= size
+                if key < 0:
+                    self.free_bytes -= self.free.pop(key)
             room = largest_tier_bytes - self.pinned_bytes
         else:
             self.on_device = None
@@ -280,6 +296,11 @@ class CacheModel:
         self.free_bytes -= sum(map(self.free.pop, gone))
         self._take_off_device(gone)
         self._unlist(gone)
+
+    def forget_older(self, keys: Iterable[int]) -> None:
+        """No tier holds these blocks, nor any that was last used before one of them."""
+        order = list(self.free)
+        self.remove(order[: max((order.index(key) + 1 for key in keys if key in self.free), default=0)])
 
     def forget_device(self) -> None:
         """The device's cache was emptied. A slower tier keeps what it held."""

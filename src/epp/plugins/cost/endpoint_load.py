@@ -11,6 +11,7 @@ from epp.plugins.cost.prefill_queue import LeaseLoad, Mark, PrefillQueue
 from epp.plugins.cost.slots import SequenceLimit
 from epp.plugins.cost.slowdown import Slowdown
 from epp.plugins.cost.speeds import Speeds
+from epp.plugins.cost.tiers import ResetWatch
 from epp.plugins.cost.trust import HitCounters, HitTrust
 
 _NEARLY_FULL = 0.9
@@ -72,6 +73,9 @@ class EndpointLoad:
         self.limit = SequenceLimit()
         self.hits = HitTrust()
         self.hit_counters = HitCounters()
+        self.reports_hits = False
+        """The `usage` of its last answer had cached tokens, which say more than its counters."""
+        self.resets = ResetWatch()
 
         # From our bookings.
         self.sequences = 0

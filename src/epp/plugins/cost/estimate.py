@@ -8,6 +8,7 @@ from epp.plugin import BYTES_PER_TOKEN, Lease, Request
 from epp.plugins.cost.cache_model import PromptHashes
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.prefill_queue import LeaseLoad
+from epp.plugins.cost.turns import Answer, StoredResponse, Turns
 from epp.plugins.prefix.index import seed_of
 
 MAX_TOKENS = 10_000_000
@@ -19,6 +20,8 @@ _MEDIA_TOKENS = 1000
 _MAX_MEDIA_PROMPTS = 4096
 _MAX_CHOICES = 1024
 _MEAN_WINDOW = 200
+_CONVERSATIONS = frozenset({"chat", "messages", "responses"})
+"""The APIs whose next turn repeats the answer. A plain prompt may go on in any way."""
 
 
 @dataclass(slots=True)
@@ -40,6 +43,11 @@ class RequestEstimate:
     """The part of `prompt_tokens` that is images, sounds and files."""
     earlier_media_tokens: Mapping[int, float] | None = None
     """The same for earlier prompts, by the key that each ended with. None if this one has no media."""
+    turns: Turns | None = None
+    sent_keys: Sequence[int] = ()
+    """Those of its own text, if `hashes` stand for a stored response and that text."""
+    answer: Answer | None = None
+    """The earlier answer that its prompt probably contains, as of the last `match`."""
     destination: tuple[EndpointLoad, LeaseLoad] | None = None
     """Where its answer is booked, once it is."""
     _matched_loads: Sequence[EndpointLoad] = ()
@@ -60,6 +68,13 @@ class RequestEstimate:
             # earlier prompt that had some: a shared opening is usually followed by new ones.
             media_tokens, best = min(self.media_tokens, self.earlier_media_tokens.get(prefix, 0)), max(cached)
             cached = [size + round(media_tokens * ratio) if size == best else size for size in cached]
+        if self.turns and (answer := self.turns.quoted(self.hashes[0].matched_key, self.prompt_bytes)):
+            self.answer, best = answer, max(cached)
+            with_answer = best + round(answer.size * self.turns.share)
+            cached = [
+                with_answer if size == best and cache.holds_answer(answer.serial) else size
+                for size, cache in zip(cached, caches, strict=True)
+            ]
         # An engine always computes the last token.
         most = self.prompt_tokens - 1
         return [tokens if (tokens := size / ratio) < most else most for size in cached], pinned
@@ -68,6 +83,10 @@ class RequestEstimate:
     def prefix(self) -> int | None:
         """Names the longest match that was found for its prompt, or for the first of a batch."""
         return self.hashes[0].matched_key if self.hashes else None
+
+    def offloaded_share(self, load: EndpointLoad) -> float:
+        """The part of its match that the endpoint must load from a slower tier. A batch goes by its first prompt."""
+        return self.hashes[0].offloaded_share(load.memory.cache) if self.hashes else 0.0
 
     def remember_matches(
         self, loads: Sequence[EndpointLoad], cached_tokens: Sequence[float], ttft_s: Sequence[float] = ()
@@ -126,6 +145,7 @@ class Lengths:
         self.media_tokens = Mean(_MEDIA_TOKENS)
         self.prefill_work = Mean(1000)
         """What is left of a prompt after its cache hit."""
+        self.turns = Turns()
         self._prompts_media: OrderedDict[int, float] = OrderedDict()
         self._counted_bytes = Mean(100.0 * BYTES_PER_TOKEN)
         self._counted_tokens = Mean(100.0)
@@ -146,7 +166,17 @@ class Lengths:
         elif request.max_tokens is not None and 0 < request.max_tokens < output:
             output = request.max_tokens
         hashes = [PromptHashes(prompt, seed) for prompt in request.prompts[:_MAX_HASHED_PROMPTS]]
-        prompts = len(request.prompts) or 1
+        prompts, sent_keys = (
+            len(request.prompts) or 1,
+            hashes[0].keys if request.response_id and hashes else (),
+        )
+        if (
+            request.response_id
+            and hashes
+            and (whole := self.turns.continued(request.response_id, hashes[0], size, ratio))
+        ):
+            hashes, size = [whole[0]], whole[1]
+            tokens = size / ratio + media_tokens
         return RequestEstimate(
             request.target_model,
             hashes,
@@ -158,16 +188,27 @@ class Lengths:
             output,
             media_tokens,
             self._prompts_media if items else None,
+            self.turns if len(hashes) == 1 and request.api in _CONVERSATIONS else None,
+            sent_keys,
         )
 
     def note_media(self, estimate: RequestEstimate) -> None:
         """Remembers a booked prompt's media, for the later turns that will match all of it."""
-        if estimate.hashes and (keys := estimate.hashes[0].keys):
-            # A prompt that ends with a whole block has one more key, which only marks its end.
-            key = keys[-1] if estimate.hashes[0].sizes[-1] else keys[-2]
+        if estimate.hashes and (key := estimate.hashes[0].end_key) is not None:
             self._prompts_media[key] = estimate.media_tokens
             if len(self._prompts_media) > _MAX_MEDIA_PROMPTS:
                 self._prompts_media.popitem(last=False)
+
+    def note_answer(self, lease: Lease, estimate: RequestEstimate, serial: int, tokens: float) -> None:
+        """Remembers a finished answer, for the turn that will contain it or name it."""
+        hashes = estimate.hashes[0]
+        self.turns.add(hashes, Answer(serial, int(tokens * self.bytes_per_token), estimate.prompt_bytes))
+        if lease.response_id:
+            tokens += plausible(lease.usage.prompt_tokens) or estimate.prompt_tokens
+            history = PromptHashes.from_keys(hashes.keys, hashes.sizes)
+            self.turns.store(
+                lease.response_id, StoredResponse(history, estimate.sent_keys or hashes.keys, tokens)
+            )
 
     def learn(self, lease: Lease, estimate: RequestEstimate, output_tokens: int | None) -> None:
         """Updates the typical lengths from one completed request."""

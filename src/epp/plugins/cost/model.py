@@ -7,7 +7,7 @@ from itertools import count
 
 from epp.plugin import CacheMatch, Context, Endpoint, Lease, Observer, Outcome, ReplicatedState, Request
 from epp.plugins.cost.answers import OpenAnswers
-from epp.plugins.cost.cache_model import PromptHashes
+from epp.plugins.cost.cache_model import MAX_FREE_ENTRIES, PromptHashes
 from epp.plugins.cost.demand import Demand
 from epp.plugins.cost.endpoint_load import MAX_MODELS, EndpointLoad, RecentNames
 from epp.plugins.cost.estimate import (
@@ -21,6 +21,7 @@ from epp.plugins.cost.estimate import (
 from epp.plugins.cost.prefill_queue import LeaseLoad
 from epp.plugins.cost.slots import SequenceLimit
 from epp.plugins.cost.speeds import Speeds, prefill_work
+from epp.plugins.cost.tiers import TierSize, load_s_per_token
 from epp.plugins.cost.timings import Timer
 from epp.plugins.cost.trust import TimingTrust
 
@@ -32,6 +33,8 @@ _TIMING_INTERVAL_S = 0.5
 """Requests that end closer together than this on one endpoint say much the same, so only one is timed."""
 _MIN_CHECKED_TOKENS = 128
 """A shorter hit may be less than one of the engine's blocks."""
+_MAX_TIER_ENTRIES = 500_000
+"""What slower tiers may add to the whole pool's cache models, which is about 85 MB."""
 
 
 class CostModel(Observer):
@@ -48,6 +51,9 @@ class CostModel(Observer):
         """How far the predicted cached tokens were from those that engines reported, as a share of the prompt."""
         self.doubts_hits = False
         """Some endpoint's `hit_trust` may be under 1."""
+        self.tier_size = TierSize()
+        self.has_tiers = False
+        """Some endpoint has had a slower tier."""
         self.loads: dict[Endpoint, EndpointLoad] = {}
         self.adapters = RecentNames()
         """The model names that some endpoint has reported as LoRA adapters."""
@@ -93,7 +99,9 @@ class CostModel(Observer):
             return None
         tokens = estimate.cached_tokens(load) * load.hit_trust
         size = min(estimate.prompt_bytes, round(tokens * estimate.bytes_per_token))
-        return CacheMatch({"gpu": tokens}, size, size / estimate.prompt_bytes)
+        offloaded = tokens * estimate.offloaded_share(load)
+        tiers = {"gpu": tokens - offloaded, "cpu": offloaded} if offloaded else {"gpu": tokens}
+        return CacheMatch(tiers, size, size / estimate.prompt_bytes)
 
     def cache_blocks(self) -> int:
         return sum(len(load.memory.cache.pins) + len(load.memory.cache.free) for load in self.loads.values())
@@ -160,14 +168,25 @@ class CostModel(Observer):
             load.limit = SequenceLimit()
         load.cache_resets = metrics.cache_resets
         if counted := load.hit_counters.read(metrics, load.last_booked_at, load.progress):
+            if not load.reports_hits:
+                self._check_cache(load, load.hit_counters.counted, *counted, sizes_tier=metrics.offloads)
             self._check_hit(load, *counted)
         self._learn_slots(load)
         load.memory.evict_for_old_offers(now, bytes_per_token)
         load.reconcile(metrics, bytes_per_token)
+        self._size_tier(load)
         load.refresh(now, bytes_per_token)
         if metrics.running_lora or metrics.waiting_lora:
             for name in metrics.running_lora | metrics.waiting_lora:
                 self.adapters.add(name, MAX_MODELS)
+
+    def _size_tier(self, load: EndpointLoad) -> None:
+        memory = load.memory
+        memory.tier_tokens = self.tier_size.tokens(load.endpoint.metrics, memory.cache_limit_tokens)
+        if (more := max(memory.tier_tokens, memory.heard_tier_tokens) / memory.cache_limit_tokens - 1) > 0:
+            self.has_tiers = True
+            entries = min(more * MAX_FREE_ENTRIES, _MAX_TIER_ENTRIES / len(self.loads))
+            memory.max_entries = MAX_FREE_ENTRIES + int(entries)
 
     def _learn_slots(self, load: EndpointLoad) -> None:
         limit, before = load.limit, load.limit.known
@@ -184,6 +203,35 @@ class CostModel(Observer):
             load.apply_beliefs()
             self.doubts_hits |= load.hit_trust < 1
 
+    def _check_cache(
+        self,
+        load: EndpointLoad,
+        requests: Sequence[LeaseLoad],
+        tokens: float,
+        matched: float,
+        actual: float,
+        *,
+        sizes_tier: bool,
+    ) -> None:
+        """Learns of tiers, answers and resets from these requests. The three sums are in the engine's tokens."""
+        estimated = offloaded = answers = turn_tokens = 0.0
+        turn, cache = None, load.memory.cache
+        for booked in requests:
+            estimated += booked.prompt_tokens
+            offloaded += booked.offloaded_tokens
+            answers += booked.answer_tokens
+            if booked.earlier_turn is not None and booked.matched_tokens > turn_tokens:
+                turn, turn_tokens = booked.earlier_turn, booked.matched_tokens
+        if not estimated:
+            return
+        scale, turns = tokens / estimated, self.lengths.turns
+        if sizes_tier and load.endpoint.metrics.offload_tokens is None:
+            self.tier_size.check(tokens, matched, offloaded * scale, actual, full=cache.full)
+        if answers := answers * scale:
+            turns.check(answers, actual - matched + answers * turns.share)
+        if turn is not None and turn_tokens >= _MIN_CHECKED_TOKENS:
+            load.resets.check(cache, turn, turn_tokens * scale, actual, trusted=load.hit_trust == 1)
+
     # Events of requests
 
     def booked(self, lease: Lease) -> None:
@@ -195,7 +243,11 @@ class CostModel(Observer):
         booked.shows_speed = bool(request.api and estimate.prompt_bytes) and estimate.destination is None
         self._leases[lease] = load, booked
 
+        if booked.matched_tokens:
+            self._note_hit(estimate, load, booked)
         newly_pinned_bytes = load.book(booked, estimate.hashes, now)
+        if (prefix := estimate.prefix) in load.memory.cache.free:
+            booked.earlier_turn = prefix
         load.memory.offer(booked, newly_pinned_bytes, now)
         load.models.add(request.target_model)
         if estimate.media_tokens:
@@ -237,6 +289,22 @@ class CostModel(Observer):
             estimate.remembered_ttft_s(load),
         )
 
+    def _note_hit(self, estimate: RequestEstimate, load: EndpointLoad, booked: LeaseLoad) -> None:
+        """Notes where the hit lies, before pinning moves all of it to the device."""
+        cache = load.memory.cache
+        if cache.on_device is not None:
+            booked.offloaded_tokens = booked.matched_tokens * estimate.offloaded_share(load)
+            s_per_token = load_s_per_token(load.endpoint.metrics, load.prefill_s_per_work)
+            booked.load_work = (
+                booked.offloaded_tokens * load.hit_trust * s_per_token / load.prefill_s_per_work
+            )
+            booked.prefill_work += booked.load_work
+        if (answer := estimate.answer) and cache.holds_answer(answer.serial):
+            booked.answer_tokens = answer.size / estimate.bytes_per_token
+            if self.lengths.turns.share > 0.5:
+                # Its blocks are part of the prompt now, and must not take room twice.
+                cache.remove_answer(answer.serial)
+
     def _count_demand(self, estimate: RequestEstimate, load: EndpointLoad, booked: LeaseLoad) -> None:
         tokens, matched = booked.prompt_tokens, booked.matched_tokens
         if (
@@ -245,6 +313,7 @@ class CostModel(Observer):
             pool_tokens = load.memory.cache_limit_tokens * len(self.loads)
             self.demand.add(estimate.prefix, (tokens - matched + estimate.output_tokens) / pool_tokens)
         load.hit_counters.sent(tokens, matched)
+        load.hit_counters.uncounted.append(booked)
 
     def responded(self, lease: Lease, served: str | None, headers: dict[str, str]) -> None:
         if estimate := lease.request.state.get(self):
@@ -293,7 +362,9 @@ class CostModel(Observer):
             memory.evict(bytes_per_token)
         load.release(booked, now, generated)
         if generated > 1:
-            memory.cache.add_answer(next(self._answer_serials), int(generated * bytes_per_token))
+            memory.cache.add_answer(serial := next(self._answer_serials), int(generated * bytes_per_token))
+            if completed and estimate.turns and booked.sequences == 1:
+                self.lengths.note_answer(lease, estimate, serial, generated)
         for hashes in estimate.hashes:
             memory.cache.unpin(hashes, prefilled and request.fills_cache)
         load.models.remove(request.target_model, lease.endpoint.metrics.max_lora, loaded=prefilled)
@@ -302,9 +373,13 @@ class CostModel(Observer):
     def _learn(
         self, lease: Lease, load: EndpointLoad, booked: LeaseLoad, output_tokens: int | None, now: float
     ) -> None:
-        if (cached := reported_hit(lease, booked)) is not None:
+        cached = reported_hit(lease, booked)
+        load.reports_hits = cached is not None
+        if cached is not None:
             tokens = plausible(lease.usage.prompt_tokens) or booked.prompt_tokens
-            self._check_hit(load, tokens, booked.matched_tokens * tokens / booked.prompt_tokens, cached)
+            matched = booked.matched_tokens * tokens / booked.prompt_tokens
+            self._check_cache(load, [booked], tokens, matched, cached, sizes_tier=True)
+            self._check_hit(load, tokens, matched, cached)
         self._requests_since_aged += 1
         if now - load.timed_at >= _TIMING_INTERVAL_S or not self.speeds.window_full:
             load.timed_at = now

@@ -7,12 +7,13 @@ function of its own, like `_adapter_s`, and is shown only when it applies.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import repeat
-from operator import mul
+from operator import add, mul
 
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.estimate import RequestEstimate
 from epp.plugins.cost.model import CostModel
 from epp.plugins.cost.speeds import prefill_work
+from epp.plugins.cost.tiers import load_s_per_token
 
 TERMS = ("backlog", "queue", "prefill", "lost_hit", "stall", "crowding", "decode", "memory_wait")
 """The terms of every cost, as the admin JSON names them."""
@@ -130,6 +131,9 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
     result = Forecast(matched_tokens, cached_tokens, copy_share, ttft_s, terms_s, costs_s)
     if model.timing_trust.value < 1:
         _fall_back_on_load(model, loads, result)
+    if model.has_tiers and best_cached and any(load_s := _cache_load_s(request, loads, cached_tokens)):
+        result.add_term("cache_load", load_s)
+        result.ttft_s = list(map(add, ttft_s, load_s))
     if any_stale:
         result.add_term("unseen", _unseen_s(loads, result.terms_s["queue"], now))
     if request.model in model.adapters:
@@ -153,6 +157,20 @@ def _copy_share(model: CostModel, request: RequestEstimate, matched_tokens: list
         return 1.0
     holders = matched_tokens.count(max(matched_tokens))
     return 1.0 if holders == len(matched_tokens) else 1 / model.demand.sharers(prefix, holders)
+
+
+def _cache_load_s(
+    request: RequestEstimate, loads: list[EndpointLoad], cached_tokens: list[float]
+) -> list[float]:
+    """The time to bring the hit back from a slower tier."""
+    return [
+        tokens
+        * request.offloaded_share(load)
+        * load_s_per_token(load.endpoint.metrics, load.prefill_s_per_work)
+        if tokens and load.memory.cache.on_device is not None
+        else 0.0
+        for load, tokens in zip(loads, cached_tokens, strict=True)
+    ]
 
 
 def _queue_wait_s(model: CostModel, load: EndpointLoad, sequences: int) -> float:

@@ -37,6 +37,14 @@ class LeaseLoad:
     predicted_ttft_s: float | None = None
     shows_speed: bool = True
     """We know what work it gave the engine, and when."""
+    offloaded_tokens: float = 0.0
+    """The part of `matched_tokens` that was in a slower tier."""
+    load_work: float = 0.0
+    """The time to load those, as prefill work. `prefill_work` includes it."""
+    answer_tokens: float = 0.0
+    """The length of an earlier answer that its prompt probably contains, and that the endpoint held."""
+    earlier_turn: int | None = None
+    """The key that an earlier prompt ended with, if this one goes on from there."""
 
 
 class PrefillQueue:

@@ -32,6 +32,7 @@ class Timer:
         self, lease: Lease, load: EndpointLoad, booked: LeaseLoad, output_tokens: int | None, now: float
     ) -> None:
         work, unconfirmed, shown = _own_work(lease, booked)
+        work += booked.load_work
         prefill = work, unconfirmed, booked.work_ahead, work * booked.running_at_start
         steps = max(0.0, (output_tokens or 0) / booked.sequences - 1)
         sequences, context_tokens, other_work = load.since(booked.mark, now)

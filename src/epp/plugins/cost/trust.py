@@ -1,8 +1,10 @@
 """Checks of the policy's beliefs against what engines did. A belief's trust, from 0 to 1, is its say in picks."""
 
 import math
+from collections import deque
 
 from epp.plugin import Metrics
+from epp.plugins.cost.prefill_queue import LeaseLoad
 
 _TIMING_WINDOW = 32
 """About how many recent checks count."""
@@ -66,9 +68,22 @@ class HitTrust:
 class HitCounters:
     """Lines up the hits that we predicted with the engine's own counters, for engines whose `usage` has none."""
 
-    __slots__ = ("_at", "_hits", "_predicted_tokens", "_progress", "_queries", "_sent_tokens")
+    __slots__ = (
+        "_at",
+        "_hits",
+        "_predicted_tokens",
+        "_progress",
+        "_queries",
+        "_sent_tokens",
+        "counted",
+        "uncounted",
+    )
 
     def __init__(self) -> None:
+        self.uncounted: deque[LeaseLoad] = deque(maxlen=64)
+        """The latest of the requests that were sent since the last reading."""
+        self.counted: list[LeaseLoad] = []
+        """Those that the last reading covered."""
         self._at, self._progress = -math.inf, 0
         self._queries = self._hits = self._sent_tokens = self._predicted_tokens = 0.0
 
@@ -93,7 +108,8 @@ class HitCounters:
         if sent and not metrics.cache_queries and progress > self._progress + 2:
             # It has served requests and never looked one up, so its prefix cache is turned off.
             found = sent, self._predicted_tokens, 0.0
-        self._progress = progress
+        self._progress, self.counted = progress, [*self.uncounted]
+        self.uncounted.clear()
         self._at, self._queries, self._hits = metrics.at, metrics.cache_queries, metrics.cache_hits
         self._sent_tokens = self._predicted_tokens = 0.0
         return found

@@ -56,6 +56,12 @@ class EngineModel:
     """With `parallel`, the seconds for any prefill."""
     slowdown: float = 0.0
     """With `parallel`, the share by which each further running request lengthens all times."""
+    host_tokens: int = 0
+    """The size of a tier in host memory, which gets a copy of each block of a prompt."""
+    host_load: float = 5.3e-6
+    """Seconds to load one token from that tier. They lengthen a step."""
+    shows_host_tokens: bool = False
+    """Its metrics give that tier's size, and not only that there is one."""
 
     @property
     def context_tokens(self) -> int:
@@ -68,7 +74,7 @@ class EngineModel:
 
     def slowed(self, factor: float) -> "EngineModel":
         """The same engine with every step `factor` times as long."""
-        times = ("base", "prefill", "attention", "decode", "read", "adapter_load_s", "overhead")
+        times = ("base", "prefill", "attention", "decode", "read", "adapter_load_s", "overhead", "host_load")
         return replace(self, **{name: getattr(self, name) * factor for name in times})
 
 
@@ -141,6 +147,10 @@ class Engine(ABC):
         self.preemptions = 0
         self.queried_tokens = self.hit_tokens = 0
         """The prompt tokens that it has looked up in its cache, and those that it found."""
+        self.host_hit_tokens = 0
+        """Those that it found only in host memory."""
+        self.host: OrderedDict[Hashable, None] = OrderedDict()
+        """The blocks in host memory, next to be evicted first."""
         self._made_tokens: float = 0
         self._rng = rng
         self._leap = leap
@@ -151,7 +161,7 @@ class Engine(ABC):
         self._loaded: dict[str, None] = {}
         """Adapters, the least recently admitted first."""
         self._loading_s = 0.0
-        """Seconds that loading adapters adds to the next step."""
+        """Seconds that loading adapters and blocks adds to the next step."""
         self._used_tokens = 0
         """The KV that running requests hold."""
         self._free_tokens = 0
@@ -193,24 +203,26 @@ class Engine(ABC):
         """How long it takes to receive a prompt's KV from a prefill server. Cached blocks are not sent."""
         return self.model.transfer * (generation.prompt_tokens - self.cached(generation.blocks))
 
-    def cached(self, blocks: Sequence[Hashable]) -> int:
-        """How many leading tokens of this prompt are in the cache."""
-        count, pins, free = 0, self._pins, self._free
+    def cached(self, blocks: Sequence[Hashable], *, or_host: bool = True) -> int:
+        """How many leading tokens of this prompt are on the device, or else in host memory."""
+        count, pins, free, host = 0, self._pins, self._free, self.host if or_host else ()
         for block in blocks:
-            if block not in pins and block not in free:
+            if block not in pins and block not in free and block not in host:
                 break
             count += 1
         return count * self.model.block_tokens
 
-    def forget(self) -> None:
+    def forget(self, *, keep_host: bool = False) -> None:
         """Empties the prefix cache, but for what running requests hold."""
+        if not keep_host:
+            self.host.clear()
         self._free.clear()
         self._free_tokens = 0
 
     def restart(self) -> None:
         """Empties the cache and zeroes the counters. Abort its requests first."""
         self.forget()
-        self.queried_tokens = self.hit_tokens = self._made_tokens = 0
+        self.queried_tokens = self.hit_tokens = self.host_hit_tokens = self._made_tokens = 0
 
     def gauges(self, now: float) -> Gauges:
         """What a scrape would show at `now`, which is no later than `due`."""
@@ -252,7 +264,9 @@ class Engine(ABC):
             return None
         self._evict()
         generation._computed = min(self.cached(generation.blocks), size - 1)
+        loaded = self._use_host(generation) if model.host_tokens else 0
         if generation.first_token_at is None:
+            self.host_hit_tokens += loaded
             generation.cached_tokens = generation._computed
             if model.prefix_cache:
                 self.queried_tokens += size
@@ -275,6 +289,18 @@ class Engine(ABC):
         if generation.adapter:
             self._load(generation.adapter)
         return generation
+
+    def _use_host(self, generation: Generation) -> int:
+        """Loads the part of a hit that only host memory has, and returns its tokens. Copies the prompt there."""
+        model, host = self.model, self.host
+        loaded = max(0, generation._computed - self.cached(generation.blocks, or_host=False))
+        self._loading_s += model.host_load * loaded
+        for block in reversed(generation.blocks):
+            host[block] = None
+            host.move_to_end(block)
+        while len(host) * model.block_tokens > model.host_tokens:
+            host.popitem(False)
+        return loaded
 
     def _load(self, adapter: str) -> None:
         if adapter in self._loaded:

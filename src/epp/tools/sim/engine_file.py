@@ -35,6 +35,9 @@ class _EngineFile(BaseModel):
     parallel: bool = False
     overhead: float = Field(0, ge=0, le=10)
     slowdown: float = Field(0, ge=0, le=10)
+    host_tokens: int = Field(0, ge=0, le=10**10)
+    host_load: float = Field(_DEFAULT.host_load, ge=0, le=1)
+    shows_host_tokens: bool = False
 
 
 def find_engine(name: str) -> EngineModel:
@@ -55,4 +58,8 @@ def find_engine(name: str) -> EngineModel:
     if unused := settings.model_fields_set & (_BATCHING_KEYS if settings.parallel else _PARALLEL_KEYS):
         form = "with" if settings.parallel else "without"
         raise SetupError(f"{name}: {', '.join(sorted(unused))} would do nothing {form} `parallel: true`")
+    if not settings.host_tokens and (
+        unused := settings.model_fields_set & {"host_load", "shows_host_tokens"}
+    ):
+        raise SetupError(f"{name}: {', '.join(sorted(unused))} would do nothing without `host_tokens`")
     return replace(_DEFAULT, **settings.model_dump())

@@ -85,6 +85,9 @@ def metrics_of(page: Page, engine: EngineModel, *, reports_capacity: bool) -> Me
     metrics.asleep, metrics.cache_resets = page.asleep, page.cache_resets
     metrics.generated_tokens = page.made_tokens
     metrics.cache_queries, metrics.cache_hits = page.queried_tokens, page.hit_tokens
+    if engine.host_tokens:
+        metrics.offloads, metrics.offload_s_per_token = True, engine.host_load
+        metrics.offload_tokens = engine.host_tokens if engine.shows_host_tokens else None
     if reports_capacity:
         metrics.block_size = _REPORTED_BLOCK_TOKENS
         metrics.num_blocks = engine.kv_tokens // _REPORTED_BLOCK_TOKENS

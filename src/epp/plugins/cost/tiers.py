@@ -1,0 +1,80 @@
+"""What the hits that engines report say of their caches: how large a slower tier is, and that a cache was emptied."""
+
+from epp.plugin import BYTES_PER_TOKEN, Metrics
+from epp.plugins.cost.cache_model import CacheModel, block_bytes
+
+_FIRST_GUESS, _LEAST_SHOWN, _MOST = 4.0, 1.25, 16.0
+"""For a tier that metrics show but give no size for, as multiples of the device's cache."""
+_SURPRISE, _CONFIRMED, _MISSED = 1.2, 1.005, 0.93
+"""What each kind of evidence multiplies the size by. A request seldom lands on a hit that we do not know of, so
+surprises are rare, and confirmed hits must make the size grow too: until about one in fifteen is missed."""
+_MARGIN_TOKENS, _MARGIN_SHARE = 64, 0.15
+"""A smaller error may come from counting bytes, or from the engine's blocks."""
+_USUAL_LOAD_SHARE = 0.1
+_MISSES_OF_A_RESET = 3
+
+
+class TierSize:
+    """The size of the slower tier on engines that do not report it. One multiple serves the whole pool."""
+
+    __slots__ = ("multiple", "shown")
+
+    def __init__(self) -> None:
+        self.multiple = 1.0
+        """Of the device's cache. At 1 there is no slower tier."""
+        self.shown = False
+        """Some engine's metrics have shown a tier of unknown size."""
+
+    def tokens(self, metrics: Metrics, device_tokens: float) -> float:
+        """The size of one engine's slower tier."""
+        if metrics.offload_tokens is not None:
+            return metrics.offload_tokens
+        if not metrics.offloads:
+            return 0.0 if self.shown else self.multiple * device_tokens
+        if not self.shown:
+            self.shown, self.multiple = True, max(self.multiple, _FIRST_GUESS)
+        return max(_LEAST_SHOWN, self.multiple) * device_tokens
+
+    def check(self, tokens: float, matched: float, offloaded: float, actual: float, *, full: bool) -> None:
+        """Of a prompt's `tokens`, we expected `matched` to hit, and `offloaded` of those in the slower tier.
+
+        Unless our model of the cache is `full`, a surprise is another client's prompt and not one that we evicted.
+        """
+        margin = _MARGIN_TOKENS + _MARGIN_SHARE * tokens
+        if full and actual > matched + margin + block_bytes(actual * BYTES_PER_TOKEN) / BYTES_PER_TOKEN:
+            self.multiple *= _SURPRISE
+        elif offloaded > margin:
+            missed = (matched - actual) / offloaded
+            self.multiple *= _MISSED ** min(1.0, missed) if matched - actual > margin else _CONFIRMED
+        self.multiple = min(_MOST, max(1.0, self.multiple))
+
+
+def load_s_per_token(metrics: Metrics, prefill_s_per_token: float) -> float:
+    """The time to bring a token back from the slower tier. Computing it again is never slower."""
+    if metrics.offload_s_per_token is None:
+        return _USUAL_LOAD_SHARE * prefill_s_per_token
+    return min(metrics.offload_s_per_token, prefill_s_per_token)
+
+
+class ResetWatch:
+    """Notices that one engine's cache was emptied, which no metric shows.
+
+    Engines evict the oldest first. So if an earlier turn is gone, all that was last used before it is gone too.
+    One miss may have another cause, such as a template that rewrites the history, so it takes a few in a row.
+    """
+
+    __slots__ = ("_missed",)
+
+    def __init__(self) -> None:
+        self._missed: list[int] = []
+
+    def check(self, cache: CacheModel, turn: int, matched: float, actual: float, *, trusted: bool) -> None:
+        """`turn` is the key that the earlier prompt ended with, which has kept its place in the order of eviction."""
+        if actual > 0.8 * matched:
+            self._missed.clear()
+        elif actual < 0.5 * matched and (trusted or self._missed):
+            self._missed.append(turn)
+            if len(self._missed) >= _MISSES_OF_A_RESET:
+                cache.forget_older(self._missed)
+                # Until a hit comes true, each further miss is believed at once.
+                del self._missed[0]
