@@ -41,6 +41,7 @@ def test_each_row_of_the_reference_names_the_type_s_parameters():
 def test_the_default_config_imports_no_plugin_that_it_does_not_use():
     code = "import sys, epp.app.main, epp.testkit; epp.testkit.Pool().send().finish(); print(*sys.modules)"
     imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    unused = ("sessions", "conformance", "identity", "labels")
+    unused = ("sessions", "conformance", "identity", "attributes", "topology", "label_affinity", "reporter")
     assert "epp.plugins.cost.scorer" in imported
     assert not imported & {f"epp.plugins.{name}" for name in unused}
+    assert not imported & {"epp.scrape.dcgm", "epp.apis.grpc", "epp.extproc.reporting", "cel_expr_python"}

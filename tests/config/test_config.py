@@ -198,7 +198,7 @@ def test_mistakes_are_named_and_placed(text, message):
 def test_all_that_is_unsupported_comes_in_one_message():
     text = f"""{HEAD}flowControl: {{enableEviction: true}}
 plugins:
-- type: dcgm-extractor
+- type: multicluster-queue-scorer
 - type: token-producer
   parameters: {{vllm: {{}}}}
 - type: precise-prefix-cache-producer

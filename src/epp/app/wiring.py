@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _LAG_INTERVAL_S = 0.25
 _SCRAPE_LABELS = {"source_type": "metrics-data-source", "extractor_type": "core-metrics-extractor"}
+_DCGM_LABELS = {"source_type": "dcgm-data-source", "extractor_type": "dcgm-extractor"}
 
 
 class Components:
@@ -154,7 +155,7 @@ class Components:
         old = self.configured.config
         if new.file_discovery != old.file_discovery:
             raise SetupError(f"{self.config.source}: a change to file-discovery needs a restart")
-        if (new.scrape, new.models) != (old.scrape, old.models):
+        if (new.scrape, new.models, new.dcgm) != (old.scrape, old.models, old.dcgm):
             self.polling.configure(new)
         self.processor.apis = new.apis
 
@@ -195,7 +196,10 @@ class Components:
             self.telemetry.supply(self.sharing.metrics())
 
     def _poll_errors(self) -> list[Sample]:
-        return [(_SCRAPE_LABELS, self.polling.scraper.errors - self.polling.scraper.blank_pages)]
+        scraper, dcgm = self.polling.scraper, self.polling.dcgm
+        own: list[Sample] = [(_SCRAPE_LABELS, scraper.errors - scraper.blank_pages)]
+        return [*own, (_DCGM_LABELS, dcgm.poll_errors)] if dcgm else own
 
     def _extract_errors(self) -> list[Sample]:
-        return [(_SCRAPE_LABELS, self.polling.scraper.blank_pages)]
+        own: list[Sample] = [(_SCRAPE_LABELS, self.polling.scraper.blank_pages)]
+        return [*own, (_DCGM_LABELS, dcgm.extract_errors)] if (dcgm := self.polling.dcgm) else own

@@ -10,6 +10,7 @@ from epp.config.settings_entries import ENTRY_TYPES
 from epp.core.context import registry
 
 _TYPES_BY_MODULE = {
+    "attributes": "endpoint-attribute-filter endpoint-attribute-scorer",
     "conformance": "header-based-testing-filter destination-endpoint-served-verifier",
     "cost.scorer": "cost-scorer",
     "deciders": "always-disagg-pd-decider always-disagg-multimodal-decider prefix-based-pd-decider",
@@ -24,16 +25,19 @@ _TYPES_BY_MODULE = {
     "handlers": "single-profile-handler data-parallel-profile-handler header-profile-handler",
     "identity": "session-id-producer agent-identity",
     "inflight": "active-request-scorer token-load-scorer",
+    "label_affinity": "header-label-affinity-scorer context-length-aware",
     "labels": "label-selector-filter by-label-selector by-label decode-filter prefill-filter encode-filter",
     "latency_targets": "latency-targets",
     "load": "queue-scorer running-requests-size-scorer kv-cache-scorer kv-cache-utilization-scorer "
     "lora-affinity-scorer load-aware-scorer",
+    "load_limits": "utilization-filter",
     "pickers": "max-score-picker random-picker weighted-random-picker",
     "prefix.producers": "approx-prefix-cache-producer inflight-load-producer",
     "prefix.scorers": "prefix-cache-scorer prefix-cache-affinity-filter no-hit-lru-scorer",
     "priority": "priority-propagator",
     "sessions": "session-affinity-scorer session-affinity-filter",
     "split": "disagg-profile-handler pd-profile-handler disagg-headers-handler prefill-header-handler",
+    "topology": "topology-extractor topology-affinity-filter topology-affinity-scorer",
 }
 MODULES = {
     name: f"epp.plugins.{module}" for module, names in _TYPES_BY_MODULE.items() for name in names.split()

@@ -5,8 +5,10 @@ from dataclasses import replace
 from epp.config.document import Document
 from epp.config.plugins import Plugins
 from epp.config.report import Location, Report
-from epp.config.resolved import FileDiscovery, ScrapeSettings
+from epp.config.resolved import DcgmSettings, FileDiscovery, ScrapeSettings
 from epp.config.settings_entries import (
+    DcgmExtractor,
+    DcgmSource,
     FileDiscoveryEntry,
     MetricsExtractor,
     MetricsSource,
@@ -53,7 +55,7 @@ def scrape_settings(
         data_source = plugins.find(
             entry.plugin_ref, location, PolledSource | NotificationSource, "a data source"
         )
-        if isinstance(data_source, ModelsSource):
+        if isinstance(data_source, ModelsSource | DcgmSource):
             continue
         scrapes = isinstance(data_source, MetricsSource)
         kind, what = (MetricsExtractor, "a core-metrics-extractor") if scrapes else (object, "")
@@ -99,6 +101,24 @@ def model_list_settings(
                 location, "a second models-data-source is not supported; nearest: one for all pods"
             )
         settings, found = data_source.apply(settings), True
+    return settings
+
+
+def dcgm_settings(document: Document, plugins: Plugins, report: Report) -> DcgmSettings | None:
+    """How the DCGM exporter is polled, if the config asks for that."""
+    settings = None
+    for i, entry in enumerate(document.data_layer.sources):
+        location = ("dataLayer", "sources", i)
+        if not isinstance(data_source := plugins.get(entry.plugin_ref), DcgmSource):
+            continue
+        for j, ref in enumerate(entry.extractors):
+            plugins.find(ref.plugin_ref, (*location, "extractors", j), DcgmExtractor, "a dcgm-extractor")
+        if not entry.extractors:
+            report.note(location, "has no effect; list a dcgm-extractor among its extractors")
+        elif settings:
+            report.problem(location, "a second dcgm-data-source is not supported; nearest: one for all pods")
+        else:
+            settings = data_source.settings
     return settings
 
 

@@ -3,8 +3,6 @@
 _PREDICTOR = "the latency predictor is not used; nearest: cost-scorer, which learns its own predictions"
 _APPROXIMATE = "nearest: approx-prefix-cache-producer with prefix-cache-scorer"
 _GRPC = "gRPC model APIs are not parsed; nearest: passthrough-parser"
-_GAUGES = "custom endpoint attributes are not read; nearest: kv-cache-utilization-scorer"
-_LABELS = "nearest: label-selector-filter"
 _EVICTION = "running requests are not evicted; nearest: utilization-detector, which sheds on arrival"
 _REPLICAS = "replicas are not joined by a config; nearest: --shared-state-url, which needs no plugin"
 
@@ -36,24 +34,8 @@ PLUGINS = {
         _APPROXIMATE,
     ),
     **dict.fromkeys(["vllmgrpc-parser", "vertexai-parser"], _GRPC),
-    **dict.fromkeys(
-        ["dcgm-data-source", "dcgm-extractor", "endpoint-attribute-filter", "endpoint-attribute-scorer"],
-        _GAUGES,
-    ),
-    **dict.fromkeys(
-        [
-            "topology-extractor",
-            "topology-affinity-filter",
-            "topology-affinity-scorer",
-            "header-label-affinity-scorer",
-            "context-length-aware",
-            "disaggregatedset-rollout-screener",
-        ],
-        _LABELS,
-    ),
-    "utilization-filter": "nearest: utilization-detector or concurrency-detector, listed in a profile",
+    "disaggregatedset-rollout-screener": "nearest: label-selector-filter",
     "request-attribute-reporter": "CEL is not evaluated; nearest: the token histograms on /metrics",
-    "k8s-notification-source": "nearest: a plugin of your own that subclasses Observer",
     **{
         f"multicluster-{name}": f"an endpoint is a pod here, not a cluster; nearest: {nearest or name}"
         for name, nearest in {

@@ -107,6 +107,7 @@ def _build(
     apis = data_layer.parsed_apis(document, plugins, report)
     scrape = data_layer.scrape_settings(document, plugins, report, scrape)
     models = data_layer.model_list_settings(document, plugins, report, scrape)
+    dcgm = data_layer.dcgm_settings(document, plugins, report)
     discovery = data_layer.file_discovery(document, plugins, report)
     rules, objectives = read_rules(document, "flowControl" in gates, report)
     shared = [
@@ -131,6 +132,7 @@ def _build(
         policy,
         scrape=replace(scrape, interval=scrape.interval or _scrape_interval(policy)),
         models=models,
+        dcgm=dcgm,
         file_discovery=discovery,
         apis=apis,
         notes=report.notes,

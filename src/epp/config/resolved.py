@@ -46,6 +46,8 @@ class EngineSpec:
     num_blocks_label: str = "num_gpu_blocks"
     block_size: MetricSpec | None = None
     num_blocks: MetricSpec | None = None
+    custom: tuple[tuple[str, MetricSpec], ...] = ()
+    """Each key of `Metrics.custom`, with its series."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +74,13 @@ class ScrapeSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class DcgmSettings:
+    scrape: ScrapeSettings
+    use_node_address: bool
+    """The exporter runs on each node, and not in each pod."""
+
+
+@dataclass(frozen=True, slots=True)
 class FileDiscovery:
     path: Path
     watch: bool = False
@@ -95,6 +104,7 @@ class Resolved:
     scrape: ScrapeSettings = field(default_factory=ScrapeSettings)
     models: ScrapeSettings = ScrapeSettings(path="/v1/models", interval=10.0)
     """How to poll each endpoint's list of models."""
+    dcgm: DcgmSettings | None = None
     file_discovery: FileDiscovery | None = None
     apis: frozenset[str] | None = None
     """The values of `Request.api` whose bodies are parsed; None parses all."""

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, Field, field_validator
 
 from epp.apis.table import enabled_by
 from epp.config.report import suggest
-from epp.config.resolved import EngineSpec, FileDiscovery, ScrapeSettings, parse_metric_spec
+from epp.config.resolved import DcgmSettings, EngineSpec, FileDiscovery, ScrapeSettings, parse_metric_spec
 from epp.plugin import Context, Duration, Params
 
 ENGINES = ("vllm", "sglang", "trtllm-serve", "triton-tensorrt-llm", "triton", "llama.cpp")
@@ -75,6 +75,19 @@ class NotificationSource(SettingsEntry):
     """Tells plugins when endpoints come and go, which is also what happens without it."""
 
 
+class ObjectKindParams(Params):
+    group: str = ""
+    version: str = Field(min_length=1)
+    kind: str = Field(min_length=1)
+
+
+class ObjectNotificationSource(NotificationSource):
+    """Accepted and idle: no Kubernetes object is watched for it."""
+
+    def __init__(self, params: ObjectKindParams, context: Context) -> None:
+        context.warn(f"has no effect: no plugin needs a watch of {params.kind} objects")
+
+
 class DataSourceParams(Params):
     """What is left out is up to the flags."""
 
@@ -122,12 +135,45 @@ class ModelsExtractor(SettingsEntry):
     unused_reason = "no entry of dataLayer.sources lists it among its extractors"
 
 
+class DcgmParams(DataSourceParams):
+    use_node_address: bool = False
+
+
+class DcgmSource(PolledSource):
+    """Where and how NVIDIA's DCGM exporter is polled."""
+
+    def __init__(self, params: DcgmParams, context: Context) -> None:
+        if params.use_node_address and params.port == 0:
+            raise ValueError("useNodeAddress needs a port; give the exporter's, or leave it out for 9400")
+        super().__init__(params.model_copy(update={"use_node_address": None}), context)
+        defaults = ScrapeSettings(path="/metrics", port=None if params.port == 0 else 9400, interval=1.0)
+        self.settings = DcgmSettings(self.apply(defaults), params.use_node_address)
+
+
+class DcgmExtractor(SettingsEntry):
+    """Gives each endpoint the attribute GPUUtilization, from a dcgm-data-source."""
+
+    unused_reason = "no entry of dataLayer.sources lists it among its extractors"
+
+
 def _checked_spec(text: str) -> str:
     parse_metric_spec(text)
     return text
 
 
 MetricSpecText = Annotated[str, AfterValidator(_checked_spec)]
+
+
+class CustomMetric(Params):
+    attribute_key: str = Field(min_length=1)
+    metric_spec: MetricSpecText
+
+    @field_validator("metric_spec")
+    @classmethod
+    def _names_a_series(cls, text: str) -> str:
+        if parse_metric_spec(text) is None:
+            raise ValueError("is empty; name a metric")
+        return text
 
 
 class EngineConfig(Params):
@@ -141,7 +187,15 @@ class EngineConfig(Params):
     cache_num_blocks_label_name: str = "num_gpu_blocks"
     cache_block_size_spec: MetricSpecText = ""
     cache_num_blocks_spec: MetricSpecText = ""
-    custom_metrics: tuple[dict[str, Any], ...] = ()
+    custom_metrics: tuple[CustomMetric, ...] = ()
+
+    @field_validator("custom_metrics")
+    @classmethod
+    def _keys_differ(cls, metrics: tuple[CustomMetric, ...]) -> tuple[CustomMetric, ...]:
+        keys = [metric.attribute_key for metric in metrics]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise ValueError(f"the attributeKey {twice[0]!r} is given twice; keep one")
+        return metrics
 
     def spec(self) -> EngineSpec:
         return EngineSpec(
@@ -154,6 +208,11 @@ class EngineConfig(Params):
             num_blocks_label=self.cache_num_blocks_label_name or "num_gpu_blocks",
             block_size=parse_metric_spec(self.cache_block_size_spec),
             num_blocks=parse_metric_spec(self.cache_num_blocks_spec),
+            custom=tuple(
+                (metric.attribute_key, spec)
+                for metric in self.custom_metrics
+                if (spec := parse_metric_spec(metric.metric_spec))
+            ),
         )
 
 
@@ -179,8 +238,7 @@ class MetricsExtractor(SettingsEntry):
     unused_reason = "no entry of dataLayer.sources lists it among its extractors"
 
     def __init__(self, params: ExtractorParams, context: Context) -> None:
-        if any(engine.custom_metrics for engine in params.engine_configs):
-            context.warn("customMetrics has no effect: no plugin reads them", "engineConfigs")
+        self.attribute_keys = {m.attribute_key for e in params.engine_configs for m in e.custom_metrics}
         known = [*ENGINES, *(engine.name for engine in params.engine_configs)]
         if params.default_engine and params.default_engine not in known:
             context.warn(
@@ -221,6 +279,9 @@ ENTRY_TYPES: Mapping[str, type[SettingsEntry]] = {
     "tokenizer": TokenProducer,
     "token-producer": TokenProducer,
     "endpoint-notification-source": NotificationSource,
+    "k8s-notification-source": ObjectNotificationSource,
+    "dcgm-data-source": DcgmSource,
+    "dcgm-extractor": DcgmExtractor,
     "metrics-data-source": MetricsSource,
     "models-data-source": ModelsSource,
     "models-data-extractor": ModelsExtractor,

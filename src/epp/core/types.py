@@ -170,6 +170,8 @@ class Metrics:
     """The engine's counter of tokens that it found there."""
     process_start: float | None = None
     """When the engine's process started, by its own clock."""
+    custom: Mapping[str, float] = field(default_factory=dict)
+    """The values of the config's `customMetrics`, by `attributeKey`."""
     offloads: bool = False
     """Its prefix cache has a slower tier, such as host memory. `cache_hits` includes the hits there."""
     offload_tokens: int | None = None
@@ -204,6 +206,11 @@ class Endpoint:
     """It refuses `/v1/models` to callers without an API key."""
     failed_scrapes: int = 0
     """How many of its latest scrapes failed in a row."""
+    node: str = field(default="", kw_only=True)
+    node_ip: str = field(default="", kw_only=True)
+    """The name and the address of the pod's Kubernetes node."""
+    gpu_utilization: float | None = field(default=None, kw_only=True)
+    """How busy its busiest GPU is, from 0 to 1. None unless a `dcgm-data-source` gives it."""
     address: str = field(init=False)
 
     def __post_init__(self) -> None:

@@ -40,6 +40,8 @@ class Pod:
     labels: Mapping[str, str]
     active_ports: frozenset[int] | None
     """None is all of them."""
+    node: str = ""
+    node_ip: str = ""
 
 
 def parse_pod(raw: Json) -> Pod | None:
@@ -56,6 +58,8 @@ def parse_pod(raw: Json) -> Pod | None:
         status["podIP"],
         metadata.get("labels", {}),
         None if listed is None else _ports_in(listed),
+        raw.get("spec", {}).get("nodeName", ""),
+        status.get("hostIP", ""),
     )
 
 
@@ -71,7 +75,15 @@ def endpoints_of(pods: Iterable[Pod], ports: Sequence[int], namespace: str) -> l
     """
     found = {
         (pod.ip, port): Endpoint(
-            f"{pod.name}-rank-{rank}", pod.ip, port, namespace, pod.name, pod.uid, pod.labels
+            f"{pod.name}-rank-{rank}",
+            pod.ip,
+            port,
+            namespace,
+            pod.name,
+            pod.uid,
+            pod.labels,
+            node=pod.node,
+            node_ip=pod.node_ip,
         )
         for pod in sorted(pods, key=lambda pod: (pod.created, pod.name))
         for rank, port in enumerate(ports)

@@ -21,6 +21,9 @@ HeaderName = Annotated[str, AfterValidator(_header_name)]
 PREFIX_PRODUCER = "approx-prefix-cache-producer"
 LOAD_PRODUCER = "inflight-load-producer"
 
+PEER = object()
+"""The key in `Request.state` of the pod that a split request's first profile picked, for the second to see."""
+
 
 def existing_profile(context: Context, name: str, what: str) -> str:
     """Returns `name` if a profile has it, and raises otherwise. `what` names the parameter in the error."""

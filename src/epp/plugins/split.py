@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from epp.plugin import Code, Context, Decider, Endpoint, Observer, Params, Rejected, Request, Route, register
 from epp.plugins.deciders import PREFIX_DECIDER, AlwaysDecider
 from epp.plugins.handlers import Picks, Run, through_port
-from epp.plugins.params import existing_profile
+from epp.plugins.params import PEER, existing_profile
 
 DISAGG_HANDLER = "disagg-profile-handler"
 PD_HANDLER = "pd-profile-handler"
@@ -133,12 +133,17 @@ class DisaggHandler:
             return Route(run(self._decode)), {}
         picks: dict[str, Sequence[Endpoint]] = {}
         if self._prefill_first and "prefill" in self._stages:
+            # The router may ask again with more endpoints, and the last attempt's peer must not count then.
+            request.state.pop(PEER, None)
             picks["prefill"] = _run_optional(run, self._stages["prefill"][0])
+            request.state[PEER] = next(iter(picks["prefill"]), None)
         if not (targets := run(self._decode)):
             return Route(()), {}
         for stage, (profile, decider) in self._stages.items():
             if stage not in picks and decider.splits(request, targets[0]):
+                request.state[PEER] = targets[0] if stage == "prefill" else None
                 picks[stage] = _run_optional(run, profile)
+                del request.state[PEER]
         remote = [stage for stage in self._stages if picks.get(stage)]
         kind = "-".join([*remote, "decode"]) if remote else "decode-only"
         model = request.target_model or "unknown"

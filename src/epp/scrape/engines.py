@@ -116,6 +116,9 @@ class EngineMapping:
         if not metrics.num_blocks and (capacity := _total(page, self.capacity)):
             metrics.block_size = metrics.block_size or 1
             metrics.num_blocks = capacity // metrics.block_size
+        if spec.custom:
+            found = ((key, page.find_largest(series)) for key, series in spec.custom)
+            metrics.custom = {key: sample.value for key, sample in found if sample}
         self.extra.read(page, metrics)
         return metrics
 
@@ -129,10 +132,11 @@ class EngineMapping:
         return replace(self, spec=spec, extra=extra)
 
     def missing(self, metrics: Metrics) -> list[str]:
-        """The names of the load metrics that this engine should give and did not."""
+        """The names of the load and custom metrics that this engine should give and did not."""
         spec = self.spec
         wanted = zip((spec.waiting, spec.running, spec.kv_usage), _load(metrics), strict=True)
-        return [metric.name for metric, value in wanted if metric and value is None]
+        custom = [series.name for key, series in spec.custom if key not in metrics.custom]
+        return [metric.name for metric, value in wanted if metric and value is None] + custom
 
 
 def _vllm(prefix: str, kv_usage: str) -> EngineMapping:
@@ -295,8 +299,9 @@ class EngineMappings:
 
 
 def count_known(metrics: Metrics) -> int:
-    """How many of the main metrics a page gave."""
-    return sum(value is not None for value in (*_load(metrics), metrics.num_blocks, metrics.max_lora))
+    """How many of the main and custom metrics a page gave."""
+    values = (*_load(metrics), metrics.num_blocks, metrics.max_lora)
+    return sum(value is not None for value in values) + len(metrics.custom)
 
 
 def _load(metrics: Metrics) -> tuple[float | None, ...]:
