@@ -12,6 +12,7 @@ from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
 
 from epp.core.errors import SetupError
+from epp.extproc.budget import Budget
 from epp.extproc.transport import nghttp2
 from epp.extproc.transport.interface import Status
 from epp.extproc.transport.nghttp2 import ServerLimits
@@ -174,7 +175,7 @@ def test_connections_are_limited_and_silent_ones_are_dropped():
 
 
 def test_a_client_that_does_not_read_is_held_back_alone_and_loses_nothing():
-    limits = ServerLimits(stream_window=64 * KIB, reply_bytes=128 * KIB, connection_window=128 * KIB)
+    limits = ServerLimits(reply_bytes=128 * KIB, connection_window=128 * KIB)
     with Served(nghttp2.start, limits) as served, Client(served.port, window=16 * KIB) as client:
         client.gives_window = False
         rng = random.Random(1)
@@ -212,7 +213,7 @@ def test_replies_wait_for_a_full_socket_and_tokens_go_first(served):
 @pytest.mark.parametrize("hoard", [framed(bytes(900 * KIB))[:-1], framed(b"!make %d" % (900 * KIB))], ids=len)
 def test_when_buffers_are_full_the_largest_holder_goes(hoard):
     with (
-        Served(nghttp2.start, ServerLimits(buffered_bytes=2 * MIB), max_message_bytes=MIB) as served,
+        Served(nghttp2.start, budget=Budget(2 * MIB), max_message_bytes=MIB) as served,
         Client(served.port, window=KIB) as client,
     ):
         client.gives_window = False
@@ -225,7 +226,61 @@ def test_when_buffers_are_full_the_largest_holder_goes(hoard):
             client.send(stream, b" ", end=True)
             assert client.result(stream).messages == [b"\0"]
         client.sync()
-        assert served.server._shared.free_bytes == 2 * MIB
+        assert served.server._shared.buffers.free_bytes == 2 * MIB
+
+
+def offer_all(client, unsent):
+    """Sends what the windows allow of each stream's bytes, until the server lets no more in."""
+    before = None
+    while unsent != before:
+        before = dict(unsent)
+        client.sync()
+        for stream, data in before.items():
+            unsent[stream] = data[client.offer(stream, data) :]
+
+
+def slow_readers(client, count):
+    """Calls that have been answered once. Each then tries to send two large messages, and reads nothing."""
+    client.gives_window = False
+    streams = [client.open() for _ in range(count)]
+    for stream in streams:
+        client.send(stream, framed(b"hi"))
+    offer_all(client, unsent := dict.fromkeys(streams, framed(bytes(200 * KIB)) * 2))
+    return unsent
+
+
+def test_slow_readers_are_pushed_back_within_the_budget_and_none_is_cut():
+    budget = Budget(4 * MIB)
+    with (
+        Served(nghttp2.start, budget=budget, max_message_bytes=MIB) as served,
+        Client(served.port, window=16 * KIB) as client,
+    ):
+        unsent = slow_readers(client, 24)
+        assert 2 * MIB <= budget.total <= 4 * MIB
+        assert client.call(b"a token").messages == [b"a token"]
+
+        client.gives_window = True
+        for stream in unsent:
+            client.h2.acknowledge_received_data(16 * KIB, stream)
+        while any(unsent.values()):
+            assert not any(client.replies[stream].over for stream in unsent)
+            offer_all(client, unsent)
+        for stream in unsent:
+            client.send(stream, b"", end=True)
+            assert client.result(stream).messages == [b"hi", *[bytes(200 * KIB)] * 2]
+        assert budget.total == 0
+
+
+def test_a_call_that_reads_nothing_is_cut_once_another_has_waited_for_its_memory():
+    limits = ServerLimits(patience_s=0.05)
+    with (
+        Served(nghttp2.start, limits, budget=Budget(100 * KIB)) as served,
+        Client(served.port, window=16 * KIB) as stalled,
+        Client(served.port) as client,
+    ):
+        (hoarder,) = slow_readers(stalled, 1)
+        assert client.call(b"hi", bytes(200 * KIB)).messages == [b"hi", bytes(200 * KIB)]
+        assert stalled.result(hoarder).reset == ErrorCodes.ENHANCE_YOUR_CALM
 
 
 def test_thousands_of_resets_leave_the_connection_alone(client, served):
@@ -246,7 +301,7 @@ def test_a_lost_connection_closes_its_calls(served):
         client.sync()
         client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     until(lambda: served.calls[0].closed)
-    assert served.server._shared.free_bytes == ServerLimits().buffered_bytes
+    assert served.server._shared.buffers.free_bytes == Budget().limit
 
 
 def frame(kind, stream, payload=b"", flags=0):

@@ -11,12 +11,14 @@ import grpc
 
 from epp.core.errors import SetupError
 from epp.core.types import join_address
+from epp.extproc.budget import Budget
 from epp.extproc.transport.interface import CallHandler, KeyPair, Listen, Server, Sink, Status, Tls
 
 log = logging.getLogger(__name__)
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _MAX_PENDING_CALLS = 100_000
+_WINDOW_BYTES = 64 << 10
 _PING_EVERY_MS = 30_000
 _PING_TIMEOUT_MS = 30_000
 
@@ -24,8 +26,9 @@ _PING_TIMEOUT_MS = 30_000
 class _Stream:
     """Runs one call. The next message is not read until the last one's replies are written."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, budget: Budget) -> None:
         self._context = context
+        self._budget = budget
         self._outbox: deque[bytes] = deque()
         self._status: tuple[Status, str] | None = None
         self._wake = asyncio.Event()
@@ -34,6 +37,7 @@ class _Stream:
     def send(self, message: bytes) -> None:
         if self._status is None:
             self._outbox.append(message)
+            self._budget.unsent += len(message)
             self._drained.clear()
             self._wake.set()
 
@@ -50,7 +54,8 @@ class _Stream:
         try:
             while self._outbox or self._status is None:
                 if self._outbox:
-                    await self._context.write(self._outbox.popleft())
+                    await self._context.write(self._outbox[0])
+                    self._budget.unsent -= len(self._outbox.popleft())
                 else:
                     self._drained.set()
                     self._wake.clear()
@@ -59,6 +64,8 @@ class _Stream:
             self._context.set_details(self._status[1])
         finally:
             self.finish()
+            self._budget.unsent -= sum(map(len, self._outbox))
+            self._outbox.clear()
             reader.cancel()
             call.close()
 
@@ -72,6 +79,8 @@ class _Stream:
                     call.half_close()
                     return
                 call.receive(message)
+                # The replies hold a copy, and may wait long for a slow reader.
+                del message
                 await self._drained.wait()
         except asyncio.CancelledError:
             self.finish(Status.UNAVAILABLE, "the call was cancelled")
@@ -85,12 +94,12 @@ class _Stream:
 
 class _Handler(grpc.GenericRpcHandler):
     def __init__(self, listen: Listen) -> None:
-        self._handlers = {path: self._handler(begin) for path, begin in listen.methods.items()}
+        self._handlers = {path: self._handler(begin, listen.budget) for path, begin in listen.methods.items()}
 
     @staticmethod
-    def _handler(begin: Callable[[Sink], CallHandler]) -> Any:
+    def _handler(begin: Callable[[Sink], CallHandler], budget: Budget) -> Any:
         async def handle(_: object, context: Any) -> None:
-            await _Stream(context).run(begin)
+            await _Stream(context, budget).run(begin)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
@@ -137,6 +146,9 @@ async def start(listen: Listen) -> Server:
     options = {
         "grpc.max_receive_message_length": listen.max_message_bytes,
         "grpc.max_send_message_length": -1,
+        # Left to itself, grpcio reads megabytes ahead on each call whose client is slow.
+        "grpc.http2.bdp_probe": 0,
+        "grpc.http2.lookahead_bytes": _WINDOW_BYTES,
         # Two pickers on one port would split its traffic silently.
         "grpc.so_reuseport": 0,
         # The defaults cancel calls at random once a burst passes a thousand.

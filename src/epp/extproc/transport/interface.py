@@ -1,9 +1,11 @@
 """The seam between gRPC transports and the services behind them. Messages cross it as protobuf bytes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
+
+from epp.extproc.budget import Budget
 
 
 class Status(IntEnum):
@@ -71,6 +73,8 @@ class Listen:
     methods: Methods
     tls: Tls | None = None
     max_message_bytes: int = 65 << 20
+    budget: Budget = field(default_factory=Budget)
+    """Where the transport counts what it buffers."""
 
 
 class Server(Protocol):

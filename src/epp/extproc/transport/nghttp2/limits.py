@@ -10,13 +10,17 @@ class ServerLimits:
     """Open calls, over all connections."""
     header_bytes: int = 64 << 10
     """The metadata of one call, counted as HTTP/2 does."""
-    stream_window: int = 1 << 20
-    connection_window: int = 32 << 20
-    reply_bytes: int = 1 << 20
+    stream_window: int = 64 << 10
+    """What a call may send ahead. A larger message has to be let in, once the call has been answered."""
+    upload_window: int = 256 << 10
+    """The same for a call that has used half of that before its first reply."""
+    connection_window: int = 512 << 10
+    """It bounds the work between two turns of the event loop, and it must fit in the kernel's buffers: if a
+    stall fills those, Envoy has to queue its resets, and after 1,000 it closes the connection under every stream."""
+    reply_bytes: int = 16 << 10
     """A call with more than this waiting to be sent is given no further window."""
-    buffered_bytes: int = 512 << 20
-    """Partial messages and unsent replies, over all calls, or two of the largest messages if that is more.
-    Past it, the call that holds the most is cancelled."""
+    patience_s: float = 30.0
+    """While others wait for room, a call that reads none of its large replies for this long is cancelled."""
     handshake_timeout_s: float = 30.0
     """The time that a client has for the TLS handshake, and again for its first HTTP/2 frame."""
 

@@ -1,18 +1,15 @@
 """What the connections of one server have in common."""
 
-import logging
 import mmap
 from typing import TYPE_CHECKING
 
 from epp.extproc.transport.interface import Listen
-from epp.extproc.transport.nghttp2 import frames
+from epp.extproc.transport.nghttp2.buffers import Buffers
 from epp.extproc.transport.nghttp2.limits import ServerLimits
 from epp.extproc.transport.nghttp2.session import Fields
 
 if TYPE_CHECKING:
     from epp.extproc.transport.nghttp2.connection import Connection
-
-log = logging.getLogger(__name__)
 
 RESPONSE = {b":status": b"200", b"content-type": b"application/grpc", b"grpc-accept-encoding": b"identity"}
 _READ_BYTES = 1 << 20
@@ -25,8 +22,12 @@ class ServerState:
         self.methods = {path.encode(): method for path, method in listen.methods.items()}
         self.connections: set[Connection] = set()
         self.streams = 0
-        self.free_bytes = max(limits.buffered_bytes, 2 * listen.max_message_bytes)
-        """Room for partial messages and queued replies."""
+        self.buffers = Buffers(
+            listen.budget,
+            limits,
+            listen.max_message_bytes,
+            lambda: (stream for connection in self.connections for stream in connection.streams.values()),
+        )
         self.draining = False
         # Each read is handled in full before the next begins, so one buffer serves every connection.
         # Slicing `buffer` copies to bytes; slicing `view` does not copy.
@@ -34,12 +35,3 @@ class ServerState:
         self.view = memoryview(self.buffer)
         self.response = Fields(RESPONSE)
         self.success = Fields({b"grpc-status": b"0"})
-
-    def hold(self, size: int) -> None:
-        """Counts `size` more buffered bytes. Over the limit, the calls that hold the most are cancelled."""
-        self.free_bytes -= size
-        while self.free_bytes < 0:
-            streams = (stream for connection in self.connections for stream in connection.streams.values())
-            largest = max(streams, key=lambda stream: stream.held_bytes)
-            log.warning("buffers are full: cancelling the largest call", extra={"bytes": largest.held_bytes})
-            largest.cancel(frames.ENHANCE_YOUR_CALM)

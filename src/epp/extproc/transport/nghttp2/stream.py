@@ -39,7 +39,9 @@ class Stream:
         "_id",
         "_missing_bytes",
         "_partial",
+        "_partial_bytes",
         "_partial_prefix",
+        "_promised_bytes",
         "_queue",
         "_queued_bytes",
         "_send_closed",
@@ -70,6 +72,10 @@ class Stream:
         self._partial: io.BytesIO | None = None
         """The start of a message. Unlike a bytearray, it becomes bytes without a copy."""
         self._missing_bytes = 0
+        self._partial_bytes = 0
+        """What has been counted of that message as it arrived."""
+        self._promised_bytes = 0
+        """The rest of it, if it was let in. That is counted ahead, as if it were its reply already."""
 
         self._window = window
         self._headers_sent = False
@@ -80,8 +86,12 @@ class Stream:
         self._awaiting_turn = False
 
     @property
+    def unsent_bytes(self) -> int:
+        return self._queued_bytes + self._promised_bytes
+
+    @property
     def held_bytes(self) -> int:
-        return self._queued_bytes + (self._partial.tell() if self._partial else 0)
+        return self.unsent_bytes + self._partial_bytes
 
     # The service's end
 
@@ -108,7 +118,7 @@ class Stream:
             self._queued_bytes += size
             self._can_send_now = False
             self._wait_for_turn()
-            self._shared.hold(size)
+            self._shared.buffers.hold(unsent=size)
 
     def finish(self, status: Status = Status.OK, details: str = "") -> None:
         if not self._status:
@@ -139,7 +149,7 @@ class Stream:
         shared = self._shared
         self._bytes_until_update -= size
         if self._bytes_until_update < 0:
-            self._send_window_update()
+            self.offer_window()
         if self._at_message_start and start + 5 <= end:
             # Nearly always, a frame is one whole message.
             compressed, size = _unpack_prefix(shared.buffer, start)
@@ -193,16 +203,38 @@ class Stream:
         self._queued_bytes -= total
         self._window -= total
         self._writer.window -= total
-        self._shared.free_bytes += total
-        if self._bytes_until_update < 0:
-            self._send_window_update()
+        self._shared.buffers.release(unsent=total)
+        self._shared.buffers.unread.discard(self)
         if self._queued_bytes:
             self._wait_for_turn()
         elif self._status:
             self._send_status(*self._status)
         else:
             self._can_send_now = True
+        self.offer_window()
         return total
+
+    def offer_window(self) -> None:
+        """Lets the client send more if it needs to, unless it is behind with reading or there is no room."""
+        limits, buffers = self._shared.limits, self._shared.buffers
+        if self._bytes_until_update >= 0 or self._send_closed:
+            return
+        if (left := self._bytes_until_update + limits.stream_window // 2) < 0:
+            self.cancel(frames.FLOW_CONTROL_ERROR)
+            return
+        if self._queued_bytes > limits.reply_bytes or not self.receiving:
+            return
+        window, promised = limits.stream_window, 0
+        if not self._headers_sent:
+            window = limits.upload_window + self._missing_bytes
+        elif self._missing_bytes > window:
+            if not buffers.let_in(self):
+                return
+            self._promised_bytes = promised = self._missing_bytes
+        self._writer.out.append(frames.window_update(self._id, window + promised - left))
+        self._writer.flush_soon()
+        self._bytes_until_update += window + promised - left
+        buffers.hold(unsent=promised)
 
     def cancel(self, code: int) -> None:
         """Resets the stream without waiting for its replies to be read."""
@@ -218,9 +250,11 @@ class Stream:
             self._deadline.cancel()
             self._deadline = None
         self._stop(Status.UNAVAILABLE, "")
-        self._shared.free_bytes += self._queued_bytes
-        self._queued_bytes = 0
-        self._queue.clear()
+        if self._queued_bytes:
+            self._shared.buffers.release(unsent=self._queued_bytes)
+            self._queued_bytes = 0
+            self._queue.clear()
+        self._shared.buffers.forget(self)
 
     def close(self) -> None:
         """Tells the service that the call is over. Call `abandon` first."""
@@ -253,11 +287,13 @@ class Stream:
         else:
             stop = min(end, start + self._missing_bytes)
             self._missing_bytes -= self._partial.write(shared.view[start:stop])
-            shared.hold(stop - start)
+            if not self._promised_bytes:
+                self._partial_bytes += stop - start
+                shared.buffers.hold(partial=stop - start)
             if self._missing_bytes or self._status:
                 return stop
-            message, self._partial = self._partial.getvalue(), None
-            shared.free_bytes += len(message)
+            message = self._partial.getvalue()
+            self._drop_partial()
         self._at_message_start = True
         try:
             self._call.receive(message)
@@ -265,15 +301,10 @@ class Stream:
             self._fail()
         return stop
 
-    def _send_window_update(self) -> None:
-        """Lets the client send more, unless it is behind with reading."""
-        limits = self._shared.limits
-        used = limits.stream_window // 2 - self._bytes_until_update
-        if used > limits.stream_window:
-            self.cancel(frames.FLOW_CONTROL_ERROR)
-        elif self._queued_bytes <= limits.reply_bytes and self.receiving and not self._send_closed:
-            self._writer.out.append(frames.window_update(self._id, used))
-            self._bytes_until_update += used
+    def _drop_partial(self) -> None:
+        self._shared.buffers.release(partial=self._partial_bytes, unsent=self._promised_bytes)
+        self._partial = None
+        self._missing_bytes = self._partial_bytes = self._promised_bytes = 0
 
     def _wait_for_turn(self) -> None:
         if not self._awaiting_turn and self._window > 0:
@@ -312,5 +343,4 @@ class Stream:
         self._status = status, details
         self._can_send_now = self._at_message_start = False
         if self._partial:
-            self._shared.free_bytes += self._partial.tell()
-            self._partial = None
+            self._drop_partial()
