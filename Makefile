@@ -47,7 +47,7 @@ envoy-configs: $(VENV)/dev ## Generate config/envoy/ and the chart's sidecar con
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 requirements: ## Pin the dependencies again (needs uv)
 	$(COMPILE) pyproject.toml --all-extras --group dev -o requirements/dev.txt
-	$(COMPILE) pyproject.toml --extra tracing -c requirements/dev.txt -o requirements/runtime.txt
+	$(COMPILE) pyproject.toml --extra cel --extra tracing -c requirements/dev.txt -o requirements/runtime.txt
 
 test-real: $(VENV)/dev ## Route conversations to two real llama.cpp servers
 	$(BIN)/python -m tests.real $(ARGS)
