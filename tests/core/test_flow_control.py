@@ -15,82 +15,9 @@ from epp.core.datastore import Datastore
 from epp.core.errors import Rejected, SetupError
 from epp.core.types import Endpoint, Metrics, Request, Ticket, Usage
 from epp.telemetry.metrics import Telemetry
+from tests.support.flow import GIE, Pool, flow_config
 from tests.support.routing import route, submit
 from tests.support.stack import Samples
-
-GIE = "inference.networking.x-k8s.io/v1alpha1"
-
-
-def flow_config(*plugins, limit=1, api="llm-d.ai/v1alpha1", gate=True, **section):
-    """With a `limit`, each endpoint takes that many requests. With None, the default detector judges."""
-    declared = [{"type": p} if isinstance(p, str) else {"type": p[0], "parameters": p[1]} for p in plugins]
-    document = {"apiVersion": api, "kind": "EndpointPickerConfig", "flowControl": section}
-    if limit:
-        declared.append({"type": "concurrency-detector", "parameters": {"maxConcurrency": limit}})
-        document["saturationDetector"] = {"pluginRef": "concurrency-detector"}
-    return yaml.safe_dump(
-        document
-        | {
-            "featureGates": ["flowControl"] * gate,
-            "plugins": [*declared, {"type": "queue-scorer"}],
-            "schedulingProfiles": [{"name": "default", "plugins": [{"pluginRef": "queue-scorer"}]}],
-        }
-    )
-
-
-class Pool:
-    def __init__(self, text, size=1):
-        self.now, self.alarms, self.open, self.sent, self.refused = 0.0, [], [], [], {}
-        self.store = Datastore("pool")
-        self.store.models.set_objectives({str(priority): priority for priority in range(-5, 6)})
-        self.configured = build_router(
-            self.store, lambda: self.now, Random(1), text, call_at=lambda *alarm: self.alarms.append(alarm)
-        )
-        self.router = self.configured.router
-        self.flow = self.router.flow
-        self.resize(size)
-
-    def resize(self, size, roles=()):
-        labels = [{"llm-d.ai/role": role} for role in roles] or [{}] * size
-        self.store.set_endpoints(Endpoint(f"e{i}", "127.0.0.1", i + 1, labels=labels[i]) for i in range(size))
-
-    def reload(self, text):
-        self.configured.reload(text)
-
-    def send(self, name, priority=0, tenant="t", size=100, **headers):
-        request = Request(name, headers=headers, arrived=self.now, body_bytes=size, api="chat")
-        request.objective, request.fairness_id = str(priority), tenant
-
-        def done(result):
-            if isinstance(result, Booking):
-                self.open.append(result)
-                self.sent.append(name)
-            else:
-                self.refused[name] = result.code.status, result.headers["x-llm-d-request-dropped-reason"]
-                self.retry_after = int(result.headers["retry-after"])
-
-        return submit(self.router, request, done)
-
-    def finish(self, count=1, **usage):
-        for _ in range(count):
-            self.open.pop(0).release(complete=True, usage=Usage(**usage))
-
-    def drain(self):
-        while self.open:
-            self.finish()
-        return self.sent
-
-    def wait(self, seconds):
-        until = self.now + seconds
-        while due := [alarm for alarm in self.alarms if alarm[0] <= until]:
-            self.alarms.remove(alarm := min(due, key=lambda alarm: alarm[0]))
-            self.now = max(self.now, alarm[0])
-            alarm[1]()
-        self.now = until
-
-    def scrape(self, at=None, **figures):
-        for endpoint in self.store.endpoints:
-            self.store.set_metrics(endpoint, Metrics(self.now if at is None else at, 0.05, "vllm", **figures))
 
 
 def test_with_room_nothing_waits_and_no_timer_runs():
@@ -194,7 +121,7 @@ def test_a_tenant_cannot_shed_its_debt_by_sending_one_request_at_a_time():
     for _ in range(400):
         pool.send("small", tenant="small", size=400)
     for _ in range(300):
-        if "huge" not in pool.flow.bands[0].flows:
+        if len(pool.flow.bands[0].flows) == 1:
             pool.send("huge", tenant="huge", size=40_000)
         pool.finish()
     assert Counter(pool.sent)["huge"] == 3
@@ -354,13 +281,15 @@ def test_a_burst_cannot_overshoot_between_two_scrapes():
     assert len(pool.sent) == 11
 
 
-def test_a_new_pod_is_not_handed_the_whole_queue_but_stale_figures_stop_nothing():
+def test_a_new_pod_is_not_handed_the_whole_queue_and_one_whose_metrics_are_gone_is_served():
     pool = Pool(flow_config(limit=None), size=0)
     for i in range(50):
         pool.send(i)
     pool.resize(1)
     assert len(pool.sent) == 5
     pool.scrape(waiting=50)
+    pool.wait(5)
+    assert len(pool.sent) == 5
     pool.wait(1)
     assert len(pool.sent) == 50
 
