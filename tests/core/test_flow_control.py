@@ -2,21 +2,17 @@
 
 from collections import Counter
 from functools import partial
-from random import Random
 
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epp.config import build_router
 from epp.core.booking import Booking
-from epp.core.datastore import Datastore
 from epp.core.errors import Rejected, SetupError
-from epp.core.types import Endpoint, Metrics, Request, Ticket, Usage
+from epp.core.types import Request, Ticket
 from epp.telemetry.metrics import Telemetry
 from tests.support.flow import GIE, Pool, flow_config
-from tests.support.routing import route, submit
+from tests.support.routing import route
 from tests.support.stack import Samples
 
 

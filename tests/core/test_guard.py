@@ -54,8 +54,11 @@ class ScriptedQueue(Scripted):
     def rank(self, ticket):
         return self.act("rank", -ticket.enqueued)
 
-    def take_turn(self, flows):
-        return self.act("take_turn", next(iter(flows.values()))[0], flows)
+    def due(self, ticket, is_new):
+        return self.act("due", 0)
+
+    def take_turn(self, heads, tenants):
+        return self.act("take_turn", next(heads))
 
     def ceiling(self, priority, priorities):
         return self.act("ceiling", 1.0)
@@ -173,10 +176,10 @@ STRANGER = Ticket(Request(), 0.0, 0)
         ("rank", lambda: math.nan, [0, 1, 2]),
         ("rank", lambda: "soon", [0, 1, 2]),
         ("take_turn", explode, [2, 1, 0]),
-        ("take_turn", lambda flows: None, [2, 1, 0]),
-        ("take_turn", lambda flows: STRANGER, [2, 1, 0]),
-        ("take_turn", lambda flows: flows["default-flow"].pop(0), [2, 1, 0]),
-        ("take_turn", lambda flows: flows.pop("default-flow")[0], [2, 1, 0]),
+        ("take_turn", lambda: None, [2, 1, 0]),
+        ("take_turn", lambda: STRANGER, [2, 1, 0]),
+        ("due", explode, [2, 1, 0]),
+        ("due", lambda: math.nan, [2, 1, 0]),
         ("ceiling", explode, [2, 1, 0]),
         ("ceiling", lambda: None, [2, 1, 0]),
     ],

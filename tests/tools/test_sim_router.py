@@ -186,7 +186,8 @@ ROLES_THAT_FAIL = {
 @pytest.mark.parametrize("method", ROLES_THAT_FAIL)
 def test_a_plugin_that_fails_shows_in_the_results(simulate, tmp_path, method):
     kind = f"test-sim-broken-{method}"
-    register(kind)(type("Broken", (Observer,) if method == "booked" else (), {method: _fail}))
+    methods = {method: _fail} | ({"due": _fail} if method == "take_turn" else {})
+    register(kind)(type("Broken", (Observer,) if method == "booked" else (), methods))
     config = f"{HEAD}plugins: [{{type: {kind}, name: mine}}]\n{ROLES_THAT_FAIL[method]}"
     (tmp_path / "c.yaml").write_text(config)
 

@@ -20,6 +20,7 @@ _SECTION: Location = ("flowControl",)
 _BAND_BYTES = 10**9
 _LLM_D_BAND_REQUESTS = 5000
 _LLM_D_TTL_S = 60.0
+_IGNORES_TENANTS = "global-strict-fairness-policy"
 
 
 def build_flow(
@@ -65,19 +66,15 @@ def build_flow(
         for key, value in given.model_dump(by_alias=True).items():
             if key in gaps.BAND_FIELDS and value not in (None, 0, "0"):
                 report.problem((*location, key), f"is not supported; {gaps.BAND_FIELDS[key]}")
+        sharing = policy(given.fairness_policy_ref, _IGNORES_TENANTS, fairness, Fairness, "a fairness policy")
         return BandSpec(
             limits(given, location, QueueLimits(_LLM_D_BAND_REQUESTS if llm_d else 0, _BAND_BYTES)),
-            policy(
-                given.fairness_policy_ref,
-                "global-strict-fairness-policy",
-                fairness,
-                Fairness,
-                "a fairness policy",
-            ),
+            sharing,
             policy(
                 given.ordering_policy_ref, "fcfs-ordering-policy", ordering, Ordering, "an ordering policy"
             ),
             ttl(given.default_request_ttl, *location, "defaultRequestTTL"),
+            shares_room=sharing is not None and sharing.type != _IGNORES_TENANTS,
         )
 
     bands = {}

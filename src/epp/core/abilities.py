@@ -1,7 +1,7 @@
 """What each endpoint says that it can do: which models it has or may load, what fits, and whether it is awake."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from epp.core.datastore import Datastore
@@ -32,10 +32,11 @@ class _Listing:
 
 
 class Abilities(Observer):
-    def __init__(self, store: Datastore, clock: Clock) -> None:
+    def __init__(self, store: Datastore, clock: Clock, queued: Callable[[str], int]) -> None:
         self.asleep = {endpoint for endpoint in store.endpoints if endpoint.metrics.asleep}
         self._store = store
         self._clock = clock
+        self._queued = queued
         self._listings: dict[str, _Listing] = {}
         self._lists: Sequence[object] = ()
         """The endpoints' lists that `_listings` were made from."""
@@ -86,7 +87,9 @@ class Abilities(Observer):
         if lacking and adapter is None:
             if holders := listing.holders.intersection(endpoints):
                 loads = (max(e.inflight, 4 * (e.metrics.waiting or 0)) for e in holders if e not in unwell)
-                most = (min(loads, default=math.inf) - _SPILL_MARGIN) / 2
+                # Requests that wait in the picker would otherwise be waiting on the holders.
+                load = min(loads, default=math.inf) + self._queued(model) / len(holders)
+                most = (load - _SPILL_MARGIN) / 2
                 spill = [e for e in listing.loaders if e.inflight <= most] if most >= 0 else []
                 lacking = listing.lacking.difference(e for e in spill if not self._refuses(e, _ANY_ADAPTER))
             else:

@@ -1,6 +1,6 @@
 """Which endpoints may serve a request, before any plugin is asked. This holds under every config."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 from epp.core.abilities import Abilities
 from epp.core.datastore import Datastore
@@ -22,18 +22,39 @@ _WAIVERS = ((), _UNWELL[:1], _UNWELL[:2], _UNWELL, _UNFIT[:1], _UNFIT, (*_UNFIT,
 
 class Candidates:
     def __init__(
-        self, store: Datastore, clock: Clock, responses: StoredResponses, outliers: OutlierDetector
+        self,
+        store: Datastore,
+        clock: Clock,
+        responses: StoredResponses,
+        outliers: OutlierDetector,
+        queued: Callable[[str], int],
     ) -> None:
+        """`queued` says how many requests for a model wait in the picker."""
         self._store = store
         self._responses = responses
         self._outliers = outliers
-        self._abilities = Abilities(store, clock)
+        self._abilities = Abilities(store, clock, queued)
         store.subscribe(self._abilities)
 
     def usable(self) -> Sequence[Endpoint]:
         """Endpoints that count towards free capacity. Failing and sleeping ones are idle, but have no room."""
-        ejected, failing = self._outliers.left_out(None)
-        return _without(self._store.endpoints, {*ejected, *failing, *self._abilities.asleep})
+        return _without(self._store.endpoints, self._unwell())
+
+    def able(self, request: Request) -> tuple[Hashable, Sequence[Endpoint]]:
+        """What the request needs of an endpoint, and the endpoints that have it, whatever their health.
+
+        Requests with equal needs can wait together.
+        """
+        try:
+            endpoints = self._allowed(request)
+        except Rejected:
+            endpoints = self._store.endpoints
+        holder = self._responses.holder(request.response_id) if request.response_id else None
+        if holder and holder in endpoints:
+            return holder, [holder]
+        lacking, too_short = self._abilities.unfit(request, endpoints, self._unwell())
+        needs = request.target_model, request.adapter, request.subset, len(too_short)
+        return needs, _without(_without(endpoints, lacking), too_short)
 
     def preferred(self, request: Request, waived: Sequence[str] = ()) -> tuple[Sequence[Endpoint], Excluded]:
         """The endpoints that can serve the request best, and why the others cannot. Raises if there are none.
@@ -82,6 +103,10 @@ class Candidates:
             if set(endpoints) not in tried:
                 tried.append(set(endpoints))
                 yield endpoints, excluded
+
+    def _unwell(self) -> Collection[Endpoint]:
+        ejected, failing = self._outliers.left_out(None)
+        return {*ejected, *failing, *self._abilities.asleep}
 
     def _allowed(self, request: Request) -> Sequence[Endpoint]:
         """The endpoints within the gateway's subset hint, which is never waived."""

@@ -3,7 +3,7 @@
 The rest of the picker asks for plugins by role, and never by class.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -73,10 +73,18 @@ class Ordering(Protocol):
 
 @runtime_checkable
 class Fairness(Protocol):
-    def take_turn(self, flows: Mapping[str, Sequence[Ticket]]) -> Ticket:
-        """The head of the flow that goes next.
+    """Orders the flows of one priority. A flow is the waiting requests of one tenant."""
 
-        `flows` are one priority's waiting requests by fairness id, least recently served first. None is empty.
+    def due(self, ticket: Ticket, is_new: bool) -> float:
+        """The place of the flow that this ticket heads; the lowest is first. It may rise later, but not fall.
+
+        `is_new` says that its tenant has only now begun to wait. Of equals, the lower `ticket.order` is first.
+        """
+
+    def take_turn(self, heads: Iterator[Ticket], tenants: int) -> Ticket:
+        """The request that goes next, usually `next(heads)`. `tenants` is how many tenants wait.
+
+        `heads` has the first ticket of each flow that there is room for, by `due`. It is never empty.
         """
 
 

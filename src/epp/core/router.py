@@ -1,7 +1,7 @@
 """One request's story: resolve its model, queue or admit it, schedule it, book it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from random import Random
 
 from epp.core.booking import Booking
@@ -41,8 +41,8 @@ class Router:
         self.outliers = outliers
         self.guard = store.events.guard
         self.responses = StoredResponses(store)
-        self.candidates = Candidates(store, clock, self.responses, outliers)
         self.flow = FlowControl(self, call_at)
+        self.candidates = Candidates(store, clock, self.responses, outliers, self.flow.waiting_for)
         self.policy = Policy(policy.scheduler, policy.detector)
         self._rng = rng
         store.wake_queue = self.flow.dispatch
@@ -60,11 +60,14 @@ class Router:
             return self.flow.enter(request, done)
         return self.place(request)
 
-    def place(self, request: Request) -> Booking | Rejected:
-        """Picks an endpoint and books it. The queue calls this when a request's turn has come."""
+    def place(self, request: Request, held: Collection[Endpoint] = ()) -> Booking | Rejected:
+        """Picks an endpoint and books it. The queue calls this when a request's turn has come.
+
+        `held` are full endpoints that other requests wait for. This one keeps off them if it can.
+        """
         decision, events = Decision(request_id=request.id), self.store.events
         try:
-            decision.route = route = self._choose(request, decision)
+            decision.route = route = self._choose(request, decision, held)
         except Rejected as error:
             # A traceback refers to the caller's frames, so a caller that kept the error would keep its body.
             error.__traceback__ = error.__cause__ = error.__context__ = None
@@ -112,8 +115,11 @@ class Router:
         self._plugin_events = Events(guard, policy.observers, (), policy)
         self.flow.configure(policy.flow)
 
-    def _choose(self, request: Request, decision: Decision) -> Route:
+    def _choose(self, request: Request, decision: Decision, held: Collection[Endpoint]) -> Route:
         endpoints, decision.excluded = self.candidates.preferred(request)
+        if held and 0 < len(free := [e for e in endpoints if e not in held]) < len(endpoints):
+            decision.excluded.append(("held-for-queue", [e for e in endpoints if e in held]))
+            endpoints = free
         self._admit(request, endpoints, decision)
         route = self._schedule(request, endpoints, decision)
         if route.targets:

@@ -43,6 +43,7 @@ class Shared:
 
     def __post_init__(self) -> None:
         self.unseen = UnseenResponses(self.router, self.call_at)
+        self.router.flow.call_soon = self.backlog.call_soon
 
     def expire_uploads(self) -> None:
         """Refuses slow uploads; call it now and then. In full duplex the proxy has no deadline for them."""
