@@ -199,11 +199,11 @@ class Band:
         return self.spec.shares_room and len(self.flows[-1].tickets) > len(self.tickets[ticket].tickets)
 
     def _lane(self, ticket: Ticket, needs: Hashable) -> Lane:
-        key, model = (ticket.base_model, needs), ticket.request.target_model
-        if key not in self.lanes and len(self.lanes) >= _MAX_LANES:
-            key, model = (ticket.base_model, None), None
+        key = ticket.base_model, needs
+        if overflows := key not in self.lanes and len(self.lanes) >= _MAX_LANES:
+            key = ticket.base_model, None
         if key not in self.lanes:
-            self.lanes[key] = Lane(key, ticket.base_model, model)
+            self.lanes[key] = Lane(key, ticket.base_model, None if overflows else ticket.request.target_model)
         return self.lanes[key]
 
     def _heads(self, lanes: Sequence[Lane], has_room: Callable[[Lane], bool]) -> Iterator[Ticket]:

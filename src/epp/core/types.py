@@ -118,6 +118,8 @@ class Request:
     """The longest that it should wait for its first token, counted from `arrived`."""
     tpot_target_s: float | None = None
     """The longest that its answer should take for each later token, on average."""
+    evicted: bool = False
+    """The picker ended it in flight, to make room for a higher priority."""
     _invalid_targets: int = field(default=0, init=False, repr=False)
     _dropped_bytes: int = field(default=0, init=False, repr=False)
 
@@ -307,6 +309,8 @@ class Ticket:
     """Its body, in bytes."""
     order: tuple[float, int] = (0.0, 0)
     """Its rank from the ordering policy, then its place in the order of arrival. The lowest goes first."""
+    base_model: str = ""
+    """The base model of the endpoints that it waits for, if they list one. Tenants compete within one."""
 
 
 class Scores(list[float]):
