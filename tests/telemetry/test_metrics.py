@@ -416,3 +416,25 @@ def test_requests_with_targets_are_counted_by_result():
     counts = [page.value("epp_slo_requests_total", result=result) for result in ("met", "missed", "refused")]
     assert counts == [1, 3, 2]
     assert page.value("epp_slo_invalid_headers_total") == 1
+
+
+@pytest.mark.parametrize("length", [8, 250])
+def test_the_page_at_the_label_caps_is_small_enough_to_scrape_and_loses_no_observation(length):
+    rig = Rig("gie", "llm-d")
+    rig.store.models.set_inference_models([Rule("a", "chosen")])
+    names = [f"{i:0{length}}" for i in range(MAX_ROWS)]
+    for i, name in enumerate(names):
+        rig.serve(name, fairness_id=name if i % 2 else "default-flow")
+        rig.serve(name, fairness_id=name[::-1])
+    rig.serve("chosen")
+    text = rig.telemetry.render().decode()
+    print(len(text) / 2**20, text.count("\n"))
+    assert len(text) < 16 << 20
+    for name in ("inference_objective_request_duration_seconds", "llm_d_epp_request_duration_seconds"):
+        page = Samples("\n".join(re.findall(f"(?m)^{name}_count.*", text)))
+        assert page.value(f"{name}_count") == 2 * MAX_ROWS + 1
+        assert [page.value(f"{name}_count", model_name=m) for m in (names[0], names[-1], "chosen")] == [
+            2,
+            None,
+            1,
+        ]

@@ -27,10 +27,12 @@ class FlowMetrics(RouterObserver):
     def queue_entered(self, request: Request, outcome: QueueOutcome | None, seconds: float) -> None:
         # The Go picker gives this label to every request that the queue accepts.
         name = "NotYetFinalized" if outcome is None or outcome is QueueOutcome.DISPATCHED else outcome.value
-        self._enqueues[self._rows.of(request), name].observe(seconds)
+        row = self._rows.of(request)
+        self._enqueues[row.pooled or row, name].observe(seconds)
 
     def queue_left(self, request: Request, outcome: QueueOutcome, waited_s: float) -> None:
-        self._waits[self._rows.of(request), outcome.value].observe(waited_s)
+        row = self._rows.of(request)
+        self._waits[row.pooled or row, outcome.value].observe(waited_s)
 
     def queue_cycled(self, seconds: float) -> None:
         self._cycles.observe(seconds)
@@ -56,7 +58,7 @@ class FlowMetrics(RouterObserver):
 
     def _waiting(self, unit: str) -> list[Sample]:
         # A queue that has emptied reports zero, so that an autoscaler sees it.
-        totals = Counter({row: 0 for row, _ in self._enqueues})
+        totals = Counter(dict.fromkeys(self._rows, 0))
         for ticket in self._flow.waiting:
             totals[self._rows.of(ticket.request)] += ticket.size if unit == "bytes" else 1
         return [(row.labels | self._pool, total) for row, total in totals.items()]
