@@ -12,6 +12,7 @@ class Booking:
 
     __slots__ = (
         "_clock",
+        "_forwarded",
         "_store",
         "_wake_queue",
         "decision",
@@ -38,6 +39,7 @@ class Booking:
         self.route = route
         self.decision = decision
         self.response_bytes = 0
+        self._forwarded = False
         self.served: str | None = None
         """The address that answered, if the gateway reports it."""
         self._store = store
@@ -50,17 +52,25 @@ class Booking:
         """The leases of earlier stages, until they are released."""
         events.routed(self)
 
+    def forwarded(self) -> None:
+        """The gateway has the request. Frees the scores, and the prompts unless a plugin may still read them."""
+        self.events.forwarded(self.lease)
+        self.decision = Decision(route=self.route, seconds=self.decision.seconds)
+        self._forwarded = True
+        if not self.events.may_read_prompts:
+            self.request._drop_prompts()
+
     def respond(self, status: int, served: str | None = None) -> dict[str, str]:
         """The response's headers came. Returns the headers that plugins want set on it."""
+        if not self._forwarded:
+            self.forwarded()
         if served:
             self.served = canonical_address(served)
             self._move_to(self.served)
         self.lease.status = status
         headers: dict[str, str] = {}
         self.events.responded(self.lease, served, headers)
-        # Nothing more can be booked, and the prompts and scores would be most of a long stream's memory.
         self.request._drop_prompts()
-        self.decision = Decision(route=self.route, seconds=self.decision.seconds)
         return headers
 
     def stream_began(self) -> None:

@@ -43,6 +43,9 @@ class Observer:
     def booked(self, lease: Lease) -> None:
         """The request is on its way. `endpoint.inflight` already counts it."""
 
+    def forwarded(self, lease: Lease) -> None:
+        """The gateway has the request. Free here what only a pick needs, since the answer may take minutes."""
+
     def responded(self, lease: Lease, served: str | None, headers: dict[str, str]) -> None:
         """The response began. What is put in `headers` is set on it.
 
@@ -107,12 +110,16 @@ class Events:
         self.own = own
         self.policy = policy
         """The policy that `plugins` belong to. It is torn down once nothing refers to it."""
+        modules = [type(observer).__module__ for observer in (*(named.plugin for named in plugins), *own)]
+        self.may_read_prompts = not all(module.startswith("epp.") for module in modules)
+        """Some observer is a third party's, and may read a request's prompts until its response begins."""
         self.endpoint_added = self._fan_out("endpoint_added")
         self.endpoint_removed = self._fan_out("endpoint_removed")
         self.scraped = self._fan_out("scraped")
         self.arrived = self._fan_out("arrived", _edit_request)
         self.route_chosen = self._fan_out("route_chosen", _edit_route)
         self.booked = self._fan_out("booked")
+        self.forwarded = self._fan_out("forwarded")
         self.responded = self._fan_out("responded", _edit_headers)
         self.first_token = self._fan_out("first_token")
         self.released = self._fan_out("released")

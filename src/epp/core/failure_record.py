@@ -27,7 +27,7 @@ class Attempt:
     classified: bool
     """False if nothing had failed lately. Its group was then not looked up, and it counts as unproven."""
     keys: tuple[int, ...] = ()
-    """Those of its own prompt. They are worked out when the response begins, which keeps that out of the pick."""
+    """Those of its own prompt. They are worked out once it is forwarded, which keeps that out of the pick."""
 
 
 @dataclass(slots=True)

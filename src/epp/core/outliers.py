@@ -118,11 +118,14 @@ class OutlierDetector(RouterObserver):
         if len(booking.route.targets) > 1:
             request.state[self] = booking.route.targets
 
+    def forwarded(self, lease: Lease) -> None:
+        if attempt := self._attempts.get(lease.request):
+            attempt.keys = prompt_keys(lease.request)
+
     def responded(self, lease: Lease, served: str | None, headers: dict[str, str]) -> None:
         self._sees_responses = True
         if (attempt := self._attempts.get(lease.request)) is None:
             return
-        attempt.keys = prompt_keys(lease.request)
         if attempt.leases and (picked := attempt.leases[-1]).outcome is Outcome.MOVED:
             # Only a retry on one of our fallbacks shows a failure. Otherwise the gateway ignored the pick.
             fallbacks = lease.request.state.get(self, ())

@@ -310,6 +310,9 @@ class Exchange:
                 send(replies.REQUEST_TRAILERS)
         self._enter(Phase.FORWARDED)
         self._drop_request()
+        # A response that will not be seen has yet to be predicted, from the prompt.
+        if self.phase is Phase.FORWARDED and not request.unseen:
+            result.forwarded()
 
     def _responding(self) -> Response:
         if self._response is None:

@@ -5,7 +5,9 @@ import json
 import logging
 import os
 import time
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,9 +27,6 @@ _ENTRY_BYTES = 4096
 MAX_TOKENS = 10_000_000
 """The longest prompt or answer that a trace may hold."""
 
-_Entry = tuple[Request, int, Sequence[bytes], int, int]
-"""A request, the size of its prompts, the prompts, and the tokens of the prompts and of the answer."""
-
 
 class TraceRecorder(RouterObserver):
     """Hashes and writes requests in a thread. If the thread falls behind, requests are dropped and counted."""
@@ -42,23 +41,23 @@ class TraceRecorder(RouterObserver):
         self._keyed = hashlib.blake2b(key=os.urandom(32), digest_size=8)
         self._epoch = time.time() - clock()
         self._last_output_tokens = 256
-        self._writer = LineWriter(self._write, _MAX_BACKLOG_BYTES)
+        self._writer = LineWriter[Callable[[], None]](lambda work: work(), _MAX_BACKLOG_BYTES)
 
     @property
     def dropped(self) -> int:
         return self._skipped + self._writer.dropped
 
     def routed(self, booking: Booking) -> None:
-        # Keep the prompts: the request drops them when its response begins.
-        booking.request.state[self] = booking.request.prompts
+        # They are hashed now, so that an open request need not keep its prompts.
+        booking.request.state[self] = self._hash_soon(booking.request)
 
     def finished(self, booking: Booking) -> None:
-        lease, prompts = booking.lease, booking.request.state.pop(self)
+        lease, ids = booking.lease, booking.request.state.pop(self)
         if lease.outcome is not Outcome.REFUSED:
             counted = lease.usage.output_tokens or (lease.chunks if lease.streaming else 0)
             if counted and lease.outcome is Outcome.COMPLETED:
                 self._last_output_tokens = counted
-            self._record(booking.request, prompts, Usage(lease.usage.prompt_tokens, counted))
+            self._record(booking.request, ids, Usage(lease.usage.prompt_tokens, counted))
 
     def rejected(self, request: Request, error: Rejected, decision: Decision) -> None:
         # A request that was shed for lack of capacity is still part of the demand.
@@ -66,26 +65,35 @@ class TraceRecorder(RouterObserver):
             self.abandoned(request)
 
     def abandoned(self, request: Request) -> None:
-        self._record(request, request.prompts, Usage())
+        self._record(request, self._hash_soon(request), Usage())
 
     def close(self) -> None:
         if self._writer.close(5):
             self._file.close()
 
-    def _record(self, request: Request, prompts: Sequence[bytes], usage: Usage) -> None:
-        if not (size := sum(map(len, prompts))):
-            return
+    def _hash_soon(self, request: Request) -> "array[int] | None":
+        """Returns what the thread will fill with the hashes of the prompts, or None if it will not."""
+        if not (size := sum(map(len, request.prompts))):
+            return None
         if self._stopped:
             self._skipped += 1
+            return None
+        ids = array("Q")
+        taken = self._writer.put(partial(self._hash, request, request.prompts, ids), size + _ENTRY_BYTES)
+        return ids if taken else None
+
+    def _record(self, request: Request, ids: "array[int] | None", usage: Usage) -> None:
+        if ids is None:
             return
         guess = min(self._last_output_tokens, request.max_tokens or 1 << 31) if request.has_output else 1
-        tokens = usage.prompt_tokens or max(1, size // BYTES_PER_TOKEN)
-        self._writer.put((request, size, prompts, tokens, usage.output_tokens or guess), size + _ENTRY_BYTES)
+        tokens = usage.prompt_tokens or max(1, request.prompt_bytes // BYTES_PER_TOKEN)
+        write = partial(self._write, request, request.prompt_bytes, ids, tokens, usage.output_tokens or guess)
+        self._writer.put(write, ids.itemsize * len(ids) + _ENTRY_BYTES)
 
-    def _write(self, entry: _Entry) -> None:
+    def _write(self, request: Request, size: int, ids: Sequence[int], tokens: int, output: int) -> None:
         if self._stopped:
             return
-        line = self._line(*entry)
+        line = self._line(request, size, ids, tokens, output)
         self._bytes_left -= len(line)
         try:
             if self._bytes_left < 0:
@@ -95,19 +103,21 @@ class TraceRecorder(RouterObserver):
             self._stopped = True
             log.warning("recording has stopped", extra={"file": str(self._path), "error": str(error)})
 
-    def _line(self, request: Request, size: int, prompts: Sequence[bytes], tokens: int, output: int) -> bytes:
+    def _hash(self, request: Request, prompts: Sequence[bytes], ids: "array[int]") -> None:
         state = self._keyed.copy()
         state.update(json.dumps([request.target_model, request.cache_salt]).encode())
-        prompt, ids = memoryview(b"".join(prompts)), []
-        for start in range(0, size, _BLOCK_BYTES):
+        prompt = memoryview(b"".join(prompts))
+        for start in range(0, len(prompt), _BLOCK_BYTES):
             state.update(prompt[start : start + _BLOCK_BYTES])
             # 53 bits survive any JSON parser.
             ids.append(int.from_bytes(state.digest()) >> 11)
+
+    def _line(self, request: Request, size: int, ids: Sequence[int], tokens: int, output: int) -> bytes:
         row = {
             "timestamp": round((self._epoch + request.arrived) * 1000),
             "input_length": _length(tokens),
             "output_length": _length(output),
-            "hash_ids": ids,
+            "hash_ids": list(ids),
             "input_bytes": size,
             "priority": request.priority,
         }

@@ -315,7 +315,7 @@ class CostModel(Observer):
         load.hit_counters.sent(tokens, matched)
         load.hit_counters.uncounted.append(booked)
 
-    def responded(self, lease: Lease, served: str | None, headers: dict[str, str]) -> None:
+    def forwarded(self, lease: Lease) -> None:
         if estimate := lease.request.state.get(self):
             estimate.drop_text()
 

@@ -155,6 +155,11 @@ class PrefixProducer(Observer):
         tuned = self._auto_tune and min(max(endpoint.metrics.num_blocks or 0, 0), _MAX_TUNED_CAPACITY)
         self._unconfirmed[lease] = self._index.add(endpoint, match.hashes, tuned or self._capacity)
 
+    def forwarded(self, lease: Lease) -> None:
+        # A shared system prompt puts every endpoint of the pool in the match.
+        if (match := lease.request.state.get(self)) and len(match.held) > 1:
+            match.held = {lease.endpoint: match.held[lease.endpoint]} if lease.endpoint in match.held else {}
+
     def first_token(self, lease: Lease) -> None:
         self._unconfirmed.pop(lease, None)
 
@@ -300,7 +305,7 @@ class GieLoadProducer(LoadProducer):
 
 def input_tokens(request: Request) -> int:
     """Estimates the tokens in a request's prompts from their length, rounding each up."""
-    sizes = map(len, request.prompts) if request.remote_bytes is None else [request.remote_bytes]
+    sizes = map(len, request.prompts) if request.prompts else [request.prompt_bytes]
     return sum(-(-size // BYTES_PER_TOKEN) for size in sizes)
 
 
