@@ -93,7 +93,7 @@ def _targets(results: Results, ours: str) -> list[list[str]]:
         (
             f"A pick among 1,000 and 100 ({picks})",
             results.paired("pick", "1000", "100", operator.truediv),
-            10,
+            2,
         ),
     ):
         if values:

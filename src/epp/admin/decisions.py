@@ -146,7 +146,8 @@ def _scored(run: Run, columns: _Columns) -> Iterator[Json]:
 def _unscored(
     run: Run, dropped: list[tuple[str, Sequence[Endpoint]]], pool: Sequence[Endpoint]
 ) -> Iterator[Json]:
-    if offered := set(run.scored).union(*(endpoints for _, endpoints in dropped)):
+    scored = set(run.scored)
+    if offered := scored.union(*(endpoints for _, endpoints in dropped)):
         dropped.append((SUBSET_HINT, [endpoint for endpoint in pool if endpoint not in offered]))
     unscored: Json = {
         "pick": None,
@@ -158,7 +159,8 @@ def _unscored(
     }
     for reason, endpoints in dropped:
         for endpoint in endpoints:
-            yield _named(endpoint) | {"filtered_by": reason} | unscored
+            if endpoint not in scored:
+                yield _named(endpoint) | {"filtered_by": reason} | unscored
 
 
 def _why(run: Run, columns: _Columns, by_cost: bool) -> str:

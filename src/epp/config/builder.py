@@ -82,7 +82,9 @@ def build_router(
     one that `epp` runs with no flags. Without `call_at`, the queue acts only on events, and not when time
     passes. Raises `SetupError` if the config is wrong.
     """
-    context = Context(clock, rng, settings.metrics_staleness_threshold)
+    context = Context(
+        clock, rng, settings.metrics_staleness_threshold, _emits_scores=settings.emit_endpoint_scores
+    )
     config = build(text, source, context, scrape=settings.scrape, environ=settings.environ)
     outliers = OutlierDetector(store, clock, settings.stall_timeout, ejects=settings.eject_sick_pods)
     for observer in (outliers, *observers):

@@ -60,6 +60,8 @@ class Plugins(dict[str, object]):
         """Whether an unknown parameter is an error, and not only a note."""
         self._report = report
         self._context = context
+        self.emits_scores = context._emits_scores
+        """The gateway is sent a score for every endpoint."""
         self._stack: list[str] = []
         """The plugins whose constructors are running, outermost first."""
 

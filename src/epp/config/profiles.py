@@ -1,5 +1,6 @@
 """Assembles the scheduler from plugins, with upstream's defaulting."""
 
+from dataclasses import replace
 from typing import Any
 
 from epp.config.document import Document, Member, ProfileEntry
@@ -10,6 +11,8 @@ from epp.core.scheduler import Profile, Scheduler
 from epp.plugin import Filter, Picker, ProfileHandler, SaturationDetector, Scorer
 
 DEFAULT_PROFILE = "default"
+_MAX_SHORTLISTED_PICKS = 4
+"""A shortlist may hold no more endpoints than this."""
 
 
 def build_scheduler(document: Document, plugins: Plugins, report: Report) -> Scheduler | None:
@@ -32,7 +35,21 @@ def build_scheduler(document: Document, plugins: Plugins, report: Report) -> Sch
         return None
     name = handlers[0] if handlers else "single-profile-handler"
     handler = _default(name, plugins, ProfileHandler, "a profile handler")
+    if handler.type == "single-profile-handler" and not plugins.emits_scores:
+        profiles = {name: _with_shortlist(profile, plugins) for name, profile in profiles.items()}
     return Scheduler(profiles, handler)
+
+
+def _with_shortlist(profile: Profile, plugins: Plugins) -> Profile:
+    """Where the default policy decides alone, it scores only the endpoints that can win."""
+    members: list[Named[Any]] = [*profile.filters, *profile.scorers, profile.picker]
+    if [member.type for member in members] != ["cost-scorer", "max-score-picker"] or members[0].weight <= 0:
+        return profile
+    picks = [
+        info.parameters["maxNumOfEndpoints"] for info in plugins.info if info.name == profile.picker.name
+    ]
+    few_picks = picks and picks[0] <= _MAX_SHORTLISTED_PICKS
+    return replace(profile, shortlist=members[0].plugin.shortlist) if few_picks else profile
 
 
 def _declared(plugins: Plugins, *roles: type) -> list[str]:

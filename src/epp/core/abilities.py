@@ -17,6 +17,8 @@ _MAX_NAMES = 256
 _SIZE_MARGIN = 1.25
 """Code and most languages have more tokens to the byte than English has."""
 _ANY_ADAPTER = ""
+_LARGE_POOL, _COMPARE_S = 32, 0.25
+"""A pool this large is looked through for new lists so often, and not at every pick."""
 
 
 @dataclass(slots=True)
@@ -29,6 +31,7 @@ class _Listing:
     """Endpoints that lack it but have its base model, so that they may load it on demand."""
     max_tokens: dict[Endpoint, int]
     """Each known context length. Empty if all endpoints have the same."""
+    least_max_tokens: int
 
 
 class Abilities(Observer):
@@ -40,6 +43,7 @@ class Abilities(Observer):
         self._listings: dict[str, _Listing] = {}
         self._lists: Sequence[object] = ()
         """The endpoints' lists that `_listings` were made from."""
+        self._compare_at = -math.inf
         self._refusals: dict[Endpoint, dict[str, tuple[float, float]]] = {}
         """When each endpoint last answered 404 for a model that it does not list, and for how long that holds."""
 
@@ -98,6 +102,8 @@ class Abilities(Observer):
             return lacking, ()
         tokens = max(map(len, request.prompts), default=0) / BYTES_PER_TOKEN
         tokens = tokens * (1 if request.tokenized else _SIZE_MARGIN) + (request.max_tokens or 0)
+        if tokens <= listing.least_max_tokens:
+            return lacking, ()
         # The size is only an estimate, so what seems to fit nowhere goes where there is most room.
         tokens = min(tokens, max((limits.get(e, math.inf) for e in endpoints if e not in lacking), default=0))
         return lacking, {endpoint for endpoint, limit in limits.items() if limit < tokens}
@@ -117,10 +123,14 @@ class Abilities(Observer):
     def _listing(self, model: str) -> _Listing:
         # Lists are replaced and never edited, so comparing them is nearly always a comparison of identities.
         endpoints = self._store.endpoints
-        lists = [endpoint.models for endpoint in endpoints]
-        if lists != self._lists or len(self._listings) > _MAX_NAMES:
+        if len(endpoints) < _LARGE_POOL or self._clock() >= self._compare_at:
+            self._compare_at = self._clock() + _COMPARE_S
+            lists = [endpoint.models for endpoint in endpoints]
+            if lists != self._lists:
+                self._listings.clear()
+            self._lists = lists
+        if len(self._listings) > _MAX_NAMES:
             self._listings.clear()
-        self._lists = lists
         if (listing := self._listings.get(model)) is None:
             listing = self._listings[model] = _read_lists(model, endpoints)
         return listing
@@ -142,4 +152,6 @@ def _read_lists(model: str, endpoints: Sequence[Endpoint]) -> _Listing:
                 limits.setdefault(endpoint, limit)
     loaders = [e for e in lacking if not bases.isdisjoint(e.models or ())]
     is_uniform = len({limits.get(e) for e in endpoints if not lacks(e, model) or e in limits}) < 2
-    return _Listing(set(lacking), set(holders), loaders, {} if is_uniform else limits)
+    return _Listing(
+        set(lacking), set(holders), loaders, {} if is_uniform else limits, min(limits.values(), default=0)
+    )

@@ -1,10 +1,12 @@
 """Which endpoints may serve a request, before any plugin is asked. This holds under every config."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from epp.core.abilities import Abilities
 from epp.core.datastore import Datastore
 from epp.core.errors import Code, Rejected
+from epp.core.events import Observer
 from epp.core.outliers import OutlierDetector
 from epp.core.served_models import StoredResponses
 from epp.core.types import Clock, Endpoint, Request
@@ -20,7 +22,14 @@ _UNWELL, _UNFIT = (_ERROR_RATE, _EJECTED, _ASLEEP), (_TOO_LONG, _MODEL)
 _WAIVERS = ((), _UNWELL[:1], _UNWELL[:2], _UNWELL, _UNFIT[:1], _UNFIT, (*_UNFIT, *_UNWELL))
 
 
-class Candidates:
+class _Split(NamedTuple):
+    endpoints: Sequence[Endpoint]
+    unwanted: frozenset[Endpoint]
+    kept: Sequence[Endpoint]
+    dropped: Sequence[Endpoint]
+
+
+class Candidates(Observer):
     def __init__(
         self,
         store: Datastore,
@@ -34,7 +43,9 @@ class Candidates:
         self._responses = responses
         self._outliers = outliers
         self._abilities = Abilities(store, clock, queued)
+        self._last_splits: dict[str, _Split] = {}
         store.subscribe(self._abilities)
+        store.subscribe(self)
 
     def usable(self) -> Sequence[Endpoint]:
         """Endpoints that count towards free capacity. Failing and sleeping ones are idle, but have no room."""
@@ -84,13 +95,11 @@ class Candidates:
             (_EJECTED, ejected),
             (_ERROR_RATE, failing),
         ):
-            if (
-                unwanted
-                and reason not in waived
-                and len(kept := _without(endpoints, unwanted)) < len(endpoints)
-            ):
-                excluded.append((reason, [e for e in endpoints if e in unwanted]))
-                endpoints = kept
+            if unwanted and reason not in waived:
+                kept, dropped = self._split(reason, endpoints, unwanted)
+                if kept and dropped:
+                    excluded.append((reason, dropped))
+                    endpoints = kept
         return endpoints, excluded
 
     def widened(
@@ -107,6 +116,20 @@ class Candidates:
     def _unwell(self) -> Collection[Endpoint]:
         ejected, failing = self._outliers.left_out(None)
         return {*ejected, *failing, *self._abilities.asleep}
+
+    def _split(
+        self, reason: str, endpoints: Sequence[Endpoint], unwanted: Collection[Endpoint]
+    ) -> tuple[Sequence[Endpoint], Sequence[Endpoint]]:
+        """Those to keep and those to drop. One ejected endpoint must not make every pick walk a large pool."""
+        last = self._last_splits.get(reason)
+        if last is None or last.endpoints is not endpoints or last.unwanted != unwanted:
+            kept = tuple([e for e in endpoints if e not in unwanted])
+            dropped = [e for e in endpoints if e in unwanted]
+            last = self._last_splits[reason] = _Split(endpoints, frozenset(unwanted), kept, dropped)
+        return last.kept, last.dropped
+
+    def endpoint_removed(self, endpoint: Endpoint) -> None:
+        self._last_splits.clear()
 
     def _allowed(self, request: Request) -> Sequence[Endpoint]:
         """The endpoints within the gateway's subset hint, which is never waived."""

@@ -91,6 +91,7 @@ class Context:
     _warn: Callable[[str, str], None] = lambda text, parameter: None
     _check: Callable[[str, object, Any], None] = lambda name, plugin, role: None
     _constructed: bool = False
+    _emits_scores: bool = False
 
     def plugin(self, name: str, role: Callable[..., T], what: str = "") -> T:
         """Another plugin of the config, which must have the role. `what` describes the role in the error."""

@@ -11,12 +11,19 @@ from epp.core.guard import Guard, Named, check_headers
 from epp.core.roles import Filter, Picker, ProfileHandler, Scorer
 from epp.core.types import Column, Decision, Endpoint, ProfileRun, Request, Route, Scores
 
+_SMALL_POOL = 32
+"""Up to this many endpoints are all scored."""
+SHORTLIST = "shortlist"
+"""A reason in `Decision.excluded`. It lists all the endpoints that were offered, the scored ones among them."""
+
 
 @dataclass(frozen=True, slots=True)
 class Profile:
     filters: Sequence[Named[Filter]]
     scorers: Sequence[Named[Scorer]]
     picker: Named[Picker]
+    shortlist: Callable[[Request, Sequence[Endpoint]], Sequence[Endpoint]] | None = None
+    """Gives the endpoints that can win. Set only if no other plugin, and no gateway, would miss the rest."""
 
     def run(
         self, name: str, request: Request, endpoints: Sequence[Endpoint], decision: Decision, guard: Guard
@@ -32,6 +39,12 @@ class Profile:
             if not kept:
                 return ()
             endpoints = kept
+
+        if self.shortlist and len(endpoints) > _SMALL_POOL:
+            offered = endpoints
+            endpoints = guard.call("Scorer", self.scorers[0], self.shortlist, (request, offered), offered)
+            if endpoints is not offered:
+                decision.excluded.append((SHORTLIST, offered))
 
         totals = [0.0] * len(endpoints)
         for scorer in self.scorers:

@@ -129,4 +129,4 @@ def test_the_index_and_the_tiers_stay_true_whatever_happens(seed):
             assert cache._device_bytes == sum(cache.on_device.values())
     for cache in caches.values():
         cache.leave()
-    assert not index
+    assert not any(index.get(key) for text in texts for key in PromptHashes(text, 0).keys)

@@ -107,7 +107,7 @@ class PromptHashes:
         if not found:
             return found
         text, start, seed = self._text, _ENDS[len(found)], self.keys[len(found) - 1]
-        size = 1 << (_SIZES[len(found)] - 1).bit_length() - 1 if seed ^ 1 in index else 0
+        size = 1 << (_SIZES[len(found)] - 1).bit_length() - 1 if index.get(seed ^ 1) else 0
         while size >= _GRAIN_BYTES:
             key = xxh3_64_intdigest(text[start : start + size], seed)
             if start + size <= len(text) and (held := index.get(key)):

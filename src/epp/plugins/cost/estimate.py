@@ -50,6 +50,8 @@ class RequestEstimate:
     """The earlier answer that its prompt probably contains, as of the last `match`."""
     destination: tuple[EndpointLoad, LeaseLoad] | None = None
     """Where its answer is booked, once it is."""
+    holders: int = 0
+    """How many endpoints hold its longest match, if only some of them are scored."""
     _matched_loads: Sequence[EndpointLoad] = ()
     _matched_tokens: Sequence[float] = ()
     _predicted_ttft_s: Sequence[float] = ()

@@ -4,19 +4,30 @@ from collections.abc import Iterable
 
 from epp.plugin import Endpoint
 
+_SHARDS = 256
+"""A dict copies itself to grow. One that held a large pool's millions of blocks would pause every stream."""
 
-class Holders(dict[int, tuple[Endpoint, ...]]):
+
+class Holders:
     """By the block's key. Most blocks have one holder, and all those of one endpoint share a single tuple."""
 
-    __slots__ = ()
+    __slots__ = ("_shards",)
+
+    def __init__(self) -> None:
+        self._shards: list[dict[int, tuple[Endpoint, ...]]] = [{} for _ in range(_SHARDS)]
+
+    def get(self, key: int) -> tuple[Endpoint, ...]:
+        return self._shards[key % _SHARDS].get(key, ())
 
     def add(self, keys: Iterable[int], holder: tuple[Endpoint]) -> None:
         for key in keys:
-            if (others := self.setdefault(key, holder)) is not holder:
-                self[key] = others + holder
+            shard = self._shards[key % _SHARDS]
+            if (others := shard.setdefault(key, holder)) is not holder:
+                shard[key] = others + holder
 
     def remove(self, keys: Iterable[int], holder: tuple[Endpoint]) -> None:
         for key in keys:
-            if len(held := self.pop(key, ())) > 1:
+            shard = self._shards[key % _SHARDS]
+            if len(held := shard.pop(key, ())) > 1:
                 at = held.index(holder[0])
-                self[key] = held[:at] + held[at + 1 :]
+                shard[key] = held[:at] + held[at + 1 :]

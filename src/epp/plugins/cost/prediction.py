@@ -4,7 +4,7 @@ To add a term, work it out in `forecast` and put its name in `TERMS`. A term tha
 function of its own, like `_adapter_s`, and is shown only when it applies.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from operator import add, mul
@@ -141,6 +141,32 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
     return result
 
 
+def rough_cost(model: CostModel, now: float) -> Callable[[EndpointLoad], tuple[float, float]]:
+    """A key to rank endpoints by: the largest terms for a typical request, and then which was picked longest ago."""
+    lengths = model.lengths
+    work, tokens = lengths.prefill_work.value, lengths.prompt_tokens.value
+    weighted_output = _LATER_TOKENS_WEIGHT * lengths.output_tokens.value
+    backlog_weight = _WAIT_WEIGHT * model.speeds.in_turn_share
+    stall_weight = _LATER_TOKENS_WEIGHT * model.speeds.stall_share
+    trusts_times = model.timing_trust.value >= 0.5
+
+    def key(load: EndpointLoad) -> tuple[float, float]:
+        if not trusts_times:
+            return load.sequences + load.external_requests, load.last_booked_at
+        prefill_s = work * load.loaded_s_per_work
+        cost_s = prefill_s + weighted_output * load.step_s * load.decode_stretch
+        cost_s += stall_weight * load.running * prefill_s * prefill_s / (prefill_s + _NOTICEABLE_STALL_S)
+        if load.prefills.finish_at > now:
+            cost_s += backlog_weight * (load.prefills.finish_at - now)
+        if load.unexplained_waiting or load.free_slots < 1:
+            cost_s += _WAIT_WEIGHT * _queue_wait_s(model, load, 1)
+        if tokens > load.memory.free_tokens or load.fresh_until < now:
+            cost_s += _UNSEEN_PENALTY_S
+        return cost_s, load.last_booked_at
+
+    return key
+
+
 def time_per_token_s(model: CostModel, request: RequestEstimate, load: EndpointLoad) -> float:
     return (load.step_s + added_step_s(model, request) * load.decode_slowdown.value) * load.decode_stretch
 
@@ -155,8 +181,9 @@ def _copy_share(model: CostModel, request: RequestEstimate, matched_tokens: list
     """A copy of a prefix serves all the later requests that find it, so they share its price."""
     if (prefix := request.prefix) is None:
         return 1.0
-    holders = matched_tokens.count(max(matched_tokens))
-    return 1.0 if holders == len(matched_tokens) else 1 / model.demand.sharers(prefix, holders)
+    if (holders := matched_tokens.count(max(matched_tokens))) == len(matched_tokens):
+        return 1.0
+    return 1 / model.demand.sharers(prefix, max(holders, request.holders))
 
 
 def _cache_load_s(

@@ -8,6 +8,7 @@ from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.model import CostModel
 from epp.plugins.cost.prediction import Forecast, forecast, time_per_token_s
 from epp.plugins.cost.shedding import Shedder
+from epp.plugins.cost.shortlist import Shortlist
 from epp.plugins.cost.targets import Outlook, add_target_terms
 
 _REPORT_INTERVAL_S = 2.0
@@ -28,6 +29,7 @@ class CostScorer(Observer):
     def __init__(self, params: CostParams, context: Context) -> None:
         self._clock = context.clock
         self.model = context.shared(CostModel, lambda: CostModel(context))
+        self.shortlist = context.shared(Shortlist, lambda: Shortlist(self.model, context)).shortlist
         self._shedder = Shedder(self.model) if params.shed else None
         # With a profile for each stage, the endpoint that it scores may do only a part of the request.
         self._follows_targets = len(context.profiles) == 1 or "prefill" not in context.profiles
