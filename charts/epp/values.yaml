@@ -36,7 +36,7 @@ inferenceExtension:
   # running pickers. Argo CD renders without the cluster, and so needs always. Or never.
   upgradeCheck: auto
   # Each becomes --key=value. The other objects follow the ports, secure-serving, metrics-endpoint-auth, leader
-  # election and drain-timeout. shared-state-url is refused: use sharedState.
+  # election, kv-events-listen-port and drain-timeout. shared-state-url is refused: use sharedState.
   flags: {}
   metricsDataSource:
     scheme: http

@@ -155,6 +155,7 @@ metadata:
   "grpcPort" (get $flags "grpc-port" | int)
   "healthPort" (get $flags "grpc-health-port" | int)
   "metricsPort" (get $flags "metrics-port" | int)
+  "kvEventsPort" (get $flags "kv-events-listen-port" | int)
   "sidecar" $sidecar
   "envoy" $envoy
   "provider" $provider

@@ -87,6 +87,10 @@ spec:
               containerPort: {{ $f.healthPort }}
             - name: metrics
               containerPort: {{ $f.metricsPort }}
+            {{- with $f.kvEventsPort }}
+            - name: kv-events
+              containerPort: {{ . }}
+            {{- end }}
             {{- with $ext.extraContainerPorts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

@@ -40,6 +40,21 @@ spec:
         {{- if $f.envoy }}
         - port: {{ $envoy.readinessPort }}
         {{- end }}
+    {{- with $f.kvEventsPort }}
+    # Whoever can publish KV events can change routing, so only the model servers may.
+    - from:
+        {{- if $f.pool }}
+        - podSelector:
+            matchLabels:
+              {{- range $key, $value := $.Values.inferencePool.modelServers.matchLabels }}
+              {{ quote $key }}: {{ include "epp.text" $value | quote }}
+              {{- end }}
+        {{- else }}
+        - podSelector: {}
+        {{- end }}
+      ports:
+        - port: {{ . }}
+    {{- end }}
     {{- if $f.gkeGateway }}
     # Google's health checks come from outside the cluster.
     - from:

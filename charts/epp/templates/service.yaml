@@ -1,7 +1,9 @@
 {{- $f := include "epp.facts" . | fromJson }}
 {{- $ext := .Values.inferenceExtension }}
 {{- $http := $f.envoy }}
+{{- $events := $f.kvEventsPort }}
 {{- range $ext.extraServicePorts }}
+  {{- if eq (int .port) (int $events) }}{{ $events = 0 }}{{ end }}
   {{- if or (eq (toString .name) "http") (eq (int .port) (int $ext.sidecar.envoy.port)) }}{{ $http = false }}{{ end }}
 {{- end }}
 apiVersion: v1
@@ -32,6 +34,10 @@ spec:
     {{- if $http }}
     - name: http
       port: {{ $ext.sidecar.envoy.port }}
+    {{- end }}
+    {{- with $events }}
+    - name: tcp-kv-events
+      port: {{ . }}
     {{- end }}
     {{- with $ext.extraServicePorts }}
     {{- toYaml . | nindent 4 }}

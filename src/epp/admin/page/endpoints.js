@@ -17,6 +17,7 @@ export function state(e) {
   if (!e.fresh && e.scrape_error) return ["bad", "no metrics", e.scrape_error];
   if (!e.fresh) return ["warn", e.engine ? "stale" : "new"];
   if (pace(e) < SLOW) return ["warn", "slow", `${pace(e)}\u00d7 the pool's speed`];
+  if (e.kv_events?.state === "fallback") return ["warn", "cache estimated", `KV events: ${e.kv_events.detail}`];
   return ["good", "ok"];
 }
 

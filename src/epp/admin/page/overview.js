@@ -32,6 +32,11 @@ export function banners({picker, gateway, config, watches, endpoints, synced}) {
   }
   if (config.error) add("bad", "The new config was refused, and the old one is in force.", config.error);
   if (picker.sharing?.state === "alone") add("warn", "This replica is routing on its own requests and scrapes.", picker.sharing.error);
+  const estimated = endpoints.filter((e) => e.kv_events?.state === "fallback");
+  if (estimated.length) {
+    add("warn", `KV events were missed, so the cache is estimated on ${plural(estimated.length, "endpoint")}.`,
+      `${estimated[0].name}: ${estimated[0].kv_events.detail}.`);
+  }
   if (synced && !endpoints.length) add("bad", "The pool has no ready pod.", "Every request gets 503.");
   const blind = watches.filter((w) => w.state === "failing");
   if (blind.length) add("warn", `Kubernetes is not answering about ${blind.map((w) => w.kind).join(", ")}.`, blind[0].detail);
@@ -118,16 +123,25 @@ export function queues({queues}) {
   ];
 }
 
+const FEED_TONES = {live: "good", waiting: "", fallback: "warn"};
 const WATCH_TONES = {watching: "good", syncing: "warn", missing: "", forbidden: "warn", failing: "bad"};
 
-export function sources({watches, config, picker: {sharing}}) {
+export function sources({watches, config, endpoints, picker: {sharing}}) {
   const row = (name, title, status, age) => h("tr", {title}, h("td", name), h("td", status), h("td.number.dim", age));
   const rank = (w) => w.state === "missing";
+  const feeds = endpoints.map((e) => e.kv_events).filter(Boolean);
+  const feedRows = Object.entries(FEED_TONES).map(([name, tone]) => {
+    const some = feeds.filter((feed) => feed.state === name);
+    const ages = some.map((feed) => feed.age_seconds).filter((age) => age != null);
+    return some.length > 0 && row(["KV events ", h("small", plural(some.length, "endpoint"))], some[0].detail,
+      pill(tone, name), duration(ages.length ? Math.min(...ages) : null));
+  });
   return table(["Source", "State", ">Age"], [
     row(["Config ", h("small", {title: config.source}, clip(config.source, 24))], config.error,
       config.error ? pill("bad", `generation ${config.generation} kept`) : pill("good", `generation ${config.generation}`), ""),
     sharing && row(["Shared bookings ", h("small", plural(sharing.peers, "peer"))], sharing.store,
       pill(sharing.state === "sharing" ? "good" : "warn", sharing.state), duration(sharing.lag_seconds)),
+    feedRows,
     !watches.length && row("Endpoints", null, pill("", "not from Kubernetes"), ""),
     watches.toSorted((a, b) => rank(a) - rank(b)).map((w) => row(
       [w.kind, h("small", ` ${w.group.replace("inference.networking.", "")}`)], w.detail,

@@ -8,6 +8,16 @@ from epp.tools.doctor.findings import Finding, counted, some
 _SILENT_WATCH_S = 300.0
 _FAULT_SHARE = 0.1
 """A smaller share of requests misses its pick at any change of pods, which the gateway learns of a moment later."""
+_KV_EVENT_FIXES = {
+    "silent": "Check the engine's --kv-events-config, and that a NetworkPolicy admits its port. An engine that "
+    "connects to the picker reaches one replica only, and needs the topic kv@IP:PORT@MODEL.",
+    "gap": "If it keeps happening, check the network, and raise `hwm` in the engine's --kv-events-config.",
+    "restart": "Read the pod's log for the cause. Events are followed again already.",
+    "flood": "Give the engine larger blocks (SGLang: --page-size), or the picker more CPU.",
+}
+_UNREADABLE_FIX = (
+    "Check that the port is that of vLLM's or SGLang's KV events. --kv-events=false turns them off."
+)
 
 
 def check_picker(pool: Json) -> Iterator[Finding]:
@@ -48,6 +58,25 @@ def check_picker(pool: Json) -> Iterator[Finding]:
     ]:
         fix = "Read those pods' logs. The picker takes each back once it answers again."
         yield Finding("warning", "ejected", f"Ejected for failing requests: {some(ejected)}.", fix)
+    yield from _kv_events(pool["endpoints"])
+
+
+def _kv_events(endpoints: list[Json]) -> Iterator[Finding]:
+    # A picker of the first release does not report them.
+    feeds = {e["name"]: feed for e in endpoints if (feed := e.get("kv_events"))}
+    causes = {feed["cause"]: feed["detail"] for feed in feeds.values() if feed["cause"]}
+    for cause, detail in causes.items():
+        names = some(name for name, feed in feeds.items() if feed["cause"] == cause)
+        message = f"KV events were missed, so the cache is estimated on {names}: {detail}."
+        yield Finding("warning", "kv-events", message, _KV_EVENT_FIXES.get(cause, _UNREADABLE_FIX))
+    if live := sum(feed["state"] == "live" for feed in feeds.values()):
+        yield Finding(
+            "ok", "kv-events", f"KV events arrive from {live} of {counted(len(endpoints), 'endpoint')}."
+        )
+    elif feeds and not causes:
+        yield Finding(
+            "skipped", "kv-events", "No KV event has come yet.", "Send a prompt of a few hundred words."
+        )
 
 
 def check_gateway(gateway: Json, bypass_after: float) -> list[Finding]:
