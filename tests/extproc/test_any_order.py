@@ -167,7 +167,7 @@ def test_any_order_of_events_answers_each_request_once_and_leaves_every_count_at
 
     processor, flow, health = world.processor, world.router.flow, world.health
     assert sorted(map(id, world.recorder.bookings)) == sorted(map(id, world.recorder.ended))
-    assert {processor.open_streams, processor.buffered_bytes, flow.bytes} == {0}
+    assert {processor.open_streams, processor.budget.total, flow.bytes} == {0}
     assert not (processor.uploads or flow.waiting or any(band.flows for band in flow.bands.values()))
     assert not any(pod.inflight for pod in world.pods)
     assert not any(r.open or r.probe or any(t.open for t in r.tallies) for r in health.records.values())

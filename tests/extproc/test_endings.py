@@ -7,6 +7,7 @@ import pytest
 
 from epp.core.guard import Named
 from epp.extproc.backlog import Backlog
+from epp.extproc.budget import Budget
 from epp.extproc.exchange import Processor
 from tests.support.ext_proc import SSE, Stream, body, headers
 from tests.support.garbage import alive
@@ -59,7 +60,7 @@ def nothing_else_holds_or_frees_it(no_collections):
         pytest.param(LARGE[:-1], None, setting(), 400, id="large, malformed"),
         pytest.param(b"[" * 20_000, None, setting(), 400, id="too deep"),
         pytest.param(SMALL, None, setting(max_request_bytes=1), 413, id="too large"),
-        pytest.param(SMALL, None, setting(max_buffered_bytes=1), 503, id="buffers full"),
+        pytest.param(SMALL, None, setting(budget=Budget(1)), 503, id="buffers full"),
         pytest.param(SMALL, None, empty_the_pool, 503, id="no endpoints"),
         pytest.param(SMALL, QUEUE, cap_the_queue, 503, id="queue full"),
         pytest.param(SMALL, None, break_a_filter, 500, id="plugin fault"),

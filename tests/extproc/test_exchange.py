@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from epp._proto import ext_proc_pb2 as pb
 from epp.core.types import Outcome, Usage
 from epp.extproc.backlog import Backlog
+from epp.extproc.budget import Budget
 from epp.extproc.exchange import Processor
 from epp.extproc.phases import Phase
 from epp.extproc.transport.interface import Status
@@ -402,7 +403,7 @@ def test_a_stream_that_the_client_closes_is_judged_by_its_events(chunks, outcome
 
 
 def test_all_uploads_together_are_bounded():
-    first = Proxy(max_buffered_bytes=10)
+    first = Proxy(budget=Budget(10))
     second = Proxy(processor=first.processor)
     first.feed(request_headers(), request_body(b"x" * 6, end=False))
     (reply,) = second.feed(request_headers(), request_body(b"x" * 6, end=False))
@@ -461,5 +462,5 @@ def test_any_order_of_messages_leaves_every_count_at_zero(messages):
     proxy = Proxy()
     proxy.feed(request_headers(), *messages)
     proxy.exchange.close()
-    assert (proxy.inflight, proxy.processor.open_streams, proxy.processor.buffered_bytes) == (0, 0, 0)
+    assert (proxy.inflight, proxy.processor.open_streams, proxy.processor.budget.total) == (0, 0, 0)
     assert len(proxy.recorder.bookings) == len(proxy.recorder.ended) <= 1

@@ -78,7 +78,7 @@ def exchange(data):
         Stream(processor).feed(*parts).close()
         if len(parts) == 4:
             _in_order(Stream(processor), *parts)
-    assert (processor.open_streams, processor.buffered_bytes, processor.uploads) == (0, 0, {})
+    assert (processor.open_streams, processor.budget.total, processor.uploads) == (0, 0, {})
     assert [endpoint.inflight for endpoint in STORE.endpoints] == [0, 0, 0]
 
 

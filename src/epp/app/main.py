@@ -130,9 +130,9 @@ class _Server:
         limit = settings.grpc_max_recv_msg_size or settings.max_request_bytes + _ENVELOPE_BYTES
         methods: Methods = {PROCESS: self.components.processor, **health}
         tls = choose_tls(settings)
-        self.ext_proc = Port(
-            start, Listen(settings.bind_address, settings.grpc_port, methods, tls, limit), "--grpc-port"
-        )
+        budget = self.components.processor.budget
+        listen = Listen(settings.bind_address, settings.grpc_port, methods, tls, limit, budget)
+        self.ext_proc = Port(start, listen, "--grpc-port")
         probes = Port(
             start,
             Listen(settings.bind_address, settings.grpc_health_port, health, None, 4096),

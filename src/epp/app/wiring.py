@@ -21,6 +21,7 @@ from epp.core.errors import SetupError
 from epp.core.events import RouterObserver
 from epp.extproc.arrivals import Arrivals
 from epp.extproc.backlog import Backlog
+from epp.extproc.budget import Budget
 from epp.extproc.exchange import Processor
 from epp.extproc.headers import ignored_headers
 from epp.extproc.timed import TimedProcessor
@@ -104,7 +105,7 @@ class Components:
             call_at,
             apis=resolved.apis,
             max_request_bytes=settings.max_request_bytes,
-            max_buffered_bytes=settings.buffer_budget,
+            budget=Budget(settings.buffer_budget),
             upload_timeout=settings.upload_timeout,
             honour_subset=not settings.disable_endpoint_subset_filter,
             ignored_headers=ignored_headers(settings.control_headers),
@@ -185,6 +186,7 @@ class Components:
                 **dict.fromkeys(("poll_errors", "older_poll_errors"), self._poll_errors),
                 **dict.fromkeys(("extract_errors", "older_extract_errors"), self._extract_errors),
                 "buffered_bytes": lambda: self.processor.buffered_bytes,
+                "held_bytes": self.processor.budget.by_kind,
                 "loop_lag": lambda: [({}, self._lag)],
                 "shed": lambda: {str(priority): n for priority, n in self._arrivals.refused.items()},
                 "open_streams": lambda: self.processor.open_streams,

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-ROUTED_REQUEST_BYTES = 8 << 10
+from epp.core.types import Request
+
+_MIN_CHUNK_BYTES = 4096
+_ROUTED_BYTES = 8 << 10
 """About what an open request holds once it is routed, besides its headers and its prompt."""
 
 
@@ -31,3 +34,37 @@ class Budget:
 
     def by_kind(self) -> dict[str, int]:
         return {"bodies": self.bodies, "routed": self.routed, "partial": self.partial, "unsent": self.unsent}
+
+
+class Holding:
+    """One request's part of the budget: first its body, and then what it keeps until it ends."""
+
+    __slots__ = ("_budget", "_routed_bytes", "body_bytes", "chunks")
+
+    def __init__(self, budget: Budget) -> None:
+        self.chunks: list[bytes] = []
+        """The body, until it is joined."""
+        self.body_bytes = self._routed_bytes = 0
+        self._budget = budget
+
+    def add(self, data: bytes) -> None:
+        chunks = self.chunks
+        if chunks and len(chunks[-1]) + len(data) < _MIN_CHUNK_BYTES:
+            # Held one by one, tiny chunks would take many times the bytes that they count for.
+            chunks[-1] += data
+        else:
+            chunks.append(data)
+        self.body_bytes += len(data)
+        self._budget.bodies += len(data)
+
+    def drop_body(self) -> None:
+        self._budget.bodies -= self.body_bytes
+        self.chunks, self.body_bytes = [], 0
+
+    def keep(self, request: Request | None) -> None:
+        """Counts what a routed request holds now, in place of what it held before. None is nothing."""
+        size = 0
+        if request is not None:
+            size = _ROUTED_BYTES + sum(map(len, request.headers.values())) + sum(map(len, request.prompts))
+        self._budget.routed += size - self._routed_bytes
+        self._routed_bytes = size

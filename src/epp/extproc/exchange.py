@@ -19,6 +19,7 @@ from epp.core.errors import Code, Rejected
 from epp.core.types import Request, Ticket
 from epp.extproc import headers, replies, wire
 from epp.extproc.arrivals import OVERLOADED, early_priority
+from epp.extproc.budget import Holding
 from epp.extproc.destination import destination_reply, edited_body
 from epp.extproc.gateways import guess_path
 from epp.extproc.phases import TRANSITIONS, WORKING, Phase
@@ -31,7 +32,6 @@ log = logging.getLogger(__name__)
 
 PROCESS = "/envoy.service.ext_proc.v3.ExternalProcessor/Process"
 
-_MIN_CHUNK_BYTES = 4096
 _OVERLOADED_REPLY = replies.refuse(OVERLOADED)
 
 
@@ -45,10 +45,9 @@ class Processor(Shared):
 class Exchange:
     __slots__ = (
         "_booking",
-        "_buffered_bytes",
-        "_chunks",
         "_duplex",
         "_half_closed",
+        "_held",
         "_processor",
         "_request",
         "_response",
@@ -71,9 +70,7 @@ class Exchange:
         self._duplex = True
         self._response_mode: int = pb.FULL_DUPLEX_STREAMED
         self._request: Request | None = None
-        self._chunks: list[bytes] = []
-        """The request's body, until it is joined."""
-        self._buffered_bytes = 0
+        self._held = Holding(processor.budget)
         self._tunnel = False
         """A WebSocket or the like: the client sends nothing until it is answered, so its bytes pass as they come."""
         self._half_closed = False
@@ -118,7 +115,7 @@ class Exchange:
 
     def shed(self) -> None:
         assert self._request is not None
-        self._request.body_bytes = self._buffered_bytes
+        self._request.body_bytes = self._held.body_bytes
         self._refuse(self._recorded(OVERLOADED))
 
     def expire(self) -> None:
@@ -156,6 +153,8 @@ class Exchange:
             served = headers.served_endpoint(message)
             fields = headers.as_dict(message.response_headers)
             self._responding().headers(fields, served, message.response_headers.end_of_stream)
+            if self.phase is Phase.RESPONDING:
+                self._held.keep(self._request)
         elif kind == "response_body":
             self._responding().body(message.response_body.body, message.response_body.end_of_stream)
         elif kind == "response_trailers":
@@ -203,19 +202,12 @@ class Exchange:
             self._sink.send(replies.proceed("request_headers", remove=headers.OWNED))
 
     def _on_upload_chunk(self, data: bytes, end: bool) -> None:
-        processor, chunks = self._processor, self._chunks
         # Envoy ends a body with an empty chunk. Leaving that out lets `join` return a lone chunk uncopied.
         if data:
-            if chunks and len(chunks[-1]) + len(data) < _MIN_CHUNK_BYTES:
-                # Held one by one, tiny chunks would take many times the bytes that they count for.
-                chunks[-1] += data
-            else:
-                chunks.append(data)
-            self._buffered_bytes += len(data)
-            processor.buffered_bytes += len(data)
-            self._check_size(self._buffered_bytes)
-            if processor.buffered_bytes > (limit := processor.max_buffered_bytes):
-                message = f"uploads and queued requests exceed --max-buffered-bytes ({limit})"
+            self._held.add(data)
+            self._check_size(self._held.body_bytes)
+            if (budget := self._processor.budget).total > budget.limit:
+                message = f"open requests and unread responses exceed --max-buffered-bytes ({budget.limit})"
                 # In a variable, the error would form a cycle with this frame, and keep the whole upload.
                 raise self._recorded(Rejected.for_now(Code.UNAVAILABLE, message, "saturated"))
         if end or not self._duplex:
@@ -236,7 +228,9 @@ class Exchange:
         if processor.arrivals is None:
             self.start()
         else:
-            processor.arrivals.add(self, early_priority(request, self._chunks, processor.router.store.models))
+            processor.arrivals.add(
+                self, early_priority(request, self._held.chunks, processor.router.store.models)
+            )
 
     def _job(self, steps: Steps[None]) -> Steps[None]:
         """Makes steps fit for the backlog, where a failure must end this stream and no other."""
@@ -252,8 +246,8 @@ class Exchange:
     def _route(self, has_body: bool, end: bool) -> Steps[None]:
         router, request = self._processor.router, self._request
         assert request is not None
-        body = (yield from joined(self._chunks)) if has_body else None
-        self._chunks.clear()
+        body = (yield from joined(self._held.chunks)) if has_body else None
+        self._held.chunks.clear()
         if not request.path:
             request.path = guess_path(body or b"", self._processor.apis)
         try:
@@ -313,6 +307,7 @@ class Exchange:
         # A response that will not be seen has yet to be predicted, from the prompt.
         if self.phase is Phase.FORWARDED and not request.unseen:
             result.forwarded()
+            self._held.keep(request)
 
     def _responding(self) -> Response:
         if self._response is None:
@@ -350,13 +345,13 @@ class Exchange:
             processor.router.flow.cancel(self._ticket)
             self._ticket = None
         processor.uploads.pop(self, None)
-        processor.buffered_bytes -= self._buffered_bytes
-        self._chunks, self._buffered_bytes = [], 0
+        self._held.drop_body()
 
     def _end(self) -> None:
         phase = self.phase
         self._enter(Phase.ENDED)
         self._drop_request()
+        self._held.keep(None)
         if self._response is not None:
             self._response.close()
         elif phase is Phase.FORWARDED and self._booking is not None and self._booking.request.unseen:

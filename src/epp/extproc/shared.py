@@ -9,6 +9,7 @@ from epp.core.flow_control import CallAt
 from epp.core.router import Router
 from epp.extproc.arrivals import Arrivals
 from epp.extproc.backlog import Backlog
+from epp.extproc.budget import Budget
 from epp.extproc.gateways import GatewayLimits
 from epp.extproc.headers import DESTINATION
 from epp.extproc.unseen import UnseenResponses
@@ -23,7 +24,7 @@ class Shared:
     call_at: CallAt = lambda at, action: None
     apis: Container[str] | None = None
     max_request_bytes: int = 64 << 20
-    max_buffered_bytes: int = 512 << 20
+    budget: Budget = field(default_factory=Budget)
     upload_timeout: float = 300.0
     honour_subset: bool = True
     ignored_headers: Sequence[str] = ()
@@ -35,7 +36,6 @@ class Shared:
     arrivals: Arrivals | None = None
     """Without it, a new request is routed at once."""
     open_streams: int = 0
-    buffered_bytes: int = 0
     uploads: dict["Exchange", float] = field(default_factory=dict)
     """When each unfinished upload began, oldest first."""
     gateway: GatewayLimits = field(default_factory=GatewayLimits)
@@ -44,6 +44,11 @@ class Shared:
     def __post_init__(self) -> None:
         self.unseen = UnseenResponses(self.router, self.call_at)
         self.router.flow.call_soon = self.backlog.call_soon
+
+    @property
+    def buffered_bytes(self) -> int:
+        """Of request bodies that are being uploaded, read or queued."""
+        return self.budget.bodies
 
     def expire_uploads(self) -> None:
         """Refuses slow uploads; call it now and then. In full duplex the proxy has no deadline for them."""

@@ -270,6 +270,7 @@ METRICS = PER_REQUEST | FROM_PLUGINS | {
     "response_processing": histogram(RESPONSE_WORK, "Seconds that the picker worked on a response.",
         llmd="llm_d_epp_response_processing_duration_seconds"),
     "buffered_bytes": gauge("Bytes of request bodies that are held until routed.", "epp_buffered_bytes"),
+    "held_bytes": gauge("Bytes that count against --max-buffered-bytes.", "epp_held_bytes kind"),
     "loop_lag": histogram(QUEUE_WAIT, "Seconds that work waits for the picker's CPU, sampled four times a second.",
         "epp_loop_lag_seconds"),
     "shed": counter("Requests refused because the picker itself was out of CPU.",
