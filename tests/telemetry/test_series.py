@@ -72,7 +72,9 @@ async def busy_page(schemes, handler, folder):
             booking.release(complete=True, usage=Usage(1000, 10, 0))
         request = headers("request", {":path": "/v1/completions"}), body("request", b"{}", end=True)
         token = body("response", b'data: {"choices":[{"text":"a"}]}\n\n')
-        Stream(picker.processor).feed(*request, headers("response", SSE), token, token).close()
+        stream = Stream(picker.processor).feed(*request)
+        picker.backlog.take_turn()
+        stream.feed(headers("response", SSE), token, token).close()
         return picker.telemetry.render().decode()
 
 

@@ -33,7 +33,7 @@ class Backlog:
     def __init__(self, defer: Defer | None = None) -> None:
         """`defer` calls its argument once the sockets have had a turn.
 
-        Without it, `start` runs a job to its end, and all other work waits for a call of `take_turn`.
+        Without it, `start` runs a job to its end, and a call of `take_turn` runs all short jobs.
         """
         self._defer = defer
         self.defer_again = defer
@@ -76,6 +76,8 @@ class Backlog:
             jobs.pop(job, None)
 
     def take_turn(self) -> None:
+        while self._defer is None and self._short:
+            self.start(self._short.popitem(last=False)[0])
         try:
             until = perf_counter() + _TURN_SECONDS
             # Jobs that these add wait for the next turn.
