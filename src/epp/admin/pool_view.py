@@ -107,6 +107,7 @@ class PoolView:
             "pod": endpoint.pod,
             "address": endpoint.address,
             "port": endpoint.port,
+            "rank": endpoint.rank,
             "labels": dict(endpoint.labels),
             "inflight": endpoint.inflight,
             "engine": metrics.engine or None,

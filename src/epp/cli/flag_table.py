@@ -131,6 +131,7 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("upload-timeout", _positive(parse_duration)),
         Flag("eject-sick-pods", boolean),
         Flag("stall-timeout", _positive(parse_duration)),
+        Flag("route-to-ranks", boolean),
         Flag("disable-endpoint-subset-filter", boolean),
         Flag("emit-endpoint-scores", boolean),
         Flag("destination-endpoint-hint-key", _header_name, old="destinationEndpointHintKey",

@@ -11,6 +11,7 @@ from epp.config.resolved import ScrapeSettings
 from epp.core.errors import SetupError
 
 _SCRAPE_FIELDS = {
+    "route-to-ranks": "ranks",
     "refresh-metrics-interval": "interval",
     "model-server-metrics-port": "port",
     "model-server-metrics-path": "path",

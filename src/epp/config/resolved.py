@@ -59,6 +59,8 @@ class ScrapeSettings:
     """None is the endpoint's own port."""
     interval: float = 0.0
     """Seconds between scrapes of a busy endpoint. Zero leaves it to the policy."""
+    ranks: bool = True
+    """Each data-parallel rank that a page shows becomes an endpoint."""
     insecure_skip_verify: bool = True
     ca_cert: Path | None = None
     client_cert: Path | None = None

@@ -15,11 +15,13 @@ def add_fallbacks(
     candidates: Sequence[Endpoint],
     scheduler: Scheduler,
     guard: Guard,
+    ranked: bool = False,
 ) -> None:
     """Adds the next best endpoints, until the route has as many as the gateway wants.
 
     First come those that the destination was scored against. If they are too few, the filters are asked
     about the others alone. One that only prefers, as session affinity does, then passes some; a rule does not.
+    In a `ranked` pool, only the destination's rank on other ports will do: see `ranks.py`.
     """
     missing = 1 + request.fallbacks - len(route.targets)
     # A route with a port of its own has a header that names its destination, which would be wrong on another pod.
@@ -32,12 +34,15 @@ def add_fallbacks(
         return
     else:
         scores = {endpoint: -endpoint.inflight for endpoint in candidates}
+    rank = route.targets[0].rank or 0
+    if ranked:
+        scores = {endpoint: score for endpoint, score in scores.items() if (endpoint.rank or 0) == rank}
     for endpoint in route.targets:
         scores.pop(endpoint, None)
     route.targets = [*route.targets, *nlargest(missing, scores, key=scores.__getitem__)]
     if not (run and run.dropped) or len(scores) >= missing:
         return
-    others = [endpoint for _, dropped in run.dropped for endpoint in dropped]
+    others = [endpoint for _, dropped in run.dropped for endpoint in dropped if (endpoint.rank or 0) == rank]
     while missing := 1 + request.fallbacks - len(route.targets):
         others = [endpoint for endpoint in others if endpoint not in route.targets]
         if not (passed := scheduler.profiles[run.profile].passing(request, others, guard)):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from random import Random
 
 from epp.core.booking import Booking
@@ -14,6 +15,7 @@ from epp.core.flow_control import CallAt, Done, FlowControl
 from epp.core.guard import Named, number_from
 from epp.core.outliers import OutlierDetector
 from epp.core.policy import Policy
+from epp.core.ranks import RankNamer, of_clients_rank
 from epp.core.roles import SaturationDetector
 from epp.core.served_models import StoredResponses
 from epp.core.types import Clock, Decision, Endpoint, Request, Route, Ticket
@@ -115,8 +117,14 @@ class Router:
         self._plugin_events = Events(guard, policy.observers, (), policy)
         self.flow.configure(policy.flow)
 
+    @cached_property
+    def _rank_namer(self) -> RankNamer:
+        return RankNamer(self.store, self.clock)
+
     def _choose(self, request: Request, decision: Decision, held: Collection[Endpoint]) -> Route:
         endpoints, decision.excluded = self.candidates.preferred(request)
+        if self.store.has_ranks:
+            endpoints = of_clients_rank(request, endpoints)
         if held and 0 < len(free := [e for e in endpoints if e not in held]) < len(endpoints):
             decision.excluded.append(("held-for-queue", [e for e in endpoints if e in held]))
             endpoints = free
@@ -127,8 +135,10 @@ class Router:
             self.store.events.route_chosen(request, picks, route)
         else:
             route = self._last_resort(request, endpoints, decision)
+        if ranked := self.store.has_ranks:
+            self._rank_namer.name_rank(request, route)
         if request.fallbacks:
-            add_fallbacks(request, route, decision, endpoints, self.policy.scheduler, self.guard)
+            add_fallbacks(request, route, decision, endpoints, self.policy.scheduler, self.guard, ranked)
         return route
 
     def _admit(self, request: Request, endpoints: Sequence[Endpoint], decision: Decision) -> None:

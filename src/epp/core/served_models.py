@@ -59,8 +59,8 @@ class StoredResponses:
     def __init__(self, store: Datastore) -> None:
         self._store = store
         # By address and UID, so that a departed endpoint is not kept alive, nor mistaken for its successor.
-        self._recent: dict[int, tuple[str, str]] = {}
-        self._older: dict[int, tuple[str, str]] = {}
+        self._recent: dict[int, tuple[str, str, int | None]] = {}
+        self._older: dict[int, tuple[str, str, int | None]] = {}
 
     def remember(self, response_id: str, endpoint: Endpoint) -> None:
         self.adopt(key := _digest(response_id), endpoint)
@@ -71,10 +71,12 @@ class StoredResponses:
         # Two generations bound the memory with no work for each entry: the older is dropped whole.
         if len(self._recent) >= _MAX_RESPONSES // 2:
             self._older, self._recent = self._recent, {}
-        self._recent[key] = endpoint.address, endpoint.uid
+        self._recent[key] = endpoint.address, endpoint.uid, endpoint.rank
 
     def holder(self, response_id: str) -> Endpoint | None:
         """The endpoint that stored the response, if that is known and it is still in the pool."""
-        address, uid = self._recent.get(key := _digest(response_id)) or self._older.get(key) or ("", "")
-        endpoint = self._store.find(address)
+        address, uid, rank = (
+            self._recent.get(key := _digest(response_id)) or self._older.get(key) or ("", "", None)
+        )
+        endpoint = self._store.find(address, rank)
         return endpoint if endpoint is not None and endpoint.uid == uid else None

@@ -188,7 +188,10 @@ class Metrics:
 
 @dataclass(slots=True, eq=False)
 class Endpoint:
-    """One port of one pod. Compared by identity: a pod that reuses a name or address is a new object."""
+    """One port of one pod, or one data-parallel rank behind that port.
+
+    Compared by identity: a pod that reuses a name or address is a new object.
+    """
 
     name: str
     host: str
@@ -213,6 +216,8 @@ class Endpoint:
     """The name and the address of the pod's Kubernetes node."""
     gpu_utilization: float | None = field(default=None, kw_only=True)
     """How busy its busiest GPU is, from 0 to 1. None unless a `dcgm-data-source` gives it."""
+    rank: int | None = None
+    """Its number among the ranks that share its address; None if the port has only one."""
     address: str = field(init=False)
 
     def __post_init__(self) -> None:

@@ -60,5 +60,7 @@ def _scores(booking: Booking) -> dict[str, float]:
     """The totals of the profile that chose the destination."""
     for run in booking.decision.runs:
         if booking.route.targets[0] in run.picked:
-            return {endpoint.address: total for endpoint, total in zip(run.scored, run.totals, strict=True)}
+            # Of the ranks that share an address, the best comes last and stays.
+            rising = sorted(zip(run.scored, run.totals, strict=True), key=lambda pair: pair[1])
+            return {endpoint.address: total for endpoint, total in rising}
     return {}

@@ -94,6 +94,8 @@ class GatewayLimits:
         """NGINX is being answered, and it reads only the destination."""
         if isinstance(result, Booking) and result.route.stages:
             self._warn(NGINX, _NO_HEADERS)
+        if isinstance(result, Booking) and result.lease.endpoint.rank is not None:
+            self._warn(NGINX, "sets no headers, so it cannot choose a rank; give --route-to-ranks=false")
         if policy.flow or policy.admitters or request.priority < 0 or isinstance(result, Rejected):
             self._warn(NGINX, _NO_REFUSALS)
 

@@ -5,6 +5,7 @@ formats of state, which the functions at the end translate. Any other format goe
 """
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import msgspec
@@ -54,6 +55,8 @@ def encode_booking(serial: int, booking: Booking) -> Booked:
         [],
         [],
     )
+    if booking.lease.endpoint.rank or (len(stages) > 1 and any(endpoint.rank for _, endpoint in stages)):
+        event.ranks = [endpoint.rank for _, endpoint in stages[:MAX_PARTS]]
     _ask_plugins(booking, _export_state, event)
     return event
 
@@ -92,10 +95,10 @@ def decode_session(event: Session, router: Router, age_s: float) -> None:
             router.guard.call("Replicated", named, _import_session, (named, event, router.store, age_s), None)
 
 
-def find(store: Datastore, ref: EndpointRef) -> Endpoint | None:
+def find(store: Datastore, ref: EndpointRef, rank: int | None) -> Endpoint | None:
     """This replica's object for an endpoint. A new pod at the same address is not it."""
     address, uid = ref
-    endpoint = store.find(address)
+    endpoint = store.find(address, rank)
     return endpoint if endpoint is not None and endpoint.uid == uid else None
 
 
@@ -140,12 +143,14 @@ def _export_session(
     plugin = named.plugin
     if plugin.state_format == _SESSION_FORMAT and (state := plugin.export_state(request, endpoints)):
         bound = next(iter(state.endpoints), None)
-        events.append(Session(named.name, state.data, ref_of(bound) if bound else None))
+        events.append(
+            Session(named.name, state.data, ref_of(bound) if bound else None, bound.rank if bound else None)
+        )
 
 
 def _import_session(named: Named[Replicated], event: Session, store: Datastore, age_s: float) -> None:
     if named.plugin.state_format == _SESSION_FORMAT:
-        state = ReplicatedState(event.key, [find(store, event.place)] if event.place else [])
+        state = ReplicatedState(event.key, [find(store, event.place, event.rank)] if event.place else [])
         named.plugin.import_state(Request(), state, age_s)
 
 
@@ -153,7 +158,7 @@ def _import_session(named: Named[Replicated], event: Session, store: Datastore, 
 
 
 def _claimed(event: Booked, store: Datastore) -> list[Endpoint | None]:
-    return [find(store, claim.place) for claim in event.claims]
+    return [find(store, claim.place, event.rank(i)) for i, claim in enumerate(event.claims)]
 
 
 def _write_cost(event: Booked, named: Named[Replicated], state: ReplicatedState) -> None:
@@ -196,7 +201,8 @@ def _write_other(event: Booked, named: Named[Replicated], state: ReplicatedState
     if len(data := encode(state.data)) > MAX_STATE_BYTES:
         raise ValueError(f"exported {len(data)} bytes of state, and the limit is {MAX_STATE_BYTES}")
     refs = [ref_of(endpoint) if endpoint else None for endpoint in state.endpoints]
-    entry = PluginState(named.name, named.plugin.state_format, data, refs)
+    ranks = [endpoint.rank if endpoint else None for endpoint in state.endpoints]
+    entry = PluginState(named.name, named.plugin.state_format, data, refs, ranks if any(ranks) else None)
     # Checked as a reader will check it, because an entry that is invalid would cost it the whole booking.
     event.states.append(_state_decoder.decode(encode(entry)))
 
@@ -204,7 +210,10 @@ def _write_other(event: Booked, named: Named[Replicated], state: ReplicatedState
 def _read_other(event: Booked, named: Named[Replicated], store: Datastore) -> ReplicatedState | None:
     for entry in event.states:
         if (entry.plugin, entry.format) == (named.name, named.plugin.state_format):
-            endpoints = [find(store, ref) if ref else None for ref in entry.endpoints]
+            endpoints = [
+                find(store, ref, rank) if ref else None
+                for ref, rank in zip(entry.endpoints, entry.ranks or repeat(None), strict=False)
+            ]
             return ReplicatedState(msgspec.msgpack.decode(entry.data), endpoints)
     return None
 

@@ -31,6 +31,8 @@ Hash = Annotated[int, Meta(ge=0)]
 Hashes = Annotated[list[Hash], Meta(max_length=MAX_BLOCKS)]
 EndpointRef = tuple[str, str]
 """An endpoint's address and UID."""
+Rank = Annotated[int, Meta(ge=0)] | None
+"""Follows a reference to one of several ranks behind a port. A reader that ignores it finds the whole port."""
 
 
 def ref_of(endpoint: Endpoint) -> EndpointRef:
@@ -74,6 +76,7 @@ class PluginState(Struct, array_like=True):
     data: Annotated[bytes, Meta(max_length=MAX_STATE_BYTES)]
     """MessagePack, which is decoded only for a plugin of this name and format."""
     endpoints: Annotated[list[EndpointRef | None], Meta(max_length=MAX_PARTS)]
+    ranks: Annotated[list[Rank], Meta(max_length=MAX_PARTS)] | None = None
 
 
 class Booked(Struct, array_like=True, tag=0):
@@ -94,7 +97,12 @@ class Booked(Struct, array_like=True, tag=0):
     chains: Annotated[list[PromptKeys], Meta(max_length=MAX_PARTS)]
     blocks: Annotated[list[Blocks], Meta(max_length=MAX_PARTS)]
     states: Annotated[list[PluginState], Meta(max_length=MAX_PARTS)] = []
-    """The first release of version 1 has no such field, and ignores it."""
+    """The first release of version 1 has neither this field nor the next, and ignores both."""
+    ranks: Annotated[list[Rank], Meta(max_length=MAX_PARTS)] = []
+    """One for each claim, or none if all are 0."""
+
+    def rank(self, claim: int) -> int | None:
+        return self.ranks[claim] if claim < len(self.ranks) else None
 
 
 class FirstToken(Struct, array_like=True, tag=1):
@@ -118,6 +126,7 @@ class Session(Struct, array_like=True, tag=3):
     key: Annotated[bytes, Meta(min_length=16, max_length=16)]
     place: EndpointRef | None
     """None removes the binding."""
+    rank: Rank = None
 
 
 class StoredResponse(Struct, array_like=True, tag=4):
@@ -125,6 +134,7 @@ class StoredResponse(Struct, array_like=True, tag=4):
 
     key: Hash
     place: EndpointRef
+    rank: Rank = None
 
 
 class Prefilled(Struct, array_like=True, tag=5):
@@ -183,10 +193,14 @@ _ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def encode_event(event: Event) -> Raw:
-    """Leaves out an empty `Booked.states`, which msgspec would write."""
-    if isinstance(event, Booked) and not event.states:
-        return Raw(encode((Booked.__struct_config__.tag, *astuple(event)[:-1])))
-    return Raw(encode(event))
+    """Leaves out the fields that the first release lacks while they are empty. msgspec would write them."""
+    if isinstance(event, Booked) and not event.ranks:
+        unused = 1 if event.states else 2
+    elif isinstance(event, Session | StoredResponse) and not event.rank:
+        unused = 1
+    else:
+        return Raw(encode(event))
+    return Raw(encode((event.__struct_config__.tag, *astuple(event)[:-unused])))
 
 
 def decode(data: bytes, kind: type[M]) -> M:

@@ -151,7 +151,7 @@ class Mirror:
             if len(peer.ended) < MAX_BOOKINGS:
                 peer.ended.add(event.serial)
         elif isinstance(event, StoredResponse):
-            if endpoint := find(self._router.store, event.place):
+            if endpoint := find(self._router.store, event.place, event.rank):
                 self._router.responses.adopt(event.key, endpoint)
         else:
             decode_session(event, self._router, age_s)
@@ -161,12 +161,12 @@ class Mirror:
         router, serial = self._router, event.serial
         if serial in peer.bookings or serial in peer.ended or self.bookings >= MAX_BOOKINGS:
             return False
-        if (destination := find(router.store, event.claims[0].place)) is None:
+        if (destination := find(router.store, event.claims[0].place, event.rank(0))) is None:
             return False
         stages = {
             claim.stage: endpoint
-            for claim in event.claims[1:]
-            if claim.stage and (endpoint := find(router.store, claim.place))
+            for i, claim in enumerate(event.claims[1:], 1)
+            if claim.stage and (endpoint := find(router.store, claim.place, event.rank(i)))
         }
         request = decode_booking(event, router, age_s)
         request.late = age_s > LATE_S

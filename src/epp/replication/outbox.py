@@ -97,7 +97,7 @@ class Outbox(RouterObserver):
         self._add(Ended(serial, complete, status, lease.chunks, *counts))
 
     def response_stored(self, key: int, endpoint: Endpoint) -> None:
-        self._add(StoredResponse(key, ref_of(endpoint)))
+        self._add(StoredResponse(key, ref_of(endpoint), endpoint.rank))
 
     @property
     def pending(self) -> bool:

@@ -91,6 +91,8 @@ class EngineMapping:
     capacity: MetricSpec | None = None
     """The cache's size in tokens, for a page that gives no block count."""
     extra: ExtraSeries = ExtraSeries()
+    rank_label: str = ""
+    """Tells its data-parallel ranks apart, if a request can choose one."""
 
     def read(self, page: Page) -> Metrics:
         spec = self.spec
@@ -149,6 +151,7 @@ def _vllm(prefix: str, kv_usage: str) -> EngineMapping:
             lora=MetricSpec(f"{prefix}lora_requests_info"),
             cache_info=MetricSpec(f"{prefix}cache_config_info"),
         ),
+        rank_label="engine",
         extra=ExtraSeries(
             waiting=(MetricSpec(f"{prefix}num_requests_swapped"),),
             awake=MetricSpec(f"{prefix}engine_sleep_state", (("sleep_state", "awake"),)),
@@ -187,6 +190,7 @@ def _sglang(prefix: str) -> EngineMapping:
             num_blocks=MetricSpec(f"{prefix}num_pages"),
         ),
         capacity=MetricSpec(f"{prefix}max_total_num_tokens"),
+        rank_label="dp_rank",
         extra=ExtraSeries(
             waiting=tuple(MetricSpec(f"{prefix}num_{queue}_queue_reqs") for queue in queues),
             # These have been prefilled, and hold their memory until it has been sent to a decode pod.

@@ -52,7 +52,8 @@ class ModelLister(Observer):
                 self.endpoint_removed(endpoint)
 
     def endpoint_added(self, endpoint: Endpoint) -> None:
-        self._tasks[endpoint] = asyncio.create_task(self._poll_forever(endpoint))
+        if not endpoint.rank:
+            self._tasks[endpoint] = asyncio.create_task(self._poll_forever(endpoint))
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
         if task := self._tasks.pop(endpoint, None):
@@ -66,6 +67,8 @@ class ModelLister(Observer):
             interval = max(self._settings.interval, len(self._tasks) / _MAX_POLLS_A_SECOND)
             try:
                 await self.poll(endpoint)
+                for rank in self._store.ranks(endpoint):
+                    rank.models, rank.needs_key = endpoint.models, endpoint.needs_key
             except ScrapeError as error:
                 # The old list stands. The metrics scraper already reports a pod that does not answer.
                 log.debug("cannot list models", extra={"endpoint": endpoint.name, "error": str(error)})

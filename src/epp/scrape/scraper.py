@@ -1,8 +1,9 @@
-"""The scrape loop: one task for each endpoint, so that a pod that hangs delays no other."""
+"""The scrape loop: one task for each port, so that a pod that hangs delays no other."""
 
 import asyncio
 import logging
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from random import Random
 
@@ -16,6 +17,7 @@ from epp.scrape.client import Client, ScrapeError, tls_context
 from epp.scrape.engines import EngineMapping, EngineMappings, count_known
 from epp.scrape.history import History
 from epp.scrape.page import Page
+from epp.scrape.ranks import read_ranks
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class _NoKnownSeries(ScrapeError):
 
 @dataclass(slots=True, eq=False)
 class _Target:
-    """The scraper's state for one endpoint."""
+    """The scraper's state for one port. `endpoint` is its first rank, if it has several."""
 
     endpoint: Endpoint
     client: Client
@@ -43,9 +45,12 @@ class _Target:
     """How to read the page at `path`. None until the engine has been detected."""
     path: str = ""
     detected_at: float = -math.inf
+    has_ranks: bool = False
+    """As of the last detection."""
     needs_key: bool = False
     page: Page = field(default_factory=Page)
-    history: History = field(default_factory=History)
+    histories: defaultdict[int, History] = field(default_factory=lambda: defaultdict(History))
+    """By rank."""
     error: str | None = None
     reported: set[str] = field(default_factory=set)
     """The absent series that have been logged."""
@@ -75,6 +80,7 @@ class Scraper(RouterObserver):
         self.scrapes = 0
         self._store = store
         self._port = settings.port
+        self._reads_ranks = settings.ranks
         self._tls = tls_context(settings)
         self._mappings = EngineMappings(settings)
         self._pacing = Pacing(busy_interval=settings.interval) if settings.interval else Pacing()
@@ -106,9 +112,10 @@ class Scraper(RouterObserver):
 
     def wake(self, endpoint: Endpoint) -> None:
         """Switches an endpoint that was just booked to the shorter interval of busy ones."""
-        if not (target := self._targets.get(endpoint)):
+        if not (target := self._target_of(endpoint)):
             return
-        target.history.booked(endpoint.inflight)
+        target.histories[endpoint.rank or 0].booked(endpoint.inflight)
+        endpoint = target.endpoint
         if endpoint in self._busy or endpoint.failed_scrapes:
             return
         self._busy.add(endpoint)
@@ -120,10 +127,15 @@ class Scraper(RouterObserver):
 
     def last_error(self, endpoint: Endpoint) -> str | None:
         """Why the endpoint's latest scrape failed; None if it did not."""
-        target = self._targets.get(endpoint)
+        target = self._target_of(endpoint)
         return target.error if target else None
 
+    def _target_of(self, endpoint: Endpoint) -> _Target | None:
+        return self._targets.get(self._store.ranks(endpoint)[0] if endpoint.rank else endpoint)
+
     def endpoint_added(self, endpoint: Endpoint) -> None:
+        if endpoint.rank:
+            return
         client = Client(endpoint.host, self._port or endpoint.port, self._tls, self._timeout)
         target = self._targets[endpoint] = _Target(endpoint, client)
         self._last_first_scrape = max(self._clock(), self._last_first_scrape + _FIRST_SCRAPE_GAP_S)
@@ -174,23 +186,30 @@ class Scraper(RouterObserver):
     async def _scrape(self, target: _Target, started: float) -> float:
         """Stores new metrics, and returns how long after `started` the next scrape is due."""
         endpoint = target.endpoint
-        metrics = await self._fetch(target, started)
-        target.history.revise(metrics, started, endpoint.inflight)
-        endpoint.metrics, endpoint.blank = metrics, False
-        if is_busy(endpoint):
+        found = await self._fetch(target, started)
+        ranks = self._store.set_ranks(endpoint, len(found))
+        for rank, metrics in zip(ranks, found, strict=False):
+            target.histories[rank.rank or 0].revise(metrics, started, rank.inflight)
+            rank.metrics, rank.blank = metrics, False
+        if any(map(is_busy, ranks)):
             self._busy.add(endpoint)
         else:
             self._busy.discard(endpoint)
         # A slow server gets a pause as long as the scrape took, and its metrics stay fresh for longer to match.
-        metrics.at, metrics.interval = started, max(self._interval(endpoint), 2 * (self._clock() - started))
-        self._store.set_metrics(endpoint, metrics)
+        interval = max(self._interval(endpoint), 2 * (self._clock() - started))
+        for metrics in found:
+            metrics.at, metrics.interval = started, interval
+        for rank in ranks:
+            self._store.set_metrics(rank, rank.metrics)
         if endpoint.failed_scrapes > 1:
             log.info("scraping works again", extra={"endpoint": endpoint.name})
-        endpoint.failed_scrapes, target.error = 0, None
-        return metrics.interval
+        for rank in ranks:
+            rank.failed_scrapes = 0
+        target.error = None
+        return interval
 
-    async def _fetch(self, target: _Target, now: float) -> Metrics:
-        """Reads the endpoint's page. While its engine is unknown, each possible path is tried."""
+    async def _fetch(self, target: _Target, now: float) -> list[Metrics]:
+        """Reads the port's page, as the metrics of each rank. While its engine is unknown, each possible path is tried."""
         labels = target.endpoint.labels
         problems, blank = [], False
         for path in [target.path] if target.mapping else self._mappings.paths(labels):
@@ -202,19 +221,37 @@ class Scraper(RouterObserver):
             if target.mapping and now - target.detected_at < _DETECT_EVERY_S:
                 target.page.load(text)
                 metrics = target.mapping.read(target.page)
+                found = self._by_rank(target, target.page, metrics)
                 target.page.unload()
                 if count_known(metrics):
-                    return metrics
+                    return found
             page, target.page = Page(text), Page()
             if mapping := self._mappings.detect(page, labels):
                 target.mapping, target.path, target.detected_at = mapping, path, now
                 metrics = mapping.read(page)
                 self._report_missing(target, mapping.missing(metrics))
-                return metrics
+                target.has_ranks = (
+                    self._reads_ranks
+                    and len(read_ranks(mapping, page, metrics)) > 1
+                    and not self._shares_page(target.endpoint)
+                )
+                return self._by_rank(target, page, metrics)
             problems.append(f"{path} has no series of a known engine")
             blank = True
         target.mapping = None
         raise (_NoKnownSeries if blank else ScrapeError)("; ".join(problems))
+
+    def _by_rank(self, target: _Target, page: Page, whole: Metrics) -> list[Metrics]:
+        return read_ranks(target.mapping, page, whole) if target.has_ranks and target.mapping else [whole]
+
+    def _shares_page(self, endpoint: Endpoint) -> bool:
+        """Whether the ranks on its page may be behind other ports: its pod's, or any that use one metrics port."""
+        return any(
+            other.host == endpoint.host
+            and other.port != endpoint.port
+            and (self._port or other.uid == endpoint.uid)
+            for other in self._targets
+        )
 
     async def _get(self, target: _Target, path: str) -> tuple[int, bytes]:
         """Fetches a page. The API key is sent only to a server that asks for it, as llama.cpp does."""
@@ -246,6 +283,8 @@ class Scraper(RouterObserver):
         self.errors += 1
         self.blank_pages += target.endpoint.blank
         target.endpoint.failed_scrapes += 1
+        for rank in self._store.ranks(target.endpoint)[1:]:
+            rank.blank, rank.failed_scrapes = target.endpoint.blank, target.endpoint.failed_scrapes
         self._busy.discard(target.endpoint)
         wait = min(_MAX_BACKOFF_S, 0.25 * 2.0 ** min(target.endpoint.failed_scrapes - 1, 8))
         # The first retry comes soon. After that, a failing endpoint costs no more than an idle one.
