@@ -63,7 +63,7 @@ class Abilities(Observer):
         if (
             lease.status != 404
             or not lacks(endpoint, model)
-            or self._store.find(endpoint.address) is not endpoint
+            or self._store.find(endpoint.address, endpoint.rank) is not endpoint
         ):
             return
         # A server that will not load one of the pool's adapters is unlikely to load another.

@@ -126,9 +126,10 @@ class Booking:
     def _move_to(self, address: str) -> None:
         """Moves the lease if the gateway used a fallback, or ignored the pick."""
         offered = self.route.addresses()
-        served = (
-            self.route.targets[offered.index(address)] if address in offered else self._store.find(address)
-        )
+        if address in offered:
+            served: Endpoint | None = self.route.targets[offered.index(address)]
+        else:
+            served = self._store.find(address, self.lease.endpoint.rank)
         if served is not None and served is not self.lease.endpoint:
             self._end(self.lease, Outcome.MOVED)
             self.lease = self._acquire(served, "", self.lease.started)
