@@ -34,7 +34,7 @@ class _Refused(SetupError):
 
 
 class Traffic:
-    """`requests` and `chunks` gain a latency, in seconds, for each that arrives."""
+    """`requests`, `chunks` and `refusals` gain a latency, in seconds, for each that arrives."""
 
     def __init__(self, port: int, prompts: Prompts, keeps_bytes: bool = True) -> None:
         """With `keeps_bytes`, a pod refuses a body whose size has changed. The Go pickers re-encode theirs."""
@@ -43,17 +43,18 @@ class Traffic:
         self._keeps_bytes = keeps_bytes
         self.requests: list[float] = []
         self.chunks: list[float] = []
+        self.refusals: list[float] = []
         self.idle: list[_Connection] = []
         self._port = port
         self._prompts = prompts
 
-    async def run(self, shape: Shape, count: int) -> None:
+    async def run(self, shape: Shape, count: int, *, may_refuse: bool = False) -> None:
         """Sends `count` requests, at Poisson times, and returns when all are answered."""
         rng, due = Random(0), time.monotonic()
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in range(count):
-                    group.create_task(self._ask(shape))
+                    group.create_task(self._offer(shape) if may_refuse else self.ask(shape))
                     due += rng.expovariate(shape.rate)
                     await asyncio.sleep(due - time.monotonic())
         except* SetupError as errors:
@@ -68,7 +69,7 @@ class Traffic:
 
     async def burst(self, shape: Shape, count: int) -> int:
         """Sends `count` requests at once, and returns how many were refused with 429 or 503."""
-        errors = await asyncio.gather(*(self._ask(shape) for _ in range(count)), return_exceptions=True)
+        errors = await asyncio.gather(*(self.ask(shape) for _ in range(count)), return_exceptions=True)
         while self.idle:
             self.idle.pop().transport.close()
         for error in errors:
@@ -80,7 +81,14 @@ class Traffic:
         loop = asyncio.get_running_loop()
         return (await loop.create_connection(lambda: _Connection(self), LOOPBACK, self._port))[1]
 
-    async def _ask(self, shape: Shape) -> None:
+    async def _offer(self, shape: Shape) -> None:
+        sent = time.monotonic()
+        try:
+            await self.ask(shape)
+        except _Refused:
+            self.refusals.append(time.monotonic() - sent)
+
+    async def ask(self, shape: Shape) -> None:
         connection = self.idle.pop() if self.idle else await self._connection()
         body = self._prompts.body(shape.request_bytes, shape.tokens)
         try:

@@ -1,0 +1,163 @@
+"""The picker as a process under its own overload: more requests than its CPU can take, and thousands left open."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
+from multiprocessing import get_context
+
+from benchmarks.overhead.backend import SMALL_PAGE
+from benchmarks.overhead.direct import Direct
+from benchmarks.overhead.measures import SMALL
+from benchmarks.overhead.prompts import Prompts
+from benchmarks.overhead.rig import Contender, cpu_seconds, serve_pods, start_gateway
+from benchmarks.overhead.traffic import Shape, Traffic
+from epp.tools.sim.report import Table
+from epp.tools.testbed.process import free_port
+from epp.tools.testbed.stack import EPP, Stack, picker_flags, picker_health
+
+_CORES, _PERIOD_S = 0.1, 0.1
+"""The picker's CPU limit. With a whole core, Envoy and the clients could not offer it three times too much."""
+_WARM_UP_S, _SECONDS = 5.0, 8.0
+_PROBE_TIMEOUT_S = 1.0
+"""The kubelet's default."""
+_SHAPES = {"one reply": 0, "100 tokens": 100}
+_OPEN = 5000
+"""As many as the history of requests holds, so that the first so many fill it."""
+
+
+def _start(stack: Stack, endpoints: Sequence[str], *flags: str) -> tuple[Contender, int]:
+    """A picker behind an Envoy, and its health port."""
+    port, health = free_port(), free_port()
+    rare_scrapes = ("--refresh-metrics-interval=20s", "--metrics-staleness-threshold=2m")
+    argv = [*EPP, *picker_flags(endpoints, port, health, free_port()), *rare_scrapes, *flags]
+    process = stack.run("the picker", argv, lambda: picker_health(health) == "SERVING")
+    return Contender("epp", *start_gateway(stack, port), port, process.pid), health
+
+
+def _throttle(pid: int) -> None:
+    """Stops the process whenever it has used its quota for the period, as a container's CPU limit does."""
+    allowed, quota_s = cpu_seconds(pid), _CORES * _PERIOD_S
+    with suppress(OSError):
+        while True:
+            ends, allowed = time.monotonic() + _PERIOD_S, min(allowed, cpu_seconds(pid)) + quota_s
+            if cpu_seconds(pid) < allowed:
+                os.kill(pid, signal.SIGCONT)
+            while time.monotonic() < ends and cpu_seconds(pid) < allowed:
+                time.sleep(0.001)
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(max(0.0, ends - time.monotonic()))
+
+
+@contextmanager
+def _limited(picker: Contender) -> Iterator[None]:
+    throttle = get_context("spawn").Process(target=_throttle, args=(picker.pid,), daemon=True)
+    throttle.start()
+    try:
+        yield
+    finally:
+        throttle.kill()
+        throttle.join()
+        os.kill(picker.pid, signal.SIGCONT)
+
+
+async def _served_rate(picker: Contender, traffic: Traffic) -> float:
+    """Requests served in a second, scaled to the CPU limit in case a busy machine gave the picker less."""
+    await asyncio.sleep(_WARM_UP_S)
+    served, cpu = len(traffic.requests), picker.cpu()
+    await asyncio.sleep(_SECONDS)
+    return (len(traffic.requests) - served) / (picker.cpu() - cpu) * _CORES
+
+
+async def _capacity(picker: Contender, shape: Shape) -> float:
+    """What it serves to enough clients to keep it busy, each of which asks again when it is answered."""
+
+    async def client(delay_s: float) -> None:
+        await asyncio.sleep(delay_s)
+        while True:
+            await traffic.ask(shape)
+
+    traffic = Traffic(picker.gateway, Prompts())
+    with _limited(picker):
+        clients = [asyncio.create_task(client(2 + n / 100)) for n in range(250)]
+        await asyncio.sleep(2)
+        rate = await _served_rate(picker, traffic)
+    for task in clients:
+        if task.done():
+            task.result()
+        task.cancel()
+    await asyncio.wait(clients)
+    return rate
+
+
+async def _overload(picker: Contender, health: int, shape: Shape) -> tuple[float, Traffic, list[bool]]:
+    """The rate that is served, the traffic, and whether each probe was answered in time."""
+
+    def probe() -> bool:
+        began = time.monotonic()
+        return picker_health(health, "liveness") == "SERVING" and time.monotonic() - began < _PROBE_TIMEOUT_S
+
+    traffic, probes = Traffic(picker.gateway, Prompts(seed=1)), []
+    with _limited(picker):
+        await asyncio.sleep(2)
+        count = round(shape.rate * (_WARM_UP_S + _SECONDS))
+        running = asyncio.create_task(traffic.run(shape, count, may_refuse=True))
+        rate = asyncio.create_task(_served_rate(picker, traffic))
+        while not rate.done():
+            probes.append(await asyncio.to_thread(probe))
+            await asyncio.sleep(0.5)
+    await running
+    return rate.result(), traffic, probes
+
+
+async def excess(transports: Sequence[str]) -> Table:
+    rows = []
+    for transport in transports:
+        for name, tokens in _SHAPES.items():
+            async with AsyncExitStack() as exits:
+                pods, stack = await serve_pods(exits, SMALL_PAGE, 8), exits.enter_context(Stack())
+                flag = f"--transport={transport}"
+                patient, _ = await asyncio.to_thread(_start, stack, pods, flag, "--max-loop-lag=0")
+                capacity = await _capacity(patient, Shape(SMALL, tokens, 0))
+                picker, health = await asyncio.to_thread(_start, stack, pods, flag)
+                served, traffic, probes = await _overload(picker, health, Shape(SMALL, tokens, 3 * capacity))
+            waits = sorted(traffic.refusals)
+            rows.append(
+                [
+                    f"{transport}, {name}",
+                    f"{capacity:.0f}",
+                    f"{served / capacity:.0%}",
+                    f"{len(waits):,}",
+                    f"{waits[len(waits) // 2]:.2f} ({waits[-1]:.2f})" if waits else "-",
+                    f"{traffic.longest_gap_s:.2f}" if tokens else "-",
+                    f"{probes.count(False)} of {len(probes)}",
+                ]
+            )
+    header = ["Capacity, a second", "Served", "Refused", "Within, s (worst)", "Token gap, s", "Failed probes"]
+    return Table(f"Three times the 4 KB requests that {_CORES:g} of a core can take", ["", *header], rows)
+
+
+async def open_requests(transports: Sequence[str]) -> Table:
+    def kib_for_each(picker: Contender, streamed: bool) -> str:
+        with closing(Direct(picker.port, Prompts(), tls=False)) as direct:
+            direct.open_streams(_OPEN, answered=streamed)
+            before = picker.memory()
+            direct.open_streams(_OPEN, answered=streamed)
+            return f"{(picker.memory() - before) / _OPEN / 1024:.1f}"
+
+    rows = []
+    async with AsyncExitStack() as exits:
+        pods = await serve_pods(exits, SMALL_PAGE, 1000)
+        for transport in transports:
+            rows.append([transport])
+            for streamed, traced in ((True, False), (False, False), (False, True)):
+                with Stack() as stack:
+                    trace = [f"--record-trace={stack.directory}/trace"] if traced else []
+                    picker, _ = await asyncio.to_thread(
+                        _start, stack, pods, f"--transport={transport}", *trace
+                    )
+                    rows[-1].append(await asyncio.to_thread(kib_for_each, picker, streamed))
+    header = ["", "Streaming", "Not yet answered", "The same, with --record-trace"]
+    return Table("Resident KiB for each open 4 KB request, on 1,000 endpoints", header, rows)
