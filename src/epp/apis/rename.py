@@ -12,7 +12,7 @@ from epp.core.types import ModelSource, Request
 _MAX_FORM_REPEATS = 16
 
 
-def _quoted(value: str | int) -> bytes:
+def _quoted(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode()
 
 
@@ -39,7 +39,7 @@ def _setting_form_field(body: bytes, boundary: bytes, field: str, value: str) ->
     return (yield from joined([*pieces, view[copied:]]))
 
 
-def setting_field(body: bytes, field: str, value: str | int) -> Steps[bytes]:
+def setting_field(body: bytes, field: str, value: object) -> Steps[bytes]:
     """Sets a top-level field of a JSON object, such as the model's name, adding the field if it is absent."""
     body, encoding = yield from scan.as_utf8(body)
     view = memoryview(body)

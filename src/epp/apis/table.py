@@ -41,6 +41,8 @@ class Api:
     """A regular expression for the start of the line that ends a complete stream."""
     usage_field: str = "usage"
     """The object in a response that holds the token counts."""
+    usage_is_optional: bool = False
+    """A stream has token counts only if its request sets `stream_options.include_usage`."""
     id_fields: tuple[str, ...] = ()
     """A response's fields that name what the server keeps, such as a job. Requests for it must go there too."""
     reference_fields: tuple[str, ...] = ()
@@ -64,9 +66,15 @@ _CHAT_PROMPT = conversation(
 _PAIRS = pairs(("query", "queries", "text_1", "data_1"), ("documents", "items", "texts", "text_2", "data_2"))
 
 _ROWS = (
-    Api("completions", ("/completions",), _OPENAI, batch("prompt", otherwise=_CHAT_PROMPT)),
+    Api(
+        "completions",
+        ("/completions",),
+        _OPENAI,
+        batch("prompt", otherwise=_CHAT_PROMPT),
+        usage_is_optional=True,
+    ),
     _instant("completions", ("/completions/render",), _OPENAI),
-    Api("chat", ("/chat/completions",), _OPENAI, _CHAT_PROMPT),
+    Api("chat", ("/chat/completions",), _OPENAI, _CHAT_PROMPT, usage_is_optional=True),
     _instant("chat", ("/chat/completions/render",), _OPENAI),
     Api(
         "responses",

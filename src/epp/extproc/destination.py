@@ -1,5 +1,6 @@
 """Builds the reply that tells the proxy where a request goes, and the body that goes there."""
 
+from epp.apis.forced_usage import UsageHider, asking_for_usage
 from epp.apis.rename import rewriting, setting_field
 from epp.apis.steps import Steps
 from epp.apis.table import APIS
@@ -26,6 +27,18 @@ def edited_body(body: bytes, booking: Booking, options: Shared) -> Steps[bytes]:
     return body
 
 
+def with_usage(body: bytes, booking: Booking, options: Shared, *, sees_response: bool) -> Steps[bytes]:
+    """The body of a stream that must report its usage. If that is a change, the response will be edited too."""
+    request, api = booking.request, APIS.get(booking.request.api)
+    if not (api and api.usage_is_optional and request.stream and request.has_output):
+        return body
+    if options.gateway.can_hide_usage(request, sees_response) and (
+        edited := (yield from asking_for_usage(body))
+    ):
+        body, request.body_bytes, request.state[UsageHider] = edited, len(edited), True
+    return body
+
+
 def destination_reply(
     kind: replies.MessageKind, booking: Booking, options: Shared, end: bool, body: bytes | None = None
 ) -> bytes:
@@ -42,7 +55,8 @@ def destination_reply(
     # Over HTTP/1.1, a length would rule out the trailers that follow.
     if request.body_bytes and (end or "content-length" in request.headers):
         fields["content-length"] = str(request.body_bytes)
-    if request.target_model != request.model or (not request.body_bytes and asks_for_models(request)):
+    edits_response = request.target_model != request.model or UsageHider in request.state
+    if edits_response or (not request.body_bytes and asks_for_models(request)):
         # A compressed response cannot be edited.
         remove.append("accept-encoding")
         if request.model_source is ModelSource.TARGET and request.target_model != request.model:

@@ -20,7 +20,7 @@ from epp.core.types import Request, Ticket
 from epp.extproc import headers, replies, wire
 from epp.extproc.arrivals import OVERLOADED, early_priority
 from epp.extproc.budget import Holding
-from epp.extproc.destination import destination_reply, edited_body
+from epp.extproc.destination import destination_reply, edited_body, with_usage
 from epp.extproc.gateways import guess_path
 from epp.extproc.phases import TRANSITIONS, WORKING, Phase
 from epp.extproc.replies import PIECE_BYTES
@@ -289,6 +289,10 @@ class Exchange:
         rewritten = request.target_model != request.model or result.route.priority is not None
         if rewritten and body is not None:
             body = yield from edited_body(body, result, options)
+        if options.force_usage and body is not None:
+            duplex, sent = self._response_mode == pb.FULL_DUPLEX_STREAMED, body
+            body = yield from with_usage(body, result, options, sees_response=duplex)
+            rewritten |= body is not sent
         if body is None:
             send(destination_reply("request_headers", result, options, end))
         elif not self._duplex:

@@ -26,6 +26,7 @@ _NO_REFUSALS = (
     "does not pass refusals on: under FailOpen a shed or expired request goes to any pod, "
     "and under FailClose its client gets the gateway's own error"
 )
+_NO_USAGE = "does not send responses as FULL_DUPLEX_STREAMED, so --force-include-usage has no effect"
 _UNDOES_EDITS = (
     "sends the client's own body on a retry, and when it counts token costs, "
     "which undoes model rewrites and propagatePriority; rewrite with its modelNameOverride"
@@ -89,6 +90,13 @@ class GatewayLimits:
         gateway = gateway_of(request)
         if problem := {NGINX: _NO_EDITS, AI_GATEWAY: _UNDOES_EDITS}.get(gateway):
             self._warn(gateway, problem)
+
+    def can_hide_usage(self, request: Request, sees_response: bool) -> bool:
+        """Whether an event can be taken out of the response. `sees_response` says that it comes in full duplex."""
+        if sees_response and not request.unseen:
+            return True
+        self._warn(gateway_of(request) or "the proxy", _NO_USAGE)
+        return False
 
     def check_unseen(self, request: Request, policy: Policy, result: Booking | Rejected) -> None:
         """NGINX is being answered, and it reads only the destination."""

@@ -1,6 +1,7 @@
 """The response half of an exchange: every byte goes straight back, and is observed on its way."""
 
 from epp._proto import ext_proc_pb2 as pb
+from epp.apis.forced_usage import UsageHider
 from epp.apis.rename import NameRestorer
 from epp.apis.response import ResponseReader
 from epp.apis.table import APIS, OTHER, stored_at
@@ -28,7 +29,7 @@ class Response:
         self._router = router
         self._booking = booking
         self._reader = None if booking is None else ResponseReader(booking, router.responses)
-        self._editor: NameRestorer | ModelListing | None = None
+        self._editor: NameRestorer | UsageHider | ModelListing | None = None
         self._ended = False
         self.unedited: ResponseReader | None = None
         """The reader, while chunks only have to be echoed and read. `Exchange` then does so itself."""
@@ -81,9 +82,11 @@ class Response:
             elif request.response_id and (stored := stored_at(request.path)):
                 # A finished batch names its output file, which is on the same server.
                 reader.read_ids(stored[0])
+        restorer = None
         if request.target_model != request.model and 0 < len(request.model) <= _MAX_NAME_CHARS:
             lines = events or "ndjson" in content_type
-            self._editor = NameRestorer(request.target_model, request.model, events=lines)
+            restorer = NameRestorer(request.target_model, request.model, events=lines)
+        self._editor = UsageHider(restorer) if events and UsageHider in request.state else restorer
 
     def body(self, data: bytes, end: bool) -> None:
         duplex = self._mode == pb.FULL_DUPLEX_STREAMED

@@ -30,6 +30,7 @@ class Shared:
     ignored_headers: Sequence[str] = ()
     """Control headers that are not obeyed, and that pass on as any other header does."""
     emit_scores: bool = False
+    force_usage: bool = False
     destination_key: str = DESTINATION
     metadata_namespace: str = "envoy.lb"
     backlog: Backlog = field(default_factory=Backlog)
