@@ -19,7 +19,7 @@ from typing import Any
 
 import uvloop
 
-from benchmarks.overhead import backend
+from benchmarks.overhead import backend, stress
 from benchmarks.overhead.prompts import MODEL, Prompts
 from benchmarks.overhead.traffic import Shape, Traffic
 from epp._proto import ext_proc_pb2 as pb
@@ -291,8 +291,7 @@ async def _worst_delay(port: int, body: bytes | None) -> float:
     return max(traffic.chunks)
 
 
-async def _delays(rounds: int) -> Table:
-    transports = ["nghttp2", "grpcio"] if nghttp2.available() else ["grpcio"]
+async def _delays(rounds: int, transports: list[str]) -> Table:
     pod, port, rows = backend.Pod(b"vllm:num_requests_waiting 0\n"), free_port(), []
     hosts = [f"{LOOPBACK}:{port}"]
     server = await asyncio.get_running_loop().create_server(lambda: backend.Connection(pod), LOOPBACK, port)
@@ -316,14 +315,20 @@ def main() -> None:
         "bodies": bodies,
         "thresholds": thresholds,
         "responses": responses,
-        "delay": lambda: uvloop.run(_delays(args.rounds)),
+        "delay": lambda: uvloop.run(_delays(args.rounds, args.transports)),
+        "excess": lambda: uvloop.run(stress.excess(args.transports)),
+        "open": lambda: uvloop.run(stress.open_requests(args.transports)),
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks.limits", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5, help="of each large request")
+    transports = ["nghttp2", "grpcio"] if nghttp2.available() else ["grpcio"]
+    parser.add_argument("--transports", nargs="+", choices=transports, default=transports)
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    # Each of a thousand pods takes a socket here, and one in the picker.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     try:
         for name in filter(args.only.__contains__, parts):
             print_table(parts[name]())

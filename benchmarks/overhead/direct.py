@@ -82,16 +82,16 @@ class Direct:
     def close(self) -> None:
         self._socket.close()
 
-    def open_streams(self, total: int) -> list[int]:
-        """Takes so many requests as far as their first token, and leaves them open."""
+    def open_streams(self, total: int, *, answered: bool = True) -> list[int]:
+        """Takes so many requests as far as their first token, or only until they are routed, and leaves them open."""
         opened: list[int] = []
         begun = min(total, 64)
         for _ in range(begun):
             self._ask(1000)
         for stream, data in self._replies():
-            if data.endswith(_BODY_END):
+            if answered and data.endswith(_BODY_END):
                 self._send(stream, _STREAMING + _CHUNK)
-            elif data.endswith(_CHUNK_END):
+            elif data.endswith(_CHUNK_END if answered else _BODY_END):
                 opened.append(stream)
                 if len(opened) == total:
                     break
