@@ -3,8 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 
-.PHONY: help demo test lint format protos protos-check envoy-configs requirements test-real image-test kind-e2e \
-	bench-routing bench-regret bench-live bench-peers bench-prefill-heavy bench-overhead bench-replicas bench-limits soak fuzz
+.PHONY: help demo test lint format protos protos-check envoy-configs requirements test-real test-vllm image-test kind-e2e \
+	bench-routing bench-regret bench-live bench-peers bench-prefill-heavy bench-overhead bench-replicas bench-limits bench-events soak fuzz
 
 help: ## List the targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 22
@@ -52,6 +52,9 @@ requirements: ## Pin the dependencies again (needs uv)
 test-real: $(VENV)/dev ## Route conversations to two real llama.cpp servers
 	$(BIN)/python -m tests.real $(ARGS)
 
+test-vllm: $(VENV)/dev ## Check cache predictions against real vLLM on a CPU, whose paths go in ARGS
+	$(BIN)/python -m tests.vllm $(ARGS)
+
 image-test: $(VENV)/dev ## Build the image with buildah and route a request through it
 	$(BIN)/python -m tests.image $(ARGS)
 
@@ -81,6 +84,9 @@ bench-replicas: $(VENV)/dev ## Measure replicas that share their state through V
 
 bench-limits: $(VENV)/dev ## Measure how time and memory grow with the input
 	$(BIN)/python -m benchmarks.limits $(ARGS)
+
+bench-events: $(VENV)/dev ## Measure the CPU that KV events from 100 busy pods take
+	$(BIN)/python -m benchmarks.kv_events $(ARGS)
 
 soak: $(VENV)/dev ## Run 20 minutes of traffic and faults through Envoy and an API server
 	$(BIN)/python -m benchmarks.soak $(ARGS)

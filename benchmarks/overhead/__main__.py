@@ -19,12 +19,12 @@ from benchmarks.overhead import beside, beside_table, compare
 from benchmarks.overhead.measures import NAMES, Bench, Results, number
 from benchmarks.overhead.prompts import Prompts
 from benchmarks.overhead.rig import GO, NO_PICKER, Setup, build_echo
-from benchmarks.peers.isolation import require_loopback_only, run_isolated
 from benchmarks.peers.launch import program
 from epp.core.errors import SetupError
 from epp.tools.sim.report import Table, print_table
 from epp.tools.testbed.cluster import CRDS, ApiServer, load_yaml
 from epp.tools.testbed.fetch import tool
+from epp.tools.testbed.isolation import require_loopback_only, run_isolated
 from epp.tools.testbed.stack import Stack
 
 _TRANSPORTS = ("nghttp2", "grpcio")

@@ -20,7 +20,6 @@ from benchmarks.peers import configs, report, results
 from benchmarks.peers.compare import is_contender
 from benchmarks.peers.engines import ENGINES
 from benchmarks.peers.fleet import Programs
-from benchmarks.peers.isolation import require_loopback_only, run_isolated
 from benchmarks.peers.launch import program
 from benchmarks.peers.results import Case
 from benchmarks.peers.schedule import Scheduler
@@ -29,6 +28,7 @@ from epp.core.errors import SetupError
 from epp.tools.sim.report import print_table
 from epp.tools.testbed.cluster import CRDS, ApiServer, load_yaml
 from epp.tools.testbed.fetch import tool
+from epp.tools.testbed.isolation import require_loopback_only, run_isolated
 from epp.tools.testbed.stack import EPP
 
 _SPOILED = "spoiled"

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from benchmarks.peers import configs
 from benchmarks.peers.engines import ENGINES, PODS
-from benchmarks.peers.isolation import require_loopback_only
 from benchmarks.peers.launch import POOL, Launch, write
 from benchmarks.peers.results import Case
 from benchmarks.peers.workloads import WORKLOADS
 from epp.tools.testbed.cluster import ApiServer
+from epp.tools.testbed.isolation import require_loopback_only
 from epp.tools.testbed.process import LOOPBACK, Process, free_port, listening
 from epp.tools.testbed.stack import Service, Stack
 

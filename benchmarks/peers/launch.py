@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.peers import configs
-from benchmarks.peers.isolation import require_loopback_only
+from epp.tools.testbed.isolation import require_loopback_only
 from epp.tools.testbed.process import free_port, listening
 from epp.tools.testbed.stack import Service, Stack, picker_health
 

@@ -8,6 +8,7 @@ tokens of other requests: they must not block, and they need no locks.
 from epp.core.context import Context, Duration, Params, register
 from epp.core.errors import Code, Rejected
 from epp.core.events import Observer
+from epp.core.kv_event import KvEvent
 from epp.core.plugin_metrics import Counter, Gauge
 from epp.core.roles import (
     Admitter,
@@ -59,6 +60,7 @@ __all__ = [
     "Fairness",
     "Filter",
     "Gauge",
+    "KvEvent",
     "Lease",
     "Metrics",
     "Observer",

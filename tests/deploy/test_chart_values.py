@@ -202,6 +202,18 @@ def test_values_of_the_standalone_chart():
     assert traffic["ports"] == [{"port": 8081}]
 
 
+@pytest.mark.parametrize("extra", [[], [{"name": "zmq", "port": 5557}]])
+def test_the_port_for_kv_events_opens_to_the_model_servers_when_asked(extra):
+    asked = {"ext.flags.kv-events-listen-port": 5557, "ext.extraServicePorts": extra}
+    manifest = render(SELECTED | asked | {"networkPolicy.enabled": True})
+    assert parsed(manifest).kv_events_listen_port == 5557
+    assert [port["port"] for port in manifest.one("Service")["spec"]["ports"]].count(5557) == 1
+    assert manifest.one("NetworkPolicy")["spec"]["ingress"][-1] == {
+        "from": [{"podSelector": manifest.one("InferencePool")["spec"]["selector"]}],
+        "ports": [{"port": 5557}],
+    }
+
+
 def test_a_sidecar_spelt_out_as_upstream_does():
     sidecar = {
         "enabled": True,

@@ -17,6 +17,7 @@ TARGETS = {
     "restore": "bodies",
     "usage": "bodies",
     "page": "scraping",
+    "kv_message": "kv_events",
     "selector": "settings",
     "flags": "settings",
     "config": "settings",

@@ -54,6 +54,7 @@ class PoolView:
     config: Config
     sharing: Callable[[], Json | None] = lambda: None
     """How bookings are being shared with other replicas, if they are."""
+    kv_events: Callable[[Endpoint], Json | None] = lambda endpoint: None
 
     def pool(self) -> Json:
         """The document at /api/pool. Its long lists are iterators, which must be read in order."""
@@ -122,6 +123,7 @@ class PoolView:
             "fresh": metrics.fresh(now, self.settings.metrics_staleness_threshold),
             "scrape_age_seconds": round(now - metrics.at, 3) if metrics.engine else None,
             "scrape_error": self.scrape_error(endpoint),
+            "kv_events": self.kv_events(endpoint),
             "models": None
             if endpoint.models is None
             else list(islice(endpoint.models, _MAX_MODELS_PER_ENDPOINT)),

@@ -184,6 +184,7 @@ class _Server:
             discovery.watches,
             components.config,
             lambda: components.sharing.status() if components.sharing else None,
+            components.kv_events.status,
         )
         self.resources.push_async_callback(await serve_admin(view, self.settings.admin_port))
         return {"admin_port": self.settings.admin_port}

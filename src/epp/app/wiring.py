@@ -25,6 +25,7 @@ from epp.extproc.budget import Budget
 from epp.extproc.exchange import Processor
 from epp.extproc.headers import ignored_headers
 from epp.extproc.timed import TimedProcessor
+from epp.kv_events.subscriber import Subscriber
 from epp.telemetry.exposition import Sample
 from epp.telemetry.logs import request_log
 from epp.telemetry.metrics import Telemetry
@@ -100,6 +101,14 @@ class Components:
             store.subscribe(observer)
         if outbox:
             self.sharing = Sharing(settings, router, outbox)
+        self.kv_events = Subscriber(
+            store,
+            clock,
+            settings.kv_event_settings(resolved.kv_events),
+            self.polling.event_port,
+            self.backlog.in_background,
+            settings.bind_address,
+        )
         self.processor = (TimedProcessor if "llm-d" in schemes else Processor)(
             router,
             call_at,
@@ -123,6 +132,7 @@ class Components:
     def background(self) -> Iterator[Coroutine[Any, Any, None]]:
         """The work that goes on until the process ends."""
         yield self.polling.run()
+        yield self.kv_events.run()
         yield self._expire_uploads()
         yield self._sample_lag()
         if self.sharing:
@@ -156,6 +166,8 @@ class Components:
         old = self.configured.config
         if new.file_discovery != old.file_discovery:
             raise SetupError(f"{self.config.source}: a change to file-discovery needs a restart")
+        if new.kv_events != old.kv_events:
+            raise SetupError(f"{self.config.source}: a change to the source of KV events needs a restart")
         if (new.scrape, new.models, new.dcgm) != (old.scrape, old.models, old.dcgm):
             self.polling.configure(new)
         self.processor.apis = new.apis
@@ -194,6 +206,7 @@ class Components:
                 "bypassed": self.gateway.bypassed_seconds,
             }
         )
+        self.telemetry.supply(self.kv_events.metrics())
         if self.sharing:
             self.telemetry.supply(self.sharing.metrics())
 

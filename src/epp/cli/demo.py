@@ -125,7 +125,10 @@ async def _run(
             await asyncio.sleep(0.2)
 
     engine = replace(ENGINES[DEFAULT_ENGINE], block_tokens=16)
-    async with serving([ServerSpec(LOOPBACK, port, engine, name, [MODEL]) for port, name in names.items()]):
+    specs = [
+        ServerSpec(LOOPBACK, port, engine, name, [MODEL], kv_events=("*", 0)) for port, name in names.items()
+    ]
+    async with serving(specs):
         await _first(watch_envoy(), serve(settings, [recorder]), guide(), stopping.wait())
     return not stopping.is_set()
 

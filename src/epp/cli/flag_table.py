@@ -198,6 +198,11 @@ GROUPS: dict[str, list[Flag]] = {
         Flag("lora-info-metric", parse_metric_spec, old="loraInfoMetric"),
         Flag("cache-info-metric", parse_metric_spec),
     ],
+    "KV events": [
+        Flag("kv-events", boolean, "=BOOL: subscribe wherever an engine publishes (true)"),
+        Flag("kv-events-port", _port, "PORT: dial this on each pod (ask the engine)"),
+        Flag("kv-events-listen-port", _port, "PORT: for engines that connect to the picker (off)"),
+    ],
     "No effect": [
         Flag("health-checking", boolean, old="healthChecking", inert="health is always served on both ports"),
         Flag("enable-pprof", boolean, old="enablePprof", inert="pprof profiles Go programs; use py-spy"),

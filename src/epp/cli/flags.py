@@ -105,6 +105,9 @@ def _pop_unused(values: dict[str, Any], environ: Mapping[str, str]) -> list[str]
         if not values.get("metrics-cert-dir"):
             unused += "tls-min-version", "tls-cipher-suites"
         reasons |= {f"--{name}": "--secure-serving is false" for name in unused if values.get(name)}
+    if not values.get("kv-events", True):
+        unused = ["kv-events-port", "kv-events-listen-port"]
+        reasons |= {f"--{name}": "--kv-events is false" for name in unused if values.get(name)}
     if "enable-cert-reload" in values and not (values.get("cert-path") or values.get("metrics-cert-dir")):
         reasons["--enable-cert-reload"] = "it goes with --cert-path"
     unused_variables = _UNUSED_VARIABLES | ({} if values["tracing"] else {("OTEL_",): "tracing is off"})

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import math
 import os
+import re
 import signal
 import socket
 from collections.abc import Callable
@@ -37,6 +38,13 @@ def list_of(parse: Callable[[str], object]) -> Callable[[str], list[object]]:
     return lambda text: [parse(item.strip()) for item in text.split(",") if item.strip()]
 
 
+def _publisher(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"tcp://(\*|[\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", text, re.ASCII)
+    if not match or int(match[2]) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not tcp://*:PORT or tcp://HOST:PORT")
+    return match[1].strip("[]"), int(match[2])
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="epp sim-server",
@@ -68,6 +76,14 @@ def _parser() -> argparse.ArgumentParser:
         help="requests in a batch; the rest wait (default: the engine's)",
     )
     add("--stream-interval", type=count, metavar="N", help="tokens in each event after the first")
+    add(
+        "--kv-events",
+        type=_publisher,
+        nargs="?",
+        const=("*", 0),
+        metavar="ENDPOINT",
+        help="publish KV events: on free ports, from tcp://*:PORT upwards, or to a subscriber at tcp://HOST:PORT",
+    )
     add("--pad-metrics", action="store_true", help="make /metrics as long as a real page, 61 KB")
     add("--name", help="the x-inference-pod response header (default: $POD_NAME or the host name)")
     add("--seed", type=int, default=0, help="for the noise in step times")
@@ -85,6 +101,7 @@ def parse(argv: list[str]) -> list[ServerSpec]:
     engine = replace(find_engine(args.engine_file or args.engine), **sizes)
     if engine.block_tokens > engine.kv_tokens:
         raise SetupError(f"--block-tokens must be no more than --kv-tokens, which is {engine.kv_tokens}")
+    host, first = args.kv_events or ("", 0)
     return [
         ServerSpec(
             args.host.strip("[]"),
@@ -96,6 +113,7 @@ def parse(argv: list[str]) -> list[ServerSpec]:
             stream_interval=args.stream_interval or max(engine.chunk_tokens, round(engine.speculation)),
             padded_metrics=args.pad_metrics,
             seed=args.seed + index,
+            kv_events=args.kv_events and (host, first + index if host == "*" and first else first),
         )
         for index, port in enumerate(ports)
     ]

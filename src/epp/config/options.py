@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from epp.config.resolved import FileDiscovery, ScrapeSettings
+from epp.config.resolved import FileDiscovery, KvEventSettings, ScrapeSettings
 from epp.core.errors import SetupError
 
 
@@ -47,6 +47,10 @@ class Settings:
     drain_timeout: float = 30.0
     drain_delay: float = 5.0
 
+    kv_events: bool = True
+    kv_events_port: int = 0
+    kv_events_listen_port: int = 0
+
     eject_sick_pods: bool = True
     stall_timeout: float = 20.0
 
@@ -85,6 +89,15 @@ class Settings:
         if self.endpoints_file and configured:
             raise SetupError("the config's file-discovery excludes --endpoints-file; keep one")
         return FileDiscovery(self.endpoints_file, watch=True) if self.endpoints_file else configured
+
+    def kv_event_settings(self, configured: KvEventSettings) -> KvEventSettings:
+        """Where KV events come from. A flag wins over the config."""
+        if not self.kv_events:
+            return KvEventSettings(discover=False)
+        port, listen_port = self.kv_events_port, self.kv_events_listen_port
+        if port or listen_port:
+            return KvEventSettings(port=port, listen_port=listen_port, topic=configured.topic)
+        return configured
 
     @property
     def buffer_budget(self) -> int:

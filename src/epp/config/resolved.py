@@ -83,6 +83,18 @@ class DcgmSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class KvEventSettings:
+    discover: bool = True
+    """With neither port given, each engine is asked where it publishes."""
+    port: int = 0
+    """Dialled on each pod, plus the rank."""
+    listen_port: int = 0
+    """For engines that connect to the picker."""
+    topic: str = ""
+    """Only messages whose topic begins with this are read."""
+
+
+@dataclass(frozen=True, slots=True)
 class FileDiscovery:
     path: Path
     watch: bool = False
@@ -107,6 +119,7 @@ class Resolved:
     models: ScrapeSettings = ScrapeSettings(path="/v1/models", interval=10.0)
     """How to poll each endpoint's list of models."""
     dcgm: DcgmSettings | None = None
+    kv_events: KvEventSettings = field(default_factory=KvEventSettings)
     file_discovery: FileDiscovery | None = None
     apis: frozenset[str] | None = None
     """The values of `Request.api` whose bodies are parsed; None parses all."""

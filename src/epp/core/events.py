@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from epp.core.errors import Rejected
 from epp.core.guard import Guard, Named, check_headers
+from epp.core.kv_event import KvEvent
 from epp.core.scheduler import check_route
 from epp.core.types import Decision, Endpoint, Lease, Request, Route
 
@@ -30,6 +31,9 @@ class Observer:
 
     def scraped(self, endpoint: Endpoint) -> None:
         """`endpoint.metrics` is new."""
+
+    def kv_events(self, endpoint: Endpoint, events: Sequence[KvEvent]) -> None:
+        """The engine's prefix cache changed. The picker subscribes only if some plugin overrides this."""
 
     def arrived(self, request: Request) -> None:
         """The request is parsed, and not yet queued. Its `fairness_id` and its targets may still be changed."""
@@ -116,6 +120,7 @@ class Events:
         self.endpoint_added = self._fan_out("endpoint_added")
         self.endpoint_removed = self._fan_out("endpoint_removed")
         self.scraped = self._fan_out("scraped")
+        self.kv_events = self._fan_out("kv_events")
         self.arrived = self._fan_out("arrived", _edit_request)
         self.route_chosen = self._fan_out("route_chosen", _edit_route)
         self.booked = self._fan_out("booked")

@@ -121,6 +121,8 @@ class Request:
     evicted: bool = False
     """The picker ended it in flight, to make room for a higher priority."""
     _invalid_targets: int = field(default=0, init=False, repr=False)
+    kv_session: int = 0
+    """Equals `KvEvent.session` in the events of its blocks. Set after `booked`, if its endpoint publishes."""
     _dropped_bytes: int = field(default=0, init=False, repr=False)
 
     @property

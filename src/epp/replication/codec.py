@@ -54,6 +54,7 @@ def encode_booking(serial: int, booking: Booking) -> Booked:
         request.has_media,
         [],
         [],
+        kv_session=request.kv_session,
     )
     if booking.lease.endpoint.rank or (len(stages) > 1 and any(endpoint.rank for _, endpoint in stages)):
         event.ranks = [endpoint.rank for _, endpoint in stages[:MAX_PARTS]]
@@ -79,6 +80,7 @@ def decode_booking(event: Booked, router: Router, age_s: float) -> Request:
         has_media=event.has_media,
         max_tokens=event.max_tokens,
         remote_bytes=event.prompt_bytes,
+        kv_session=event.kv_session,
     )
     set_api(request, event.api)
     for named in router.policy.with_role(Replicated):

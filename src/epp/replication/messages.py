@@ -97,9 +97,10 @@ class Booked(Struct, array_like=True, tag=0):
     chains: Annotated[list[PromptKeys], Meta(max_length=MAX_PARTS)]
     blocks: Annotated[list[Blocks], Meta(max_length=MAX_PARTS)]
     states: Annotated[list[PluginState], Meta(max_length=MAX_PARTS)] = []
-    """The first release of version 1 has neither this field nor the next, and ignores both."""
+    """The first release of version 1 lacks this field and those after it, and ignores them."""
     ranks: Annotated[list[Rank], Meta(max_length=MAX_PARTS)] = []
     """One for each claim, or none if all are 0."""
+    kv_session: Hash = 0
 
     def rank(self, claim: int) -> int | None:
         return self.ranks[claim] if claim < len(self.ranks) else None
@@ -194,8 +195,8 @@ _ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 def encode_event(event: Event) -> Raw:
     """Leaves out the fields that the first release lacks while they are empty. msgspec would write them."""
-    if isinstance(event, Booked) and not event.ranks:
-        unused = 1 if event.states else 2
+    if isinstance(event, Booked) and not event.kv_session:
+        unused = 1 if event.ranks else 2 if event.states else 3
     elif isinstance(event, Session | StoredResponse) and not event.rank:
         unused = 1
     else:

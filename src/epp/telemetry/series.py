@@ -283,6 +283,13 @@ METRICS = PER_REQUEST | FROM_PLUGINS | {
     "trace_dropped": counter("Requests left out of the recorded trace.", "epp_trace_dropped_total"),
 
     # State shared between replicas
+    "kv_events_endpoints": gauge("Endpoints whose KV events are expected, by their state.",
+        "epp_kv_events_endpoints state"),
+    "kv_events_messages": counter("Messages of KV events that were read.", "epp_kv_events_messages_total"),
+    "kv_events_dropped": counter("KV events, or whole messages of them, that were dropped.",
+        "epp_kv_events_dropped_total reason"),
+    "kv_events_fallbacks": counter("Times that KV events were missed, so that a cache was estimated again.",
+        "epp_kv_events_fallbacks_total cause"),
     "sharing_up": gauge("1 while state is shared through the store.", "epp_sharing_up"),
     "sharing_peers": gauge("Other replicas that are alive.", "epp_sharing_peers"),
     "sharing_remote_requests": gauge("Other replicas' requests in flight.", "epp_sharing_remote_requests"),

@@ -45,6 +45,7 @@ The files, in the order to read them
     demand          How many requests would share a copy of a prefix.
     endpoint_load   What one endpoint is doing: our bookings, corrected by its scrapes. Its parts are
                     `prefill_queue`, `kv_memory`, `cache_model`, `slots` and `slowdown`.
+    anchors         Corrects the cache model from an engine's KV events.
     speeds          The pool's speed and shape. `timings` feeds it finished requests, and `least_squares` fits them.
     tiers, turns    A slower tier's size and speed, and resets. Earlier answers and stored responses.
     trust           The checks, and the say that they leave each belief.

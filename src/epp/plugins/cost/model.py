@@ -5,7 +5,18 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import count
 
-from epp.plugin import CacheMatch, Context, Endpoint, Lease, Observer, Outcome, ReplicatedState, Request
+from epp.plugin import (
+    CacheMatch,
+    Context,
+    Endpoint,
+    KvEvent,
+    Lease,
+    Observer,
+    Outcome,
+    ReplicatedState,
+    Request,
+)
+from epp.plugins.cost.anchors import Anchors, Served
 from epp.plugins.cost.answers import OpenAnswers
 from epp.plugins.cost.cache_model import MAX_FREE_ENTRIES, PromptHashes
 from epp.plugins.cost.demand import Demand
@@ -55,6 +66,8 @@ class CostModel(Observer):
         self.has_tiers = False
         """Some endpoint has had a slower tier."""
         self.loads: dict[Endpoint, EndpointLoad] = {}
+        self.anchors: dict[EndpointLoad, Anchors] = {}
+        """For the endpoints that publish KV events."""
         self.adapters = RecentNames()
         """The model names that some endpoint has reported as LoRA adapters."""
         self._timer = Timer(self.speeds, self.lengths, self.timing_trust)
@@ -155,6 +168,7 @@ class CostModel(Observer):
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
         if load := self.loads.pop(endpoint, None):
+            self.anchors.pop(load, None)
             # Its open requests keep the load alive, perhaps for minutes.
             load.memory.cache.forget()
 
@@ -166,6 +180,8 @@ class CostModel(Observer):
         if metrics.cache_resets > load.cache_resets:
             load.memory.cache.forget()
             load.limit = SequenceLimit()
+            if anchors := self.anchors.get(load):
+                anchors.restarted()
         load.cache_resets = metrics.cache_resets
         if counted := load.hit_counters.read(metrics, load.last_booked_at, load.progress):
             if not load.reports_hits:
@@ -179,6 +195,12 @@ class CostModel(Observer):
         if metrics.running_lora or metrics.waiting_lora:
             for name in metrics.running_lora | metrics.waiting_lora:
                 self.adapters.add(name, MAX_MODELS)
+
+    def kv_events(self, endpoint: Endpoint, events: Sequence[KvEvent]) -> None:
+        if load := self.loads.get(endpoint):
+            if load not in self.anchors:
+                self.anchors[load] = Anchors(load.memory, endpoint.metrics.block_size)
+            self.anchors[load].apply(events, self._clock())
 
     def _size_tier(self, load: EndpointLoad) -> None:
         memory = load.memory
@@ -367,6 +389,9 @@ class CostModel(Observer):
                 self.lengths.note_answer(lease, estimate, serial, generated)
         for hashes in estimate.hashes:
             memory.cache.unpin(hashes, prefilled and request.fills_cache)
+        # A batch stores several runs, and a stored response puts tokens before the prompt that we cannot see.
+        if load in self.anchors and prefilled and len(estimate.hashes) == 1 and not request.response_id:
+            self.anchors[load].served(Served.of(lease, estimate.hashes[0], booked, generated, now))
         load.models.remove(request.target_model, lease.endpoint.metrics.max_lora, loaded=prefilled)
         load.refresh(now, bytes_per_token)
 

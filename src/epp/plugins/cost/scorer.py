@@ -43,6 +43,9 @@ class CostScorer(Observer):
         self._trust = context.gauge(
             "cost_trust_ratio", "The say that a belief has in picks, from 0 to 1.", ["belief"]
         )
+        self._anchored = context.gauge(
+            "cost_anchored_ratio", "The share of recent requests whose blocks were found in KV events."
+        )
         self._next_report_at = -math.inf
 
     def scraped(self, endpoint: Endpoint) -> None:
@@ -56,6 +59,8 @@ class CostScorer(Observer):
         self._error.set(model.hit_error.value, belief="cached_tokens")
         self._trust.set(model.timing_trust.value, belief="ttft")
         self._trust.set(min(hit_trusts, default=1.0), belief="cached_tokens")
+        if shares := [anchors.tied_share for anchors in model.anchors.values()]:
+            self._anchored.set(sum(shares) / len(shares))
 
     def score(self, request: Request, endpoints: Sequence[Endpoint]) -> Scores:
         model, now = self.model, self._clock()

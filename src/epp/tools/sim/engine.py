@@ -10,7 +10,7 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +135,22 @@ class Gauges(NamedTuple):
     kv_usage: float
 
 
+class CacheListener(Protocol):
+    """Hears of each change to an engine's prefix cache."""
+
+    def stored(self, generation: Generation, first: int) -> None:
+        """The prompt's blocks from `first` on are new on the device."""
+
+    def answered(self, generation: Generation, entry: Hashable, tokens: int) -> None:
+        """What follows the prompt's last whole block stays cached, as one entry."""
+
+    def evicted(self, entry: Hashable) -> None: ...
+
+    def offloaded(self, stored: Sequence[Hashable], evicted: Sequence[Hashable]) -> None: ...
+
+    def cleared(self) -> None: ...
+
+
 class Engine(ABC):
     def __init__(self, model: EngineModel, rng: Random, *, leap: bool = False) -> None:
         """With `leap`, one `step` covers a whole run of steps in which nothing starts or ends."""
@@ -144,6 +160,7 @@ class Engine(ABC):
         self.waiting: deque[Generation] = deque()
         self.running: dict[Generation, None] = {}
         """Oldest first."""
+        self.listener: CacheListener | None = None
         self.preemptions = 0
         self.queried_tokens = self.hit_tokens = 0
         """The prompt tokens that it has looked up in its cache, and those that it found."""
@@ -216,6 +233,8 @@ class Engine(ABC):
         """Empties the prefix cache, but for what running requests hold."""
         if not keep_host:
             self.host.clear()
+        if self.listener:
+            self.listener.cleared()
         self._free.clear()
         self._free_tokens = 0
 
@@ -264,6 +283,10 @@ class Engine(ABC):
             return None
         self._evict()
         generation._computed = min(self.cached(generation.blocks), size - 1)
+        if self.listener:
+            self.listener.stored(
+                generation, self.cached(generation.blocks, or_host=False) // model.block_tokens
+            )
         loaded = self._use_host(generation) if model.host_tokens else 0
         if generation.first_token_at is None:
             self.host_hit_tokens += loaded
@@ -295,11 +318,14 @@ class Engine(ABC):
         model, host = self.model, self.host
         loaded = max(0, generation._computed - self.cached(generation.blocks, or_host=False))
         self._loading_s += model.host_load * loaded
+        new = [block for block in generation.blocks if block not in host] if self.listener else []
         for block in reversed(generation.blocks):
             host[block] = None
             host.move_to_end(block)
-        while len(host) * model.block_tokens > model.host_tokens:
-            host.popitem(False)
+        excess = len(host) - model.host_tokens // model.block_tokens
+        evicted = [host.popitem(False)[0] for _ in range(excess)]
+        if self.listener:
+            self.listener.offloaded(new, evicted)
         return loaded
 
     def _load(self, adapter: str) -> None:
@@ -320,7 +346,9 @@ class Engine(ABC):
         # What follows the last whole block stays cached too, though no later prompt will match it.
         freed = generation.prompt_tokens + generation._made - len(generation.blocks) * block_tokens
         if freed:
-            free[object()] = freed
+            free[entry := object()] = freed
+            if self.listener:
+                self.listener.answered(generation, entry, freed)
         for block in reversed(generation.blocks):
             if pins[block] > 1:
                 pins[block] -= 1
@@ -333,6 +361,10 @@ class Engine(ABC):
 
     def _evict(self) -> None:
         room, free, held = self.model.kv_tokens - self._used_tokens, self._free, self._free_tokens
+        while self.listener and held > room and free:
+            entry, tokens = free.popitem(False)
+            held -= tokens
+            self.listener.evicted(entry)
         while held > room and free:
             held -= free.popitem(False)[1]
         self._free_tokens = held

@@ -105,6 +105,15 @@ class Tour:
         shares = Counter(r.endpoint.name for r in results if isinstance(r, Lease))
         self._console.print(f"5. {_BURST} new people ask at the same moment", style="bold")
         self._lines(", ".join(f"{name} took {shares[name]}" for name in self._names) + ".")
+        await self._show_kv_events()
+
+    async def _show_kv_events(self) -> None:
+        async with aiohttp.ClientSession() as http, http.get(f"{self._page}api/pool") as response:
+            feeds = {e["name"]: e["kv_events"] for e in (await response.json())["endpoints"]}
+        # A config whose plugins read no events subscribes to none.
+        if counts := [f"{feed['messages']} from {name}" for name, feed in feeds.items() if feed]:
+            self._console.print("The servers publish what they cache and evict, as KV events", style="bold")
+            self._lines(f"Messages that the picker has read: {', '.join(counts)}.")
 
     def invite(self) -> None:
         body = json.dumps({"model": MODEL, "messages": [{"role": "user", "content": "Hello!"}]})

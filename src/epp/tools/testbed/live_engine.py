@@ -22,6 +22,7 @@ class _Owner:
     adapter: str
     ended: asyncio.Future[None]
     progress: Callable[[int], None] | None
+    session_id: str
 
 
 class LiveEngine:
@@ -36,14 +37,18 @@ class LiveEngine:
         self._totals: Counter[str] = Counter()
 
     def submit(
-        self, generation: Generation, adapter: str, progress: Callable[[int], None] | None = None
+        self,
+        generation: Generation,
+        adapter: str,
+        progress: Callable[[int], None] | None = None,
+        session_id: str = "",
     ) -> asyncio.Future[None]:
         """Returns a future for the generation's end. Always call `finish` afterwards.
 
         `progress` is given the count of output tokens after each step.
         """
         ended = asyncio.get_running_loop().create_future()
-        generation.owner = _Owner(adapter, ended, progress)
+        generation.owner = _Owner(adapter, ended, progress, session_id)
         self.engine.submit(generation, time.monotonic())
         self._set_timer()
         return ended

@@ -41,6 +41,8 @@ class ServerSpec:
     """Tokens in each event after the first."""
     padded_metrics: bool = False
     seed: int = 0
+    kv_events: tuple[str, int] | None = None
+    """The host and port that it publishes to. For the host `*` it listens, and then port 0 is any free one."""
 
 
 class _Stream:
@@ -94,7 +96,28 @@ class _Server:
         app.router.add_get("/v1/models", self._list_models)
         for path in (*replies.GENERATING, replies.EMBEDDINGS, "/tokenize"):
             app.router.add_post(path, self._post)
+        if self._spec.kv_events:
+            self._publish(app, *self._spec.kv_events)
         return app
+
+    def _publish(self, app: web.Application, host: str, port: int) -> None:
+        from epp.tools.testbed.kv_publisher import KvPublisher
+
+        spec, listens = self._spec, host == "*"
+        topic = f"kv@{join_address(spec.host, spec.port)}@{self._models[0]}"
+        publisher = KvPublisher(
+            spec.host if listens else host, port, topic, spec.engine.block_tokens, connect=not listens
+        )
+        self._engine.engine.listener = publisher
+
+        async def sources(request: web.Request) -> web.Response:
+            return self._json(publisher.sources())
+
+        async def close(app: web.Application) -> None:
+            publisher.close()
+
+        app.router.add_get("/kv_event_sources", sources)
+        app.on_cleanup.append(close)
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response(headers=self._headers)
@@ -162,7 +185,8 @@ class _Server:
         reply.include_usage = isinstance(options, dict) and bool(options.get("include_usage"))
         interval = self._spec.stream_interval
         stream = _Stream(reply, generation, request, interval) if body.get("stream") else None
-        ended = self._engine.submit(generation, adapter, stream.progress if stream else None)
+        session_id = request.headers.get("x-session-id", "").encode(errors="replace").decode()
+        ended = self._engine.submit(generation, adapter, stream.progress if stream else None, session_id)
         try:
             if stream is None:
                 await ended

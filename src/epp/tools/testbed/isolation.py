@@ -1,4 +1,4 @@
-"""Keeps the benchmark in a network namespace with only loopback, because the Go programs listen everywhere."""
+"""A network namespace with only loopback, for programs that listen everywhere: the Go pickers, and vLLM."""
 
 import os
 import shutil
@@ -8,7 +8,11 @@ from typing import NoReturn
 
 from epp.core.errors import SetupError
 
-_WHY = "the Go programs listen on every interface, so they run only where loopback is the only one"
+_WHY = "these programs listen on every interface, so they run only where loopback is the only one"
+
+
+def is_isolated() -> bool:
+    return all(name == "lo" for _, name in socket.if_nameindex())
 
 
 def require_loopback_only() -> None:
