@@ -30,6 +30,7 @@ from epp.core.roles import (
     Speed,
     UsageLimit,
 )
+from epp.core.tokens import Tokens, tokens_used
 from epp.core.types import (
     BYTES_PER_TOKEN,
     Clock,
@@ -82,8 +83,10 @@ __all__ = [
     "SessionSource",
     "Speed",
     "Ticket",
+    "Tokens",
     "Usage",
     "UsageLimit",
     "canonical_address",
     "register",
+    "tokens_used",
 ]

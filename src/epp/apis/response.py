@@ -141,11 +141,10 @@ class ResponseReader:
         count = data.count(self._start, 0, _MAX_READ_BYTES)
         text_bytes = len(data) - count * self._envelope_bytes
         fits = count > 1 and count <= text_bytes <= count * self._max_text_bytes and data.endswith(b"\n\n")
-        return (
-            text_bytes
-            if fits and data.startswith(self._start) and data.count(_NEWLINE) == count * self._lines
-            else 0
-        )
+        if not (fits and data.startswith(self._start) and data.count(_NEWLINE) == count * self._lines):
+            return 0
+        self._booking.lease.merged_events += count - 1
+        return text_bytes
 
     def _read_chunk(self, data: bytes, api: Api) -> None:
         """Reads a chunk of any form: it may hold many events, or part of one."""
@@ -162,7 +161,7 @@ class ResponseReader:
         rest, count = whole.pop(), len(whole)
         if count > _MAX_EVENTS:
             del whole[_MAX_EVENTS // 2 : -_MAX_EVENTS // 2]
-        output_bytes, prefilled, failure = 0, False, None
+        outputs, output_bytes, prefilled, failure = 0, 0, False, None
         for event in whole:
             event = (event if len(event) <= _EVENT_EDGE_BYTES else _shortened(event)).lstrip("\n")
             # The server sends its 200 before the engine sees the request, so a refusal comes as an event.
@@ -173,12 +172,15 @@ class ResponseReader:
                 failure = failure or status
             elif text_bytes := events.output_bytes(event, api):
                 output_bytes, prefilled = output_bytes + text_bytes, prefilled or not failure
+                outputs += 1
                 self._learn_form(event, text_bytes, crlf)
             elif self.awaits_token and not failure and not prefilled:
                 prefilled = events.follows_prefill(event, api, lease.endpoint.metrics.engine)
-        all_text_bytes = (
-            output_bytes * count * len(data) // (len(whole) * len(read)) if output_bytes else None
-        )
+        all_text_bytes = None
+        if outputs:
+            all_parts, read_parts = count * len(data), len(whole) * len(read)
+            all_text_bytes = output_bytes * all_parts // read_parts
+            lease.merged_events += outputs * all_parts // read_parts - 1
         booking.count_chunk(len(data), all_text_bytes)
         if prefilled and self.awaits_token:
             self.awaits_token = False

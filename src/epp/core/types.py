@@ -276,6 +276,8 @@ class Lease:
     """Chunks that carried output, and not only comments, pings or a role. One may hold several tokens."""
     output_bytes: int = 0
     """About how much text a stream has carried, without its events' JSON: `BYTES_PER_TOKEN` for each token."""
+    merged_events: int = 0
+    """Events with output that shared a chunk with an earlier one, and so are not among `output_events`."""
     response_id: str = ""
     """The id by which a later request may continue this response, if the server stores it."""
 
@@ -404,3 +406,20 @@ class Decision:
     """The calls that raised, or returned something invalid."""
     seconds: float = 0.0
     request_id: str = ""
+
+    def predicted(self) -> tuple[float | None, float | None]:
+        """The TTFT and the cached tokens that the scorers predicted for the destination."""
+        target, ttft, cached = self.route and self.route.targets[0], None, None
+        for run in self.runs:
+            for column in run.columns if run.picked and run.picked[0] is target else ():
+                if isinstance(scores := column.scores, Scores):
+                    facts, at = scores.facts, run.scored.index(target)
+                    try:
+                        if "ttft" in facts and math.isfinite(facts["ttft"][at]):
+                            ttft = float(facts["ttft"][at])
+                        if "cached_tokens" in facts and math.isfinite(facts["cached_tokens"][at]):
+                            cached = float(facts["cached_tokens"][at])
+                    except Exception:
+                        # Nothing checks a plugin's facts, and bad ones must not lose the request's record.
+                        continue
+        return ttft, cached

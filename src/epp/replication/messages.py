@@ -118,6 +118,8 @@ class Ended(Struct, array_like=True, tag=2):
     prompt_tokens: Count | None = None
     output_tokens: Count | None = None
     cached_tokens: Count | None = None
+    streamed_tokens: Count = 0
+    """The sender's estimate, for a stream that gave no final count. The first release of version 1 ignores it."""
 
 
 class Session(Struct, array_like=True, tag=3):
@@ -197,7 +199,9 @@ def encode_event(event: Event) -> Raw:
     """Leaves out the fields that the first release lacks while they are empty. msgspec would write them."""
     if isinstance(event, Booked) and not event.kv_session:
         unused = 1 if event.ranks else 2 if event.states else 3
-    elif isinstance(event, Session | StoredResponse) and not event.rank:
+    elif (isinstance(event, Session | StoredResponse) and not event.rank) or (
+        isinstance(event, Ended) and not event.streamed_tokens
+    ):
         unused = 1
     else:
         return Raw(encode(event))

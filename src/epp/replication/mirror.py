@@ -15,7 +15,7 @@ from msgspec import Raw
 
 from epp.core.booking import Booking
 from epp.core.router import Router
-from epp.core.types import Route, Usage
+from epp.core.types import BYTES_PER_TOKEN, Route, Usage
 from epp.replication.codec import decode_booking, decode_session, find
 from epp.replication.messages import (
     UNSEEN_STATUS,
@@ -180,6 +180,8 @@ class Mirror:
             booking.request.late |= late
             unseen = booking.request.unseen = event.status == UNSEEN_STATUS
             booking.lease.status, booking.lease.chunks = 0 if unseen else event.status, event.chunks
+            booking.lease.output_events = event.streamed_tokens
+            booking.lease.output_bytes = event.streamed_tokens * BYTES_PER_TOKEN
             usage = Usage(event.prompt_tokens, event.output_tokens, event.cached_tokens)
             booking.release(complete=event.complete, usage=usage)
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from epp.core.booking import Booking
 from epp.core.events import RouterObserver
+from epp.core.tokens import streamed_tokens
 from epp.core.types import Clock, Endpoint, Lease, Outcome, Request
 from epp.replication.codec import encode_booking, encode_sessions, plausible
 from epp.replication.messages import (
@@ -94,7 +95,8 @@ class Outbox(RouterObserver):
         usage, complete = lease.usage, lease.outcome is Outcome.COMPLETED
         counts = map(plausible, (usage.prompt_tokens, usage.output_tokens, usage.cached_tokens))
         status = UNSEEN_STATUS if booking.request.unseen else plausible(lease.status) or 0
-        self._add(Ended(serial, complete, status, lease.chunks, *counts))
+        streamed = 0 if complete and usage.output_tokens is not None else streamed_tokens(lease)
+        self._add(Ended(serial, complete, status, lease.chunks, *counts, streamed))
 
     def response_stored(self, key: int, endpoint: Endpoint) -> None:
         self._add(StoredResponse(key, ref_of(endpoint), endpoint.rank))
