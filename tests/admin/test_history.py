@@ -108,7 +108,6 @@ def test_nothing_of_a_prompt_header_or_query_is_kept():
     private |= {
         "prompt": b"SECRET " * 100,
         "cache_salt": "SECRET",
-        "fairness_id": "SECRET",
         "objective": "SECRET",
     }
     rig.send(**private)

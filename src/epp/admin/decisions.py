@@ -52,6 +52,7 @@ def summary(entry: Entry, now: float) -> Json:
         "model": entry.model,
         "target_model": entry.target_model,
         "rule": entry.rule or None,
+        "tenant": entry.tenant,
         "priority": entry.priority,
         "state": entry.state,
         "status": entry.status or None,

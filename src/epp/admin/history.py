@@ -16,7 +16,7 @@ from epp.core.events import RouterObserver
 from epp.core.types import Clock, Decision, Endpoint, ProfileRun, Request, Scores
 
 MAX_NAME_LENGTH = 128
-"""Ids, paths and model names come from clients, and are cut to this."""
+"""Ids, paths, tenants and model names come from clients, and are cut to this."""
 _MAX_MESSAGE_LENGTH = 300
 _RUN_BYTES = 500
 """The memory that one run takes besides its scores."""
@@ -50,6 +50,7 @@ class Entry(Struct, eq=False):
     model: str
     target_model: str
     rule: str
+    tenant: str
     priority: int
     arrived: float
     decided: float
@@ -133,7 +134,7 @@ class History(RouterObserver):
         entry.booking, entry.targets = booking, route.targets
         if route.stages:
             entry.stages = tuple(route.stages.items())
-        _copy_predictions(entry, booking.decision)
+        entry.predicted_ttft, entry.predicted_cached = booking.decision.predicted()
         self._store_entry(entry, booking.decision)
 
     def rejected(self, request: Request, error: Rejected, decision: Decision) -> None:
@@ -185,6 +186,7 @@ class History(RouterObserver):
             request.model[:MAX_NAME_LENGTH],
             request.target_model[:MAX_NAME_LENGTH],
             request.rewrite_rule,
+            request.fairness_id[:MAX_NAME_LENGTH],
             request.priority,
             request.arrived,
             now,
@@ -251,25 +253,6 @@ def _pack_columns(run: ProfileRun, with_terms: bool) -> Run:
 def _layout(scorers: tuple[_Scorer, ...], size: int) -> tuple[tuple[_Scorer, ...], Callable[..., bytes]]:
     """One shared copy of `scorers`, to save memory, and a function that packs a column of `size` floats."""
     return scorers, struct.Struct(f"{size}f").pack
-
-
-def _copy_predictions(entry: Entry, decision: Decision) -> None:
-    """Keeps what the scorers predicted for the pick, to show beside what then happened."""
-    target = entry.targets[0]
-    for run in decision.runs:
-        if not run.picked or run.picked[0] is not target:
-            continue
-        for column in run.columns:
-            if isinstance(scores := column.scores, Scores):
-                facts, at = scores.facts, run.scored.index(target)
-                try:
-                    if "ttft" in facts:
-                        entry.predicted_ttft = float(facts["ttft"][at])
-                    if "cached_tokens" in facts:
-                        entry.predicted_cached = float(facts["cached_tokens"][at])
-                except Exception:
-                    # Nothing checks a plugin's facts, and bad ones must not lose the entry.
-                    continue
 
 
 def _update_stats(stats: EndpointStats, entry: Entry) -> None:

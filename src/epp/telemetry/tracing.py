@@ -91,6 +91,7 @@ class Tracing(RouterObserver):
                     "url.path": request.path.partition("?")[0][:_MAX_TEXT],
                     "gen_ai.request.model": request.model[:_MAX_TEXT],
                     "epp.target_model": request.target_model[:_MAX_TEXT],
+                    "epp.tenant": request.fairness_id[:_MAX_TEXT],
                     "epp.priority": request.priority,
                 }
             )
