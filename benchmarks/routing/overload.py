@@ -13,7 +13,7 @@ from epp.tools.sim.stats import summarize, throughput
 _CONFIG = Path(__file__).parents[2] / "config/examples/overload.yaml"
 _REQUESTS = 4000
 _FULL = {"prefill-heavy": 11.5, "conversation": 6.2, "shared-prompts": 24.0}
-"""About the most that the pool can serve. Its capacity is the most that it does, at this rate or twice it."""
+"""About the most that the pool can serve. Its capacity is measured at this rate, and at twice it."""
 
 
 def _measure(lab, case, rate, contender):
@@ -40,7 +40,8 @@ def overload(lab):
             _measure(lab, case, full * load, POLICIES["default"]) for load in (0.1, 1, 2)
         )
         served, ttft, refused = _measure(lab, case, 2 * full, find_policy(str(_CONFIG)))
-        capacity = max(filled[0], swamped[0])
+        # Swamped, the default policy finishes short prompts sooner, so its rate would overstate the capacity.
+        capacity = max(filled[0], _measure(lab, case, 2 * full, POLICIES["least-request"])[0])
         ratios = [f"{ttft / idle[1]:.2f}", f"{served / capacity:.0%}", f"{refused:.1%}"]
         rows.append([case, capacity, f"{2 * full:g}", idle[1], swamped[1], ttft, *ratios])
     header = ["Workload", "Capacity", "Rate", "Unloaded, s", "No flow control, s", "overload.yaml, s"]
