@@ -196,7 +196,7 @@ def test_mistakes_are_named_and_placed(text, message):
 
 
 def test_all_that_is_unsupported_comes_in_one_message():
-    text = f"""{HEAD}flowControl: {{enableEviction: true}}
+    text = f"""{HEAD}flowControl: {{bandSelectionPolicyPluginRef: x}}
 plugins:
 - type: multicluster-queue-scorer
 - type: token-producer
@@ -210,7 +210,7 @@ dataLayer:
     first, *lines = refusal(text).split("\n  ")
     assert first == "c.yaml has 5 problems:"
     assert [line.split(": ")[:2] for line in lines] == [
-        ["c.yaml:3", "flowControl.enableEviction"],
+        ["c.yaml:3", "flowControl.bandSelectionPolicyPluginRef"],
         ["c.yaml:5", "plugins[0].type"],
         ["c.yaml:7", "plugins[1].parameters.vllm"],
         ["c.yaml:8", "plugins[2].type"],

@@ -113,6 +113,10 @@ class ResponseReader:
             is_output = self._booking.lease.status < 400 and not data.isspace()
             self._booking.count_chunk(size, 0 if is_output else None)
 
+    def between_events(self) -> bool:
+        """Whether the body is a stream of events, has more to come, and is not in the middle of one."""
+        return self._api is not None and not (self._unfinished or self._saw_last_event)
+
     def release(self, *, ended: bool) -> None:
         """Ends the booking, with any usage and error that were reported. `ended` says that the body's end came."""
         if self._unread:

@@ -10,9 +10,9 @@ from epp.config.document import Band, FlowControl, Quantity
 from epp.config.plugins import Plugins
 from epp.config.report import Location, Report
 from epp.core.errors import Code
-from epp.core.flow_queues import BandSpec, FlowSpec, QueueLimits
+from epp.core.flow_queues import BandSpec, EvictionSpec, FlowSpec, QueueLimits
 from epp.core.units import parse_duration, parse_quantity
-from epp.plugin import Fairness, Ordering, UsageLimit
+from epp.plugin import Fairness, Ordering, PacedUsageLimit, UsageLimit
 
 N = TypeVar("N", int, float)
 
@@ -91,10 +91,13 @@ def build_flow(
         section.usage_limit_policy_plugin_ref,
         (*_SECTION, "usageLimitPolicyPluginRef"),
     )
+    usage_limit = policy(
+        limit_ref, "static-usage-limit-policy", limit_location, UsageLimit, "a usage limit policy"
+    )
+    paced = usage_limit is not None and isinstance(usage_limit.plugin, PacedUsageLimit)
     return FlowSpec(
-        usage_limit=policy(
-            limit_ref, "static-usage-limit-policy", limit_location, UsageLimit, "a usage limit policy"
-        ),
+        usage_limit=usage_limit,
+        paced=paced,
         limits=limits(section, _SECTION, QueueLimits()),
         bands=bands,
         default_band=default_band,
@@ -104,3 +107,10 @@ def build_flow(
         or default_ttl,
         expired=Code.RESOURCE_EXHAUSTED if llm_d else Code.UNAVAILABLE,
     )
+
+
+def eviction_spec(detector_type: str, scrape_interval_s: float, staleness_s: float) -> EvictionSpec:
+    """llm-d's waits after an eviction. Only a detector that counts our own requests sees its effect at once."""
+    if detector_type == "concurrency-detector":
+        return EvictionSpec(0.01, None)
+    return EvictionSpec(scrape_interval_s + staleness_s + 0.25, staleness_s)

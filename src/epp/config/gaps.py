@@ -3,13 +3,11 @@
 _PREDICTOR = "the latency predictor is not used; nearest: cost-scorer, which learns its own predictions"
 _APPROXIMATE = "nearest: approx-prefix-cache-producer with prefix-cache-scorer"
 _GRPC = "gRPC model APIs are not parsed; nearest: passthrough-parser"
-_EVICTION = "running requests are not evicted; nearest: utilization-detector, which sheds on arrival"
 _REPLICAS = "replicas are not joined by a config; nearest: --shared-state-url, which needs no plugin"
 
 PLUGINS = {
     "program-aware-fairness": "nearest: token-fairness-policy",
     "soft-reflective-ceiling-policy": "nearest: priority-holdback-policy",
-    **dict.fromkeys(["sheddable-eviction-filter", "priority-then-time-eviction-order-policy"], _EVICTION),
     **dict.fromkeys(
         [
             "predicted-latency-producer",
@@ -57,7 +55,6 @@ FIELDS: dict[tuple[str, ...], str] = {
     ("dataLayer", "discovery", "peers"): _REPLICAS,
     ("dataLayer", "crossReplicaSyncerPluginRef"): _REPLICAS,
     ("dataLayer", "crossReplica", "syncerPluginRef"): _REPLICAS,
-    ("flowControl", "enableEviction"): _EVICTION,
     ("flowControl", "bandSelectionPolicyPluginRef"): "nearest: priority-holdback-policy",
     ("requestHandler", "composeFairnessIDs"): "nearest: agent-identity, for requests that name no tenant",
     ("requestHandler", "requestStreamUsage"): "nearest: have clients set stream_options.include_usage",

@@ -8,7 +8,7 @@ from typing import Any
 
 from epp.config import data_layer, dialects, gaps, translate
 from epp.config.document import GIE_API, LLM_D_API, LLM_D_APIS, Document
-from epp.config.flow import build_flow
+from epp.config.flow import build_flow, eviction_spec
 from epp.config.model_rules import read_rules
 from epp.config.pacing import Pacing
 from epp.config.plugins import Plugins
@@ -127,6 +127,9 @@ def _build(
     everything = {id(each.plugin): each for each in (*shared, *named.values())}.values()
     observers: list[Named[Any]] = [each for each in everything if isinstance(each.plugin, Observer)]
     admitters: list[Named[Any]] = [named[name] for name in order if isinstance(plugins[name], Admitter)]
+    if flow and document.flow_control.enable_eviction:
+        interval_s = scrape.interval or Pacing().busy_interval
+        flow = replace(flow, eviction=eviction_spec(detector.type, interval_s, context.staleness))
     policy = Policy(scheduler, detector, observers, admitters, flow, list(named.values()), shared)
     return Resolved(
         policy,

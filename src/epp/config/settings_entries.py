@@ -59,6 +59,12 @@ class PassthroughParser(Parser):
     """Parses nothing, and ends the list of parsers."""
 
 
+class EvictionRule(SettingsEntry):
+    """Names one of eviction's rules, which are fixed."""
+
+    unused_reason = "flowControl.enableEviction alone turns eviction on, and its rules are fixed"
+
+
 class TokenParams(Params):
     estimate: dict[str, Any] = Field(default_factory=dict)
 
@@ -271,6 +277,8 @@ class FileDiscoveryEntry(SettingsEntry):
 
 
 ENTRY_TYPES: Mapping[str, type[SettingsEntry]] = {
+    "sheddable-eviction-filter": EvictionRule,
+    "priority-then-time-eviction-order-policy": EvictionRule,
     "openai-parser": OpenAiParser,
     "anthropic-parser": AnthropicParser,
     "vllmhttp-parser": VllmParser,

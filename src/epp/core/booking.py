@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from epp.core.datastore import Datastore
+from epp.core.errors import Rejected
 from epp.core.events import Events
 from epp.core.types import Clock, Decision, Endpoint, Lease, Outcome, Request, Route, Usage, canonical_address
 
@@ -17,6 +18,7 @@ class Booking:
         "_wake_queue",
         "decision",
         "events",
+        "evict",
         "lease",
         "request",
         "response_bytes",
@@ -42,6 +44,8 @@ class Booking:
         self._forwarded = False
         self.served: str | None = None
         """The address that answered, if the gateway reports it."""
+        self.evict: Callable[[Rejected], bool] | None = None
+        """Set by an adapter that can end the request early. It returns False if it cannot do so now."""
         self._store = store
         self.events = events
         """The observers and the policy that it began with, which a reload does not change."""
@@ -110,6 +114,7 @@ class Booking:
         lease = self.lease
         if lease.outcome is not None:
             return
+        self.evict = None
         if usage is not None:
             lease.usage = usage
         if lease.status >= 400:

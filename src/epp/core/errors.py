@@ -12,6 +12,7 @@ class Code(Enum):
     FORBIDDEN = "Forbidden", 403
     NOT_FOUND = "NotFound", 404
     UPLOAD_TIMEOUT = "RequestTimeout", 408
+    PRECONDITION_FAILED = "PreconditionFailed", 412
     TOO_LARGE = "RequestTooLarge", 413
     RESOURCE_EXHAUSTED = "ResourceExhausted", 429
     INTERNAL = "Internal", 500

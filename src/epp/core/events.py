@@ -91,6 +91,9 @@ class RouterObserver(Observer):
     def queue_left(self, request: Request, outcome: "QueueOutcome", waited_s: float) -> None:
         """The request's wait is over."""
 
+    def eviction_confirmed(self, seconds: float) -> None:
+        """An evicted request's stream ended, `seconds` after the queue chose it."""
+
     def queue_cycled(self, seconds: float) -> None:
         """One pass over the queue took `seconds`."""
 
@@ -135,6 +138,7 @@ class Events:
         self.response_stored = self._fan_out("response_stored")
         self.queue_entered = self._fan_out("queue_entered")
         self.queue_left = self._fan_out("queue_left")
+        self.eviction_confirmed = self._fan_out("eviction_confirmed")
         self.queue_cycled = self._fan_out("queue_cycled")
 
     def _fan_out(self, name: str, check: Hook | None = None) -> Hook:

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING
 
 from epp.core.booking import Booking
 from epp.core.errors import Code, Rejected
-from epp.core.flow_queues import Band, FlowSpec, QueueOutcome
+from epp.core.flow_queues import Band, EvictionSpec, FlowSpec, QueueOutcome
 from epp.core.flow_room import Room, saturation_by_stage
 from epp.core.types import Endpoint, Request, Ticket
 
 if TYPE_CHECKING:
+    from epp.core.eviction import Evictor
     from epp.core.router import Router
 
 Done = Callable[[Booking | Rejected], None]
@@ -29,6 +30,7 @@ CallAt = Callable[[float, Callable[[], None]], object]
 
 # Metrics go stale and ejections end with no event, so a queue that stands still is checked this often.
 _RECHECK_S = 0.25
+_MIN_PACE_S = 0.001
 _MAX_RETRY_AFTER_S = 60
 _STEP_REQUESTS = 8
 """The most requests that leave the queue in one step."""
@@ -64,6 +66,7 @@ class FlowControl:
         self.bytes = 0
         self.call_soon: Callable[[Callable[[], None]], object] | None = None
         """Calls a function once other work has had a turn. Without it, `dispatch` takes all its steps at once."""
+        self.evictor: Evictor | None = None
         self._router = router
         self._clock = router.clock
         self._call_at = call_at
@@ -87,6 +90,7 @@ class FlowControl:
         if spec and self._max_bytes and not 0 < spec.limits.bytes < self._max_bytes:
             spec = replace(spec, limits=replace(spec.limits, bytes=self._max_bytes))
         self.spec, self.bands = spec, {}
+        self._configure_eviction(spec.eviction if spec else None)
         if spec is not None:
             self._router.guard.declare("UsageLimitPolicy", spec.usage_limit)
             for priority in sorted(spec.bands, reverse=True):
@@ -151,6 +155,19 @@ class FlowControl:
         lanes = (lane for band in self.bands.values() for lane in band.lanes.values())
         return sum(lane.requests for lane in lanes if lane.model == model)
 
+    def _configure_eviction(self, spec: EvictionSpec | None) -> None:
+        store = self._router.store
+        if spec and self.evictor:
+            self.evictor.spec = spec
+        elif spec:
+            from epp.core.eviction import Evictor
+
+            self.evictor = Evictor(spec, store, self._clock)
+            store.subscribe(self.evictor)
+        elif self.evictor:
+            store.unsubscribe(self.evictor)
+            self.evictor = None
+
     def _resume(self) -> None:
         self._put_off = False
         self._run()
@@ -187,12 +204,20 @@ class FlowControl:
             return bool(self.waiting)
         self._costly = room.measured > _STEP_ENDPOINTS
         if self.waiting:
-            deadlines = (self._deadline(spec, band) for band in self.bands.values() if band.requests)
-            due = min(*deadlines, self._clock() + _RECHECK_S)
-            if due < self._timer_at:
-                self._timer_at = due
-                self._call_at(due, partial(self._on_timer, due))
+            if self.evictor:
+                self.evictor.make_room(room.stops.values())
+            self._set_timer(spec, room)
         return self._woken and bool(self.waiting)
+
+    def _set_timer(self, spec: FlowSpec, room: Room) -> None:
+        now = self._clock()
+        deadlines = (self._deadline(spec, band) for band in self.bands.values() if band.requests)
+        due = min(*deadlines, now + _RECHECK_S, max(room.reopens_at(), now + _MIN_PACE_S))
+        if self.evictor and self.evictor.resumes_at > now:
+            due = min(due, self.evictor.resumes_at)
+        if due < self._timer_at:
+            self._timer_at = due
+            self._call_at(due, partial(self._on_timer, due))
 
     def _look_at_pool(self) -> Sequence[Endpoint]:
         """Returns the usable endpoints. Lists of models change with no event, so lanes look theirs up anew."""

@@ -58,6 +58,14 @@ class BandSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class EvictionSpec:
+    grace_s: float
+    """How long the saturation detector may take to see that a request has ended."""
+    staleness_s: float | None
+    """The age at which an endpoint's metrics are too old to evict by. None if the detector reads none."""
+
+
+@dataclass(frozen=True, slots=True)
 class FlowSpec:
     """What a config says about flow control."""
 
@@ -72,6 +80,10 @@ class FlowSpec:
     """The longest wait while the pool is empty."""
     expired: Code
     """The answer to a request that waited too long, on which GIE and llm-d differ."""
+    paced: bool = False
+    """`usage_limit` is a `PacedUsageLimit`."""
+    eviction: EvictionSpec | None = None
+    """Set if sheddable requests in flight may be evicted."""
 
     def band(self, priority: int) -> BandSpec:
         return self.bands.get(priority) or (self.negative_band if priority < 0 else self.default_band)

@@ -1,12 +1,14 @@
 """Which of the queue's lanes have room: a request waits only for the endpoints that could serve it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from epp.core.flow_queues import Band, FlowSpec, Lane
 from epp.core.guard import number_from
+from epp.core.roles import PacedUsageLimit
 from epp.core.types import Endpoint, Ticket
 
 if TYPE_CHECKING:
@@ -69,6 +71,16 @@ class Room:
                     band.tickets[ticket].lane.endpoints = None
                     return ticket
         return None
+
+    def reopens_at(self) -> float:
+        """When a full lane will next have room only because time has passed."""
+        limit, soonest = self._spec.usage_limit, math.inf
+        if self._spec.paced:
+            for stop in self.stops.values():
+                arguments = (cast(PacedUsageLimit, limit.plugin).reopens_at, stop.priority, stop.saturation)
+                at = self._router.guard.call("UsageLimitPolicy", limit, number_from, arguments, math.inf)
+                soonest = min(soonest, at)
+        return soonest
 
     def _has_room(self, priority: int, ceiling: float, lane: Lane) -> bool:
         if lane in self._open or lane in self.stops:

@@ -207,7 +207,7 @@ class OutlierDetector(RouterObserver):
         expected = lease.status == 404 and lacks(lease.endpoint, lease.request.target_model)
         # A sidecar does not say which stage failed. In a tie the earlier is blamed, as requests can do without it.
         record, blamed = max(parts, key=lambda part: self._suspicion(part[0]), default=(None, lease))
-        if record and not expected:
+        if record and not expected and not lease.request.evicted:
             if lease.status >= 400:
                 is_fault = lease.status >= 500 and lease.status != 501
                 self._count_failure(record, blamed, attempt, f"status {lease.status}", is_fault, lease.status)

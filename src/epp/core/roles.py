@@ -94,6 +94,14 @@ class UsageLimit(Protocol):
         """The saturation at which this priority must wait. `priorities` are all there are, highest first."""
 
 
+@runtime_checkable
+class PacedUsageLimit(Protocol):
+    """A `UsageLimit` whose ceilings rise with time. Otherwise the queue notices that four times a second."""
+
+    def reopens_at(self, priority: int, saturation: float) -> float:
+        """When this priority's ceiling will be above the saturation. Infinite for never."""
+
+
 # What a plugin knows, for other plugins, metrics and the status page
 
 

@@ -13,6 +13,7 @@ from epp.core.events import Events, Observer
 from epp.core.fallbacks import add_fallbacks
 from epp.core.flow_control import CallAt, Done, FlowControl
 from epp.core.guard import Named, number_from
+from epp.core.if_available import check_available
 from epp.core.outliers import OutlierDetector
 from epp.core.policy import Policy
 from epp.core.ranks import RankNamer, of_clients_rank
@@ -131,6 +132,8 @@ class Router:
         self._admit(request, endpoints, decision)
         route = self._schedule(request, endpoints, decision)
         if route.targets:
+            if "prefer" in request.headers:
+                check_available(request, route.targets[0], self.policy, self.guard)
             picks = {run.profile: run.picked for run in decision.runs if run.picked}
             self.store.events.route_chosen(request, picks, route)
         else:

@@ -276,6 +276,27 @@ class Exchange:
         self._ticket = None
         if isinstance(result, Booking):
             self._booking = result
+            if self._processor.router.flow.evictor and result.request.priority < 0:
+                result.evict = self._evict
+
+    def _evict(self, error: Rejected) -> bool:
+        """Called deep inside another stream's work, so the request ends in the backlog's turn."""
+        if can := self._can_evict():
+            self._processor.backlog.call_soon(partial(self._end_evicted, error))
+        return can
+
+    def _can_evict(self) -> bool:
+        """Whether the client can be told. A response that has begun is never just cut short."""
+        if self._response is not None:
+            return self._response.between_events()
+        return self.phase is Phase.FORWARDED and not (self._tunnel or self._half_closed)
+
+    def _end_evicted(self, error: Rejected) -> None:
+        if self._booking is not None and self._can_evict():
+            self._booking.request.evicted = True
+            if self._response is not None:
+                self._sink.send(wire.streamed_body(wire.RESPONSE_BODY, replies.error_event(error), False))
+            self._refuse(error)
 
     def _answer(self, result: Booking | Rejected, body: bytes | None, end: bool) -> Steps[None]:
         """Gives the proxy the refusal, or the destination and the body."""

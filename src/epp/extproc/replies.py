@@ -77,12 +77,20 @@ def destination(namespace: str, key: str, addresses: str) -> bytes:
 
 def refuse(error: Rejected) -> bytes:
     """Upstream's status and error code, in the JSON that OpenAI's and Anthropic's SDKs show."""
+    return answer(error.code.status, {"error": _detail(error)}, error.headers, f"epp_{error.code.label}")
+
+
+def error_event(error: Rejected) -> bytes:
+    """The same as a server-sent event, at which those SDKs raise."""
+    return b"event: error\ndata: %b\n\n" % json.dumps({"type": "error", "error": _detail(error)}).encode()
+
+
+def _detail(error: Rejected) -> dict[str, str | None]:
     status = error.code.status
     kind = (
         "rate_limit_error" if status == 429 else "server_error" if status >= 500 else "invalid_request_error"
     )
-    detail = {"message": str(error), "type": kind, "param": None, "code": error.code.label}
-    return answer(status, {"error": detail}, error.headers, f"epp_{error.code.label}")
+    return {"message": str(error), "type": kind, "param": None, "code": error.code.label}
 
 
 def answer(status: int, document: object, headers: Mapping[str, str], details: str) -> bytes:

@@ -114,6 +114,10 @@ class Response:
         self._sink.send(replies.RESPONSE_TRAILERS)
         self._end()
 
+    def between_events(self) -> bool:
+        """Whether this is an unfinished stream of events, to which the picker could now add one."""
+        return self._mode == pb.FULL_DUPLEX_STREAMED and bool(self._reader and self._reader.between_events())
+
     def close(self) -> None:
         """The stream is over. If the proxy shows no bodies, that is the only sign of the response's end."""
         if self._reader is not None:

@@ -23,6 +23,7 @@ class FlowMetrics(RouterObserver):
         self._waits: dict[tuple[Row, str], Histogram] = defaultdict(partial(new_histogram, "queue_wait"))
         self._enqueues: dict[tuple[Row, str], Histogram] = defaultdict(partial(new_histogram, "enqueue"))
         self._cycles = new_histogram("dispatch_cycle")
+        self._eviction_times = new_histogram("eviction_time")
 
     def queue_entered(self, request: Request, outcome: QueueOutcome | None, seconds: float) -> None:
         # The Go picker gives this label to every request that the queue accepts.
@@ -37,8 +38,13 @@ class FlowMetrics(RouterObserver):
     def queue_cycled(self, seconds: float) -> None:
         self._cycles.observe(seconds)
 
+    def eviction_confirmed(self, seconds: float) -> None:
+        self._eviction_times.observe(seconds)
+
     def suppliers(self) -> dict[str, Supplier]:
+        evictions = ("evictions", "eviction_outcomes", "eviction_time", "reclaim_target", "pending_reclaim")
         return {
+            **{name: partial(self._eviction, name) for name in evictions},
             "queue_requests": partial(self._waiting, "requests"),
             "queue_bytes": partial(self._waiting, "bytes"),
             "queue_wait": partial(self._by_outcome, self._waits),
@@ -52,6 +58,19 @@ class FlowMetrics(RouterObserver):
             "queue_use_requests": partial(self._queue_use, "requests"),
             "queue_use_bytes": partial(self._queue_use, "bytes"),
         }
+
+    def _eviction(self, name: str) -> list[Sample] | None:
+        if (evictor := self._flow.evictor) is None:
+            return None
+        pool = self._pool
+        samples: dict[str, list[Sample]] = {
+            "evictions": [(pool | {"priority": str(key)}, n) for key, n in evictor.issued.items()],
+            "eviction_outcomes": [(pool | {"outcome": key}, n) for key, n in evictor.outcomes.items()],
+            "eviction_time": [(pool, self._eviction_times)],
+            "reclaim_target": [(pool, evictor.target if self._flow.waiting else 0.0)],
+            "pending_reclaim": [(pool, evictor.pending())],
+        }
+        return samples[name]
 
     def _by_outcome(self, table: dict[tuple[Row, str], Histogram]) -> list[tuple[dict[str, str], Histogram]]:
         return [(row.labels | self._pool | {"outcome": outcome}, h) for (row, outcome), h in table.items()]

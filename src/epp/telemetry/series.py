@@ -244,6 +244,17 @@ METRICS = PER_REQUEST | FROM_PLUGINS | {
         llmd="llm_d_epp_flow_control_global_capacity_utilization_requests inference_pool"),
     "queue_use_bytes": gauge("Share of the whole queue's byte limit in use.",
         llmd="llm_d_epp_flow_control_global_capacity_utilization_bytes inference_pool"),
+    "evictions": counter("Requests in flight that were evicted, by the priority that waited.",
+        llmd="llm_d_epp_flow_control_revocations_issued_total inference_pool priority"),
+    "eviction_outcomes": counter("Evictions, by whether the request's stream ended within 10 seconds.",
+        llmd="llm_d_epp_flow_control_revocations_total inference_pool outcome"),
+    "eviction_time": histogram(_bounds("0.005 0.01 0.025 0.05 0.1 0.25 0.5 1 2.5 5 10"),
+        "Seconds from an eviction until the request's stream ended.",
+        llmd="llm_d_epp_flow_control_revocation_confirmation_seconds inference_pool"),
+    "reclaim_target": gauge("By how much saturation exceeded the ceiling at the latest eviction.",
+        llmd="llm_d_epp_flow_control_reclaim_target inference_pool"),
+    "pending_reclaim": gauge("Saturation that the latest evictions should free.",
+        llmd="llm_d_epp_flow_control_pending_reclaim inference_pool"),
 
     # The picker process
     "info": gauge("Always 1. The labels name the build.",
