@@ -124,8 +124,9 @@ class _Server:
         settings = self.settings
         transport, start = choose_transport(settings.transport)
         if transport == "grpcio":
-            # If the loop never slept between turns, grpcio's thread would starve for the GIL.
-            self.components.backlog.defer_again = partial(asyncio.get_running_loop().call_later, 0.001)
+            from epp.extproc.transport.grpcio import after_traffic
+
+            self.components.backlog.defer = after_traffic
         health = health_methods(self.ready, strict_names=settings.ha_enable_leader_election)
         limit = settings.grpc_max_recv_msg_size or settings.max_request_bytes + _ENVELOPE_BYTES
         methods: Methods = {PROCESS: self.components.processor, **health}

@@ -35,9 +35,7 @@ class Backlog:
 
         Without it, `start` runs a job to its end, and a call of `take_turn` runs all short jobs.
         """
-        self._defer = defer
-        self.defer_again = defer
-        """Takes the place of `defer` when one turn follows another."""
+        self.defer = defer
         self._short: OrderedDict[Steps[None], None] = OrderedDict()
         self._long: OrderedDict[Steps[None], None] = OrderedDict()
         self._background: OrderedDict[Steps[None], None] = OrderedDict()
@@ -46,16 +44,16 @@ class Backlog:
 
     def start(self, job: Steps[None]) -> None:
         """Takes the first step now, which for most bodies is the only one. The rest is a long job."""
-        if self._defer is None:
+        if self.defer is None:
             finish(job)
         elif next(job, True) is None:
             self._long[job] = None
-            self._ask_for_turn(self._defer)
+            self._ask_for_turn()
 
     def start_later(self, job: Steps[None]) -> None:
         """Takes the first step in a later turn, ahead of any long jobs."""
         self._short[job] = None
-        self._ask_for_turn(self._defer)
+        self._ask_for_turn()
 
     def call_soon(self, action: Callable[[], object]) -> None:
         """Calls `action` in a later turn. It should stop after about a millisecond, and ask again for the rest."""
@@ -65,7 +63,7 @@ class Backlog:
         """Runs a job after the background jobs before it, and returns its result or raises its error."""
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._background[reporting := _reporting(job, result)] = None
-        self._ask_for_turn(self._defer)
+        self._ask_for_turn()
         try:
             return await result
         finally:
@@ -76,7 +74,7 @@ class Backlog:
             jobs.pop(job, None)
 
     def take_turn(self) -> None:
-        while self._defer is None and self._short:
+        while self.defer is None and self._short:
             self.start(self._short.popitem(last=False)[0])
         try:
             until = perf_counter() + _TURN_SECONDS
@@ -96,7 +94,7 @@ class Backlog:
         finally:
             self._due = False
             if self._short or self._long or self._background:
-                self._ask_for_turn(self.defer_again)
+                self._ask_for_turn()
 
     def _advance(self, job: Steps[None], until: float) -> bool:
         """Takes at least one step of a job. Returns whether it ended with time to spare."""
@@ -106,10 +104,10 @@ class Backlog:
         self.drop(job)
         return perf_counter() < until
 
-    def _ask_for_turn(self, defer: Defer | None) -> None:
-        if defer and not self._due:
+    def _ask_for_turn(self) -> None:
+        if self.defer and not self._due:
             self._due = True
-            defer(self.take_turn)
+            self.defer(self.take_turn)
 
 
 def _calling(action: Callable[[], object]) -> Steps[None]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +20,31 @@ log = logging.getLogger(__name__)
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _MAX_PENDING_CALLS = 100_000
 _WINDOW_BYTES = 64 << 10
+_REST_S, _MAX_REST_S = 0.001, 0.025
 _PING_EVERY_MS = 30_000
 _PING_TIMEOUT_MS = 30_000
+
+
+def after_traffic(action: Callable[[], None]) -> None:
+    """Calls `action` once the messages that have come are handled, or after 25 ms of handling them.
+
+    grpcio hands over about one message in each pass of the event loop, and its thread needs the GIL to do so.
+    With other work in every pass, tokens and new requests would pile up inside it, unseen.
+    """
+    loop, began = asyncio.get_running_loop(), time.process_time()
+
+    def rest() -> None:
+        loop.call_later(_REST_S, rested, time.process_time())
+
+    def rested(cpu_before: float) -> None:
+        cpu = time.process_time()
+        if cpu - cpu_before > _REST_S / 2 and cpu - began < _MAX_REST_S:
+            rest()
+        else:
+            action()
+
+    # A timer counts from the start of the loop's pass, which may be long ago.
+    loop.call_soon(rest)
 
 
 class _Stream:
