@@ -2,7 +2,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.routing import goodput, overload, parts, path, peers, tiers
+from benchmarks.routing import goodput, overload, parts, path, peers, shortlist, tiers
 from benchmarks.routing.lab import Lab
 
 SECTIONS = {
@@ -12,6 +12,7 @@ SECTIONS = {
     "ablation": parts.ablation,
     "pacing": parts.pacing,
     "tiers": tiers.host_tier,
+    "shortlist": shortlist.against_scoring_all,
     "overload": overload.overload,
     "path": path.request_path,
 }

@@ -331,6 +331,9 @@ class OutlierDetector(RouterObserver):
         progress, endpoint = record.progress, record.endpoint
         silent_s = progress.check(record.open, elapsed_s, now)
         timeout_s = self._stall_timeout_s
+        if silent_s < timeout_s / 5 and not progress.abandoned:
+            self._silent.discard(endpoint)
+            return
         unseen = not any(map(shows_tokens, record.open)) and not any(
             a.showed_tokens for a in progress.abandoned
         )

@@ -141,10 +141,9 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
     return result
 
 
-def rough_cost(model: CostModel, now: float) -> Callable[[EndpointLoad], tuple[float, float]]:
-    """A key to rank endpoints by: the largest terms for a typical request, and then which was picked longest ago."""
-    lengths = model.lengths
-    work, tokens = lengths.prefill_work.value, lengths.prompt_tokens.value
+def rough_cost(model: CostModel, tokens: float, now: float) -> Callable[[EndpointLoad], tuple[float, float]]:
+    """A key to rank endpoints by: the largest terms for an uncached prompt, then which was picked longest ago."""
+    lengths, work = model.lengths, prefill_work(tokens, 0, 1)
     weighted_output = _LATER_TOKENS_WEIGHT * lengths.output_tokens.value
     backlog_weight = _WAIT_WEIGHT * model.speeds.in_turn_share
     stall_weight = _LATER_TOKENS_WEIGHT * model.speeds.stall_share

@@ -4,22 +4,34 @@ A request is cheap where its prompt is cached, or where there is little to wait 
 and a rough ranking the second. A few more are drawn at random, for whatever the ranking overlooks.
 """
 
-import math
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 
 from epp.plugin import Context, Endpoint, Observer, Request
 from epp.plugins.cost.endpoint_load import EndpointLoad
+from epp.plugins.cost.estimate import RequestEstimate
 from epp.plugins.cost.holders import Holders
 from epp.plugins.cost.model import CostModel
 from epp.plugins.cost.prediction import rough_cost
 
 _WITH_HITS, _LEAST_LOADED, _AT_RANDOM = 6, 4, 1
+_SHORT, _LONG = 0.4, 2.0
+"""The pool is ranked for prompts of these two lengths, as multiples of the mean. A short prompt avoids a backlog,
+and a long one avoids answers that it would stall."""
 _RANKED_PER_PICK = 8
 """The whole pool is ranked so rarely that each pick's share of the work is this many endpoints."""
 _RANKING_S = 0.5
 _INDEXED_PER_PICK = 4096
 """Caches that were filled before the index was needed are added to it over several picks."""
+
+
+@dataclass(slots=True)
+class _Ranking:
+    made_at: float
+    best: list[EndpointLoad]
+    runners_up: list[EndpointLoad]
+    """The best is last. Each pick takes one, in place of the endpoint that the pick before it filled."""
 
 
 class Shortlist(Observer):
@@ -28,16 +40,13 @@ class Shortlist(Observer):
         self._clock, self._random = context.clock, context.rng.random
         self._index = Holders()
         self._indexed: dict[Endpoint, EndpointLoad] = {}
-        self._ranked: Sequence[Endpoint] = ()
-        """The endpoints that the ranking is of."""
+        self._offered: Sequence[Endpoint] = ()
         self._allowed: Collection[Endpoint] = ()
-        self._ranked_at = -math.inf
-        self._least_loaded: list[EndpointLoad] = []
-        self._runners_up: list[EndpointLoad] = []
-        """The next in the ranking, the best last. Each pick takes one, in place of the endpoint that it fills."""
+        """The same, as a set."""
+        self._rankings: dict[float, _Ranking] = {}
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
-        self._ranked, self._allowed, self._least_loaded, self._runners_up = (), (), [], []
+        self._offered, self._allowed, self._rankings = (), (), {}
         if load := self._indexed.pop(endpoint, None):
             load.memory.cache.leave()
 
@@ -47,9 +56,11 @@ class Shortlist(Observer):
         special = request.has_targets or request.response_id or request.target_model in model.adapters
         if special or not self._index_caches():
             return endpoints
-        least_loaded = self._rank(endpoints)
-        chosen = self._with_hits(request)
-        for load in least_loaded:
+        if endpoints is not self._offered:
+            self._offered, self._allowed, self._rankings = endpoints, set(endpoints), {}
+        estimate = model.estimate(request)
+        chosen = self._with_hits(estimate)
+        for load in self._least_loaded(estimate):
             chosen[load.endpoint] = None
         for _ in range(_AT_RANDOM):
             chosen[endpoints[int(self._random() * len(endpoints))]] = None
@@ -66,23 +77,21 @@ class Shortlist(Observer):
                     room -= len(cache.pins) + len(cache.free)
         return len(self._indexed) == len(loads)
 
-    def _rank(self, endpoints: Sequence[Endpoint]) -> list[EndpointLoad]:
+    def _least_loaded(self, estimate: RequestEstimate) -> list[EndpointLoad]:
         model, now = self._model, self._clock()
-        cost = rough_cost(model, now)
-        if endpoints is self._ranked and self._runners_up and now - self._ranked_at < _RANKING_S:
-            best = sorted([*self._least_loaded, self._runners_up.pop()], key=cost)
+        typical_tokens = model.lengths.prompt_tokens.value
+        length = _LONG if estimate.prompt_tokens > typical_tokens else _SHORT
+        cost, ranking = rough_cost(model, length * typical_tokens, now), self._rankings.get(length)
+        if ranking and ranking.runners_up and now - ranking.made_at < _RANKING_S:
+            ranking.best = sorted([*ranking.best, ranking.runners_up.pop()], key=cost)[:_LEAST_LOADED]
         else:
-            best = sorted(map(model.loads.__getitem__, endpoints), key=cost)
-            self._runners_up = best[_LEAST_LOADED : _LEAST_LOADED + len(best) // _RANKED_PER_PICK][::-1]
-            if endpoints is not self._ranked:
-                self._ranked, self._allowed = endpoints, set(endpoints)
-            self._ranked_at = now
-        self._least_loaded = best[:_LEAST_LOADED]
-        return self._least_loaded
+            order = sorted(map(model.loads.__getitem__, self._offered), key=cost)
+            runners_up = order[_LEAST_LOADED : _LEAST_LOADED + len(order) // _RANKED_PER_PICK]
+            ranking = self._rankings[length] = _Ranking(now, order[:_LEAST_LOADED], runners_up[::-1])
+        return ranking.best
 
-    def _with_hits(self, request: Request) -> dict[Endpoint, None]:
+    def _with_hits(self, estimate: RequestEstimate) -> dict[Endpoint, None]:
         """Those with the longest hits. A batch goes by its first prompt."""
-        estimate = self._model.estimate(request)
         chosen: dict[Endpoint, None] = {}
         for holders in estimate.hashes[0].holders(self._index) if estimate.hashes else ():
             if not chosen:
