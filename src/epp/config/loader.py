@@ -155,7 +155,8 @@ def _scrape_interval(policy: Policy) -> float:
         and all(isinstance(s.plugin, Predictor) for s in profile.scorers)
         for profile in policy.scheduler.profiles.values()
     )
-    return 0.25 if by_bookings and not policy.flow and not policy.admitters else Pacing().busy_interval
+    admits_by_load = len(policy.admitters) > len(policy.arrival_admitters)
+    return 0.25 if by_bookings and not policy.flow and not admits_by_load else Pacing().busy_interval
 
 
 def _built_in_document(report: Report) -> Document:

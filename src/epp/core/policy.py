@@ -25,7 +25,14 @@ class Policy:
     """Every declared plugin."""
     shared: Sequence[Named[object]] = ()
     """What plugins keep in `context.shared`, each under the name of the first plugin that asked for it."""
+    arrival_admitters: list[Named[Admitter]] = field(default_factory=list, init=False)
+    """Those that are also asked before a request queues."""
     _by_role: dict[object, list[Named[Any]]] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self.arrival_admitters.extend(
+            a for a in self.admitters if getattr(a.plugin, "admits_on_arrival", False)
+        )
 
     def with_role(self, role: Callable[..., T]) -> Sequence[Named[T]]:
         """The plugins and shared objects that have a role."""

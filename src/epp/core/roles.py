@@ -56,7 +56,11 @@ class SessionSource(Protocol):
 @runtime_checkable
 class Admitter(Protocol):
     def admit(self, request: Request, endpoints: Sequence[Endpoint]) -> None:
-        """Raises `Rejected` to refuse the request. Runs just before the profiles."""
+        """Raises `Rejected` to refuse the request. Runs just before the profiles.
+
+        A class that sets `admits_on_arrival = True` goes by the request alone. It is also asked, with no
+        endpoints, before the request queues, so that one that it refuses does not wait first.
+        """
 
 
 @runtime_checkable

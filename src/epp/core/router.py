@@ -60,6 +60,8 @@ class Router:
         self.store.models.resolve(request, self._rng)
         self.store.events.arrived(request)
         if self.flow.spec is not None and request.is_inference:
+            if self.policy.arrival_admitters and (refusal := self._refusal_on_arrival(request)):
+                return refusal
             return self.flow.enter(request, done)
         return self.place(request)
 
@@ -117,6 +119,17 @@ class Router:
         self.store.events = Events(guard, policy.observers, self.store.events.own, policy)
         self._plugin_events = Events(guard, policy.observers, (), policy)
         self.flow.configure(policy.flow)
+
+    def _refusal_on_arrival(self, request: Request) -> Rejected | None:
+        decision = Decision(request_id=request.id)
+        try:
+            for each in self.policy.arrival_admitters:
+                self.guard.call("Admission", each, each.plugin.admit, (request, ()), decision=decision)
+        except Rejected as error:
+            error.__traceback__ = error.__cause__ = error.__context__ = None
+            self.store.events.rejected(request, error, decision)
+            return error
+        return None
 
     @cached_property
     def _rank_namer(self) -> RankNamer:
