@@ -27,9 +27,10 @@ from epp.extproc.headers import ignored_headers
 from epp.extproc.timed import TimedProcessor
 from epp.kv_events.subscriber import Subscriber
 from epp.telemetry.exposition import Sample
-from epp.telemetry.logs import request_log
+from epp.telemetry.logs import dropped_lines, request_log
 from epp.telemetry.metrics import Telemetry
 from epp.telemetry.series import new_histogram
+from epp.telemetry.tenants import TenantUsage
 
 log = logging.getLogger(__name__)
 
@@ -90,8 +91,13 @@ class Components:
             from epp.replication.sharing import Sharing
 
             outbox = Outbox(uuid4().hex, clock)
+        usage = TenantUsage()
+        self.telemetry.supply(
+            {"tenant_tokens": usage.samples, "log_dropped": lambda: {"picker": dropped_lines()}}
+        )
         for observer in [
             self.telemetry,
+            usage,
             request_log(),
             self.gateway,
             *filter(None, (self.history, outbox)),
@@ -118,6 +124,7 @@ class Components:
             upload_timeout=settings.upload_timeout,
             honour_subset=not settings.disable_endpoint_subset_filter,
             ignored_headers=ignored_headers(settings.control_headers),
+            force_usage=settings.force_include_usage,
             emit_scores=settings.emit_endpoint_scores,
             destination_key=settings.destination_endpoint_hint_key,
             metadata_namespace=settings.destination_endpoint_hint_metadata_namespace,
@@ -141,7 +148,7 @@ class Components:
             yield self.config.follow(self._prepare_reload)
 
     def _tracers(self, resources: AsyncExitStack) -> Iterator[RouterObserver]:
-        """The observers behind `--tracing` and `--record-trace`."""
+        """The observers behind `--tracing`, `--request-log` and `--record-trace`."""
         settings, clock = self._settings, self.router.clock
         if settings.tracing:
             try:
@@ -153,6 +160,15 @@ class Components:
             else:
                 resources.push_async_callback(asyncio.to_thread, tracing.close)
                 yield tracing
+        if settings.request_log:
+            from epp.telemetry.request_log import RequestLogWriter
+
+            lines = RequestLogWriter(settings.request_log, clock)
+            resources.push_async_callback(asyncio.to_thread, lines.close)
+            self.telemetry.supply(
+                {"log_dropped": lambda: {"picker": dropped_lines(), "request": lines.dropped}}
+            )
+            yield lines
         if settings.record_trace:
             from epp.telemetry.recorder import TraceRecorder
 

@@ -173,6 +173,8 @@ GROUPS: dict[str, list[Flag]] = {
     "Metrics and logs": [
         Flag("metric-names", _metric_names, "LIST: any of gie, llm-d, v0.5 (by the config)", repeats=True),
         Flag("tracing", boolean, "=BOOL: OpenTelemetry spans (on if $OTEL_TRACES_EXPORTER is set)"),
+        Flag("request-log", _path, "FILE: a JSON line for each request; - is standard output (off)"),
+        Flag("force-include-usage", boolean, "=BOOL: ask engines for every stream's token counts (false)"),
         Flag("record-trace", _path, "FILE: record traffic for `epp simulate`, with no text"),
         Flag("record-trace-max-bytes", _size),
         Flag("v", _integer, "LEVEL: 3 logs every pick, 4 debugs (2)"),

@@ -70,6 +70,8 @@ class Settings:
     """With none, the config decides."""
     metrics_staleness_threshold: float = 2.0
     tracing: bool = False
+    request_log: Path | None = None
+    force_include_usage: bool = False
     record_trace: Path | None = None
     record_trace_max_bytes: int = 256 << 20
     v: int = 2

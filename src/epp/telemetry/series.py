@@ -209,6 +209,8 @@ METRICS = PER_REQUEST | FROM_PLUGINS | {
     "outcomes": counter("Routed requests that have ended, by outcome.", "epp_requests_finished_total outcome"),
     "invalid_targets": counter("Latency target headers that were ignored, as no positive number.",
         "epp_slo_invalid_headers_total"),
+    "tenant_tokens": counter("Tokens that each tenant has used, as reported by model servers or estimated.",
+        "epp_tenant_tokens_total tenant type source"),
     "mismatches": counter("Requests that the gateway served from another endpoint than the one picked.",
         "epp_served_endpoint_mismatches_total"),
 
@@ -291,6 +293,8 @@ METRICS = PER_REQUEST | FROM_PLUGINS | {
     "leader": gauge("1 if this replica is the leader, 0 if it is a standby.", "epp_leader"),
     "bypassed": gauge("Seconds that pods have been busy since this replica last saw a request.",
         "epp_bypassed_seconds"),
+    "log_dropped": counter("Lines that were left out of a log, because it could not be written in time.",
+        "epp_log_dropped_lines_total log"),
     "trace_dropped": counter("Requests left out of the recorded trace.", "epp_trace_dropped_total"),
 
     # State shared between replicas
