@@ -124,6 +124,9 @@ inferenceExtension:
   # annotations, labels.
   serviceAccount: {}
 
+  # One JSON line for each request, on the picker's standard output.
+  requestLog: false
+
   # OpenTelemetry spans, sent to a collector over OTLP/gRPC.
   tracing:
     enabled: false

@@ -322,6 +322,11 @@ def test_refusals_name_the_value(values, complaint):
         render(SELECTED | values)
 
 
+def test_the_request_log_goes_to_standard_output():
+    args = render(SELECTED | {"ext.requestLog": True}).picker["args"]
+    assert str(flags.parse(args, {}).request_log) == "-"
+
+
 def test_tracing_takes_upstreams_values():
     tracing = {"enabled": True, "otelExporterEndpoint": "http://localhost:1", "sampling": {"samplerArg": 0.5}}
     manifest = render(SELECTED | {"ext.tracing": tracing})

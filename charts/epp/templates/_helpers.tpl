@@ -74,6 +74,7 @@ metadata:
   {{- $_ = set $flags "model-server-metrics-https-insecure-skip-verify" false }}
 {{- end }}
 {{- if dig "enabled" false ($ext.tracing | default dict) }}{{ $_ = set $flags "tracing" true }}{{ end }}
+{{- if $ext.requestLog }}{{ $_ = set $flags "request-log" "-" }}{{ end }}
 {{- if hasKey $ext "logVerbosity" }}{{ $_ = set $flags "v" $ext.logVerbosity }}{{ end }}
 {{- if hasKey $ext "enablePprof" }}{{ $_ = set $flags "enable-pprof" $ext.enablePprof }}{{ end }}
 {{- if .Values.router }}{{ $_ = set $flags "metric-names" "gie,llm-d" }}{{ end }}
