@@ -45,7 +45,7 @@ async def busy_page(schemes, handler, folder):
         "cost-scorer",
         "inflight-load-producer",
         featureGates=["flowControl"],
-        flowControl=limits | {"priorityBands": [{"priority": 0} | limits]},
+        flowControl=limits | {"enableEviction": True, "priorityBands": [{"priority": 0} | limits]},
         schedulingProfiles=[
             {"name": name, "plugins": [{"pluginRef": "cost-scorer"}]} for name in ("decode", "prefill")
         ],

@@ -64,7 +64,7 @@ class FlowMetrics(RouterObserver):
             return None
         pool = self._pool
         samples: dict[str, list[Sample]] = {
-            "evictions": [(pool | {"priority": str(key)}, n) for key, n in evictor.issued.items()],
+            "evictions": [(pool | {"priority": str(p)}, evictor.issued[p]) for p in self._flow.bands],
             "eviction_outcomes": [(pool | {"outcome": key}, n) for key, n in evictor.outcomes.items()],
             "eviction_time": [(pool, self._eviction_times)],
             "reclaim_target": [(pool, evictor.target if self._flow.waiting else 0.0)],
