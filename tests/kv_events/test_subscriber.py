@@ -229,6 +229,7 @@ def vllm(*ports):
         ("vllm", vllm((1, 5568), (0, 5567)), 1, 5568),
         ("vllm", vllm((1, 5568), (0, 5567)), None, None),
         ("vllm", vllm((0, 5567)), 1, None),
+        ("vllm", vllm((4, 5561), (5, 5562)), 1, 5562),
         ("vllm", vllm((0, 70000)), None, None),
         ("vllm", {"0": {"endpoint": "ipc:///tmp/events"}}, None, None),
         ("vllm", {}, None, None),

@@ -113,9 +113,10 @@ def test_real_vllm_shows_a_host_tier_and_its_speed_but_no_size(shared):
         ('vllm:kv_offload_config_info{cpu_kv_cache_size_tokens="9000"} 1', (True, 9000, 12)),
         ('vllm:simple_kv_offload_info{capacity_blocks="100"} 1', (True, 1600, 12)),
         ('vllm:simple_kv_offload_info{capacity_blocks="None"} 1', (False, None, 5)),
+        ("vllm:kv_offload_store_bytes_total 0", (True, None, 12)),
         ("lmcache:local_cache_usage 1e9", (True, None, 12)),
         # With no tier, external hits are a prefill server's work.
-        ("vllm:kv_offload_store_bytes_total 0", (False, None, 5)),
+        ("", (False, None, 5)),
     ],
 )
 def test_a_slower_tier_and_its_hits(line, expected):

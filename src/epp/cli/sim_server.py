@@ -68,6 +68,19 @@ def _parser() -> argparse.ArgumentParser:
         help="how many times faster than that engine to run, for all ports or each; inf is no delay",
     )
     add("--kv-tokens", type=count, metavar="N", help="the KV cache's size (default: the engine's)")
+    add(
+        "--host-tokens",
+        type=count,
+        metavar="N",
+        help="the size of a cache tier in host memory (default: none)",
+    )
+    add(
+        "--data-parallel-size",
+        type=positive(int, "a whole number from 1 to 256", 256),
+        default=1,
+        metavar="N",
+        help="engines behind each port, chosen with X-data-parallel-rank (default: 1)",
+    )
     add("--block-tokens", type=count, default=16, metavar="N", help="a cache block's size (default: 16)")
     add(
         "--max-running",
@@ -97,7 +110,11 @@ def parse(argv: list[str]) -> list[ServerSpec]:
         raise SetupError(
             f"--speed has {len(args.speed)} values; give one, or as many as --port ({len(ports)})"
         )
-    sizes = {name: n for name in ("kv_tokens", "block_tokens", "max_running") if (n := getattr(args, name))}
+    sizes = {
+        name: n
+        for name in ("kv_tokens", "host_tokens", "block_tokens", "max_running")
+        if (n := getattr(args, name))
+    }
     engine = replace(find_engine(args.engine_file or args.engine), **sizes)
     if engine.block_tokens > engine.kv_tokens:
         raise SetupError(f"--block-tokens must be no more than --kv-tokens, which is {engine.kv_tokens}")
@@ -113,7 +130,9 @@ def parse(argv: list[str]) -> list[ServerSpec]:
             stream_interval=args.stream_interval or max(engine.chunk_tokens, round(engine.speculation)),
             padded_metrics=args.pad_metrics,
             seed=args.seed + index,
-            kv_events=args.kv_events and (host, first + index if host == "*" and first else first),
+            ranks=args.data_parallel_size,
+            kv_events=args.kv_events
+            and (host, first + index * args.data_parallel_size if host == "*" and first else first),
         )
         for index, port in enumerate(ports)
     ]

@@ -24,7 +24,7 @@ class TierSeries:
     blocks_info: MetricSpec | None = None
     """These two give the size in a label."""
     signs: tuple[MetricSpec, ...] = ()
-    """Any of these is above zero only if there is a tier."""
+    """Any of these is on the page only if there is a tier."""
     hits: MetricSpec | None = None
     """Tokens that the main counter of hits leaves out. Without a tier, they came from a prefill server."""
     load_s: MetricSpec | None = None
@@ -36,9 +36,7 @@ class TierSeries:
             or _label_total(page, self.blocks_info, "capacity_blocks") * (metrics.block_size or 0)
             or None
         )
-        metrics.offloads = bool(metrics.offload_tokens) or any(
-            sample.value > 0 for spec in self.signs for sample in page.find(spec)
-        )
+        metrics.offloads = bool(metrics.offload_tokens) or any(map(page.find, self.signs))
         if metrics.offloads and (hits := _total(page, self.hits)):
             metrics.offload_s_per_token = sum(_by_replica(page, self.load_s)) / hits or None
             if metrics.cache_hits is not None:

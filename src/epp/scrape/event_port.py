@@ -50,8 +50,8 @@ def port_in(page: bytes, engine: str, rank: int | None) -> int | None:
             port = msgspec.json.decode(page, type=_SglangInfo).kv_events.endpoint_port_base + (rank or 0)
         else:
             sources = msgspec.json.decode(page, type=dict[int, _VllmSource])
-            # A server with one rank gives its number in the whole deployment, which need not be 0.
-            (source,) = sources.values() if rank is None else [sources[rank]]
+            # It gives its ranks' numbers in the whole deployment, which need not begin with 0.
+            (source,) = sources.values() if rank is None else [sources[min(sources) + rank]]
             port = int(source.endpoint.rpartition(":")[2])
     except (msgspec.DecodeError, ValueError, KeyError, RecursionError):
         return None

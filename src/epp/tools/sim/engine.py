@@ -119,6 +119,8 @@ class Generation:
     """A prefill server has computed its prompt. The KV is lost if the request is preempted."""
     cached_tokens: int = 0
     """Known once the request is admitted."""
+    loaded_tokens: int = field(default=0, init=False)
+    """The part of those that came from host memory."""
     first_token_at: float | None = None
     done: bool = False
     _made: int = field(default=0, init=False)
@@ -164,8 +166,6 @@ class Engine(ABC):
         self.preemptions = 0
         self.queried_tokens = self.hit_tokens = 0
         """The prompt tokens that it has looked up in its cache, and those that it found."""
-        self.host_hit_tokens = 0
-        """Those that it found only in host memory."""
         self.host: OrderedDict[Hashable, None] = OrderedDict()
         """The blocks in host memory, next to be evicted first."""
         self._made_tokens: float = 0
@@ -241,7 +241,7 @@ class Engine(ABC):
     def restart(self) -> None:
         """Empties the cache and zeroes the counters. Abort its requests first."""
         self.forget()
-        self.queried_tokens = self.hit_tokens = self.host_hit_tokens = self._made_tokens = 0
+        self.queried_tokens = self.hit_tokens = self._made_tokens = 0
 
     def gauges(self, now: float) -> Gauges:
         """What a scrape would show at `now`, which is no later than `due`."""
@@ -289,7 +289,7 @@ class Engine(ABC):
             )
         loaded = self._use_host(generation) if model.host_tokens else 0
         if generation.first_token_at is None:
-            self.host_hit_tokens += loaded
+            generation.loaded_tokens = loaded
             generation.cached_tokens = generation._computed
             if model.prefix_cache:
                 self.queried_tokens += size

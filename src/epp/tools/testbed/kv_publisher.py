@@ -17,9 +17,12 @@ from epp.tools.sim.engine import Generation
 class KvPublisher:
     """An engine's `CacheListener`. What happens in one turn of the event loop leaves as one message."""
 
-    def __init__(self, host: str, port: int, topic: str, block_tokens: int, *, connect: bool) -> None:
+    def __init__(
+        self, host: str, port: int, topic: str, block_tokens: int, *, connect: bool, rank: int = 0
+    ) -> None:
         """It listens at the address, where port 0 is any free one, unless it is to `connect` there."""
         self._topic = topic
+        self._rank = rank
         self._block_tokens = block_tokens
         self._events: list[dict[str, Any]] = []
         self._sequence = itertools.count()
@@ -39,9 +42,9 @@ class KvPublisher:
         self._socket.close()
 
     def sources(self) -> dict[str, Any]:
-        """The answer to `GET /kv_event_sources`."""
+        """Its rank's part of the answer to `GET /kv_event_sources`."""
         endpoint = self._socket.get_string(zmq.LAST_ENDPOINT)
-        return {"0": {"publisher": "zmq", "endpoint": endpoint, "topic": self._topic}}
+        return {str(self._rank): {"publisher": "zmq", "endpoint": endpoint, "topic": self._topic}}
 
     def stored(self, generation: Generation, first: int) -> None:
         self._store(generation, generation.blocks[first:], first)
@@ -82,6 +85,6 @@ class KvPublisher:
         self._events.append({"type": kind, **fields})
 
     def _send(self) -> None:
-        payload, self._events = msgspec.msgpack.encode([time.time(), self._events, 0]), []
+        payload, self._events = msgspec.msgpack.encode([time.time(), self._events, self._rank]), []
         if not self._socket.closed:
             self._socket.send_multipart([self._topic.encode(), next(self._sequence).to_bytes(8), payload])

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from random import Random
@@ -12,6 +12,10 @@ from random import Random
 from epp.tools.sim.engine import EngineModel, Generation
 from epp.tools.sim.servers import make_engine
 
+Families = dict[str, dict[str, float]]
+"""Values by a series' name and its labels."""
+
+_KV_BYTES_PER_TOKEN = 262_144
 _REAL_PAGE_BYTES = 61_000
 _STEPS_PER_TURN = 256
 """The most steps between two turns of the event loop, for an engine that is sped up beyond this machine."""
@@ -62,6 +66,7 @@ class LiveEngine:
         if generation.first_token_at is not None:
             totals["prompt"] += generation.prompt_tokens
             totals["cached"] += generation.cached_tokens
+            totals["loaded"] += generation.loaded_tokens
             totals["output"] += self.engine.generated(generation)
 
     def _set_timer(self) -> None:
@@ -87,40 +92,65 @@ class LiveEngine:
             if progress := generation.owner.progress:
                 progress(engine.generated(generation))
 
-    def metrics(self, padded: bool) -> str:
-        """The metrics page. With `padded`, it is as long as a real one."""
+    def load_series(self, rank: int) -> Families:
         engine, totals = self.engine, self._totals
         gauges = engine.gauges(time.monotonic())
-        model_labels = f'engine="0",model_name="{_escape(self._model)}"'
-        blocks = engine.model.kv_tokens // engine.model.block_tokens
-        cache_config = f'block_size="{engine.model.block_tokens}",engine="0",num_gpu_blocks="{blocks}"'
-        families: dict[str, dict[str, float]] = {
-            "num_requests_running": {model_labels: gauges.running},
-            "num_requests_waiting": {model_labels: gauges.waiting},
-            "kv_cache_usage_perc": {model_labels: gauges.kv_usage},
-            "prefix_cache_queries_total": {model_labels: totals["prompt"]},
-            "prefix_cache_hits_total": {model_labels: totals["cached"]},
-            "num_preemptions_total": {model_labels: engine.preemptions},
-            "prompt_tokens_total": {model_labels: totals["prompt"]},
-            "generation_tokens_total": {model_labels: totals["output"]},
-            "request_success_total": {
-                f'{model_labels},finished_reason="{r}"': totals[r] for r in ("length", "abort")
-            },
+        labels = f'engine="{rank}",model_name="{_escape(self._model)}"'
+        values: dict[str, float] = {
+            "num_requests_running": gauges.running,
+            "num_requests_waiting": gauges.waiting,
+            "kv_cache_usage_perc": gauges.kv_usage,
+            "prefix_cache_queries_total": totals["prompt"],
+            "prefix_cache_hits_total": totals["cached"] - totals["loaded"],
+            "num_preemptions_total": engine.preemptions,
+            "prompt_tokens_total": totals["prompt"],
+            "generation_tokens_total": totals["output"],
         }
-        # As on a real page, the histograms stand between the load and the settings.
-        head = _render(families)
-        tail = {"cache_config_info": {cache_config: 1.0}}
+        if engine.model.host_tokens:
+            values["external_prefix_cache_hits_total"] = totals["loaded"]
+            values["kv_offload_load_time_total"] = totals["loaded"] * engine.model.host_load
+            values["kv_offload_store_bytes_total"] = (
+                totals["prompt"] - totals["cached"]
+            ) * _KV_BYTES_PER_TOKEN
+        families = {name: {labels: value} for name, value in values.items()}
+        families["request_success_total"] = {
+            f'{labels},finished_reason="{reason}"': totals[reason] for reason in ("length", "abort")
+        }
+        return families
+
+    def settings_series(self, rank: int, ranks: int) -> Families:
+        engine, model = self.engine, self.engine.model
+        # As in vLLM, each rank gives the sum of all ranks' blocks.
+        blocks = ranks * (model.kv_tokens // model.block_tokens)
+        cache_config = f'block_size="{model.block_tokens}",engine="{rank}",num_gpu_blocks="{blocks}"'
+        families = {"cache_config_info": {cache_config: 1.0}}
+        if model.host_tokens and model.shows_host_tokens:
+            families["kv_offload_config_info"] = {
+                f'cpu_kv_cache_size_tokens="{model.host_tokens}",engine="{rank}"': 1
+            }
         if self._adapters:
             running, waiting = (
                 _escape(",".join(sorted({g.owner.adapter for g in group} - {""})))
                 for group in (engine.running, engine.waiting)
             )
             labels = f'running_lora_adapters="{running}",waiting_lora_adapters="{waiting}"'
-            tail["lora_requests_info"] = {f'max_lora="{len(self._adapters)}",{labels}': time.time()}
-        return head + (_padding() if padded else "") + _render(tail)
+            families["lora_requests_info"] = {f'max_lora="{len(self._adapters)}",{labels}': time.time()}
+        return families
 
 
-def _render(families: dict[str, dict[str, float]]) -> str:
+def metrics_page(ranks: Sequence[LiveEngine], padded: bool) -> str:
+    """The page of a server with these data-parallel ranks. With `padded`, it is as long as a real one."""
+    load = _render(engine.load_series(rank) for rank, engine in enumerate(ranks))
+    settings = _render(engine.settings_series(rank, len(ranks)) for rank, engine in enumerate(ranks))
+    # As on a real page, the histograms stand between the load and the settings.
+    return load + (_padding() if padded else "") + settings
+
+
+def _render(of_ranks: Iterable[Families]) -> str:
+    families: Families = {}
+    for each in of_ranks:
+        for name, samples in each.items():
+            families.setdefault(name, {}).update(samples)
     lines = []
     for name, samples in families.items():
         lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith('_total') else 'gauge'}\n")

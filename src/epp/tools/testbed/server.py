@@ -15,11 +15,12 @@ from aiohttp import web
 from xxhash import xxh3_64_intdigest
 
 from epp.core.errors import SetupError
+from epp.core.ranks import RANK_HEADER
 from epp.core.types import join_address
 from epp.tools.sim.engine import EngineModel, Generation
 from epp.tools.sim.text import TOKEN_PATTERN, tokenize
 from epp.tools.testbed import prompts, replies
-from epp.tools.testbed.live_engine import LiveEngine
+from epp.tools.testbed.live_engine import LiveEngine, metrics_page
 from epp.tools.testbed.replies import Json, Reply
 
 DEFAULT_MODEL = "simulated"
@@ -43,6 +44,8 @@ class ServerSpec:
     seed: int = 0
     kv_events: tuple[str, int] | None = None
     """The host and port that it publishes to. For the host `*` it listens, and then port 0 is any free one."""
+    ranks: int = 1
+    """Data-parallel engines behind its port."""
 
 
 class _Stream:
@@ -85,7 +88,10 @@ class _Server:
     def __init__(self, spec: ServerSpec) -> None:
         self._spec = spec
         self._models = spec.models or [DEFAULT_MODEL]
-        self._engine = LiveEngine(spec.engine, Random(spec.seed), self._models[0], spec.adapters)
+        rng = Random(spec.seed)
+        self._ranks = [
+            LiveEngine(spec.engine, rng, self._models[0], spec.adapters) for _ in range(spec.ranks)
+        ]
         self._headers = {"x-inference-pod": spec.pod, "x-inference-port": str(spec.port)}
         self._serial = itertools.count()
 
@@ -105,16 +111,20 @@ class _Server:
 
         spec, listens = self._spec, host == "*"
         topic = f"kv@{join_address(spec.host, spec.port)}@{self._models[0]}"
-        publisher = KvPublisher(
-            spec.host if listens else host, port, topic, spec.engine.block_tokens, connect=not listens
-        )
-        self._engine.engine.listener = publisher
+        publishers = []
+        for rank, live in enumerate(self._ranks):
+            address = (spec.host, port and port + rank) if listens else (host, port)
+            publishers.append(
+                KvPublisher(*address, topic, spec.engine.block_tokens, connect=not listens, rank=rank)
+            )
+            live.engine.listener = publishers[-1]
 
         async def sources(request: web.Request) -> web.Response:
-            return self._json(publisher.sources())
+            return self._json({rank: found for each in publishers for rank, found in each.sources().items()})
 
         async def close(app: web.Application) -> None:
-            publisher.close()
+            for publisher in publishers:
+                publisher.close()
 
         app.router.add_get("/kv_event_sources", sources)
         app.on_cleanup.append(close)
@@ -123,7 +133,7 @@ class _Server:
         return web.Response(headers=self._headers)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        return web.Response(text=self._engine.metrics(self._spec.padded_metrics))
+        return web.Response(text=metrics_page(self._ranks, self._spec.padded_metrics))
 
     async def _list_models(self, request: web.Request) -> web.Response:
         card = {"object": "model", "created": 0, "owned_by": "vllm"}
@@ -143,7 +153,7 @@ class _Server:
                 return self._error(404, "NotFoundError", f"The model `{model}` does not exist.")
             texts = prompts.prompts(body)
             if request.path == replies.EMBEDDINGS:
-                return await self._embed(body, model, texts)
+                return await self._embed(request, body, model, texts)
             if len(texts) > 1 or body.get("n") not in (None, 1):
                 raise ValueError("the simulated server takes one prompt and gives one choice")
             if request.path == "/tokenize":
@@ -155,18 +165,29 @@ class _Server:
         except (ValueError, RecursionError) as error:
             return self._error(400, "BadRequestError", str(error))
 
+    def _rank_for(self, request: web.Request) -> LiveEngine:
+        """As in vLLM: the rank that the header names, if that is a number, or else the least busy."""
+        try:
+            rank = int(request.headers.get(RANK_HEADER, ""))
+        except ValueError:
+            return min(self._ranks, key=lambda live: len(live.engine.running) + len(live.engine.waiting))
+        if not 0 <= rank < len(self._ranks):
+            raise ValueError(f"there is no data-parallel rank {rank}; this server has {len(self._ranks)}")
+        return self._ranks[rank]
+
     def _prepare(self, body: Json, model: str, text: bytes, output_tokens: int) -> tuple[Generation, str]:
         adapter = model if model in self._spec.adapters else ""
         salt = xxh3_64_intdigest(msgspec.json.encode([adapter, body.get("cache_salt")]))
         count, blocks = tokenize(text, self._spec.engine.block_tokens, salt)
         return Generation(count, output_tokens, blocks), adapter
 
-    async def _embed(self, body: Json, model: str, texts: list[bytes]) -> web.Response:
+    async def _embed(self, request: web.Request, body: Json, model: str, texts: list[bytes]) -> web.Response:
         batch, endings = [self._prepare(body, model, text, 1) for text in texts], []
+        engine = self._rank_for(request)
         with ExitStack() as submitted:
             for generation, adapter in batch:
-                endings.append(self._engine.submit(generation, adapter))
-                submitted.callback(self._engine.finish, generation)
+                endings.append(engine.submit(generation, adapter))
+                submitted.callback(engine.finish, generation)
             await asyncio.wait(endings)
         return self._json(replies.embeddings(model, [generation.prompt_tokens for generation, _ in batch]))
 
@@ -186,7 +207,8 @@ class _Server:
         interval = self._spec.stream_interval
         stream = _Stream(reply, generation, request, interval) if body.get("stream") else None
         session_id = request.headers.get("x-session-id", "").encode(errors="replace").decode()
-        ended = self._engine.submit(generation, adapter, stream.progress if stream else None, session_id)
+        engine = self._rank_for(request)
+        ended = engine.submit(generation, adapter, stream.progress if stream else None, session_id)
         try:
             if stream is None:
                 await ended
@@ -203,7 +225,7 @@ class _Server:
                 pass
             return response
         finally:
-            self._engine.finish(generation)
+            engine.finish(generation)
 
     def _json(self, document: Json, status: int = 200) -> web.Response:
         body = msgspec.json.encode(document)
