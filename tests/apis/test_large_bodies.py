@@ -77,7 +77,9 @@ def test_a_flood_of_model_fields_does_not_multiply_the_body():
     assert fields.count(("model", "a")) == 1000 - 16
 
 
-@pytest.mark.parametrize("path", [api.paths[0] for api in APIS.values() if api.paths and api.fills_cache])
+@pytest.mark.parametrize(
+    "path", [api.paths[0] for api in APIS.values() if api.paths and api.fills_cache and not api.grpc]
+)
 def test_a_body_means_the_same_at_any_size(path):
     parts = [
         {"type": "text", "text": "a, b " * 9000},

@@ -19,7 +19,7 @@ TWINS = {
     "HttpBody": [envoy.HttpBody, envoy.StreamedBodyResponse],
     "HttpStatus": [HttpStatus],
 }
-TYPES = {5: "enum", 8: "bool", 9: "string", 11: "message", 12: "bytes", 14: "enum"}
+TYPES = {5: "enum", 8: "bool", 9: "string", 11: "message", 12: "bytes", 13: "uint32", 14: "enum"}
 
 
 @pytest.mark.parametrize("name", pb.DESCRIPTOR.message_types_by_name)

@@ -16,6 +16,7 @@ TARGETS = {
     "rewrite": "bodies",
     "restore": "bodies",
     "usage": "bodies",
+    "grpc_frames": "grpc_bodies",
     "page": "scraping",
     "kv_message": "kv_events",
     "selector": "settings",

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x65pp/_proto/ext_proc.proto\x12\x0c\x65pp.ext_proc\x1a\x1cgoogle/protobuf/struct.proto\"\xfa\x04\n\x11ProcessingRequest\x12\x34\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\x19.epp.ext_proc.HttpHeadersH\x00\x12\x35\n\x10response_headers\x18\x03 \x01(\x0b\x32\x19.epp.ext_proc.HttpHeadersH\x00\x12.\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x16.epp.ext_proc.HttpBodyH\x00\x12/\n\rresponse_body\x18\x05 \x01(\x0b\x32\x16.epp.ext_proc.HttpBodyH\x00\x12\x36\n\x10request_trailers\x18\x06 \x01(\x0b\x32\x1a.epp.ext_proc.HttpTrailersH\x00\x12\x37\n\x11response_trailers\x18\x07 \x01(\x0b\x32\x1a.epp.ext_proc.HttpTrailersH\x00\x12\x30\n\x10metadata_context\x18\x08 \x01(\x0b\x32\x16.epp.ext_proc.Metadata\x12\x43\n\nattributes\x18\t \x03(\x0b\x32/.epp.ext_proc.ProcessingRequest.AttributesEntry\x12\x1a\n\x12observability_mode\x18\n \x01(\x08\x12<\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32#.epp.ext_proc.ProtocolConfiguration\x1aJ\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\x42\t\n\x07request\"\xe7\x03\n\x12ProcessingResponse\x12\x36\n\x0frequest_headers\x18\x01 \x01(\x0b\x32\x1b.epp.ext_proc.PhaseResponseH\x00\x12\x37\n\x10response_headers\x18\x02 \x01(\x0b\x32\x1b.epp.ext_proc.PhaseResponseH\x00\x12\x33\n\x0crequest_body\x18\x03 \x01(\x0b\x32\x1b.epp.ext_proc.PhaseResponseH\x00\x12\x34\n\rresponse_body\x18\x04 \x01(\x0b\x32\x1b.epp.ext_proc.PhaseResponseH\x00\x12:\n\x10request_trailers\x18\x05 \x01(\x0b\x32\x1e.epp.ext_proc.TrailersResponseH\x00\x12;\n\x11response_trailers\x18\x06 \x01(\x0b\x32\x1e.epp.ext_proc.TrailersResponseH\x00\x12=\n\x12immediate_response\x18\x07 \x01(\x0b\x32\x1f.epp.ext_proc.ImmediateResponseH\x00\x12\x31\n\x10\x64ynamic_metadata\x18\x08 \x01(\x0b\x32\x17.google.protobuf.StructB\n\n\x08response\"\x86\x01\n\x15ProtocolConfiguration\x12\x35\n\x11request_body_mode\x18\x01 \x01(\x0e\x32\x1a.epp.ext_proc.BodySendMode\x12\x36\n\x12response_body_mode\x18\x02 \x01(\x0e\x32\x1a.epp.ext_proc.BodySendMode\"\x9f\x01\n\x08Metadata\x12\x43\n\x0f\x66ilter_metadata\x18\x01 \x03(\x0b\x32*.epp.ext_proc.Metadata.FilterMetadataEntry\x1aN\n\x13\x46ilterMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"<\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"7\n\tHeaderMap\x12*\n\x07headers\x18\x01 \x03(\x0b\x32\x19.epp.ext_proc.HeaderValue\"N\n\x0bHttpHeaders\x12(\n\x07headers\x18\x01 \x01(\x0b\x32\x17.epp.ext_proc.HeaderMap\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"/\n\x08HttpBody\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"\x0e\n\x0cHttpTrailers\"?\n\rPhaseResponse\x12.\n\x08response\x18\x01 \x01(\x0b\x32\x1c.epp.ext_proc.CommonResponse\"\x12\n\x10TrailersResponse\"\x95\x01\n\x0e\x43ommonResponse\x12\x35\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32\x1c.epp.ext_proc.HeaderMutation\x12\x31\n\rbody_mutation\x18\x03 \x01(\x0b\x32\x1a.epp.ext_proc.BodyMutation\x12\x19\n\x11\x63lear_route_cache\x18\x05 \x01(\x08\"^\n\x0eHeaderMutation\x12\x34\n\x0bset_headers\x18\x01 \x03(\x0b\x32\x1f.epp.ext_proc.HeaderValueOption\x12\x16\n\x0eremove_headers\x18\x02 \x03(\t\"\xdc\x01\n\x11HeaderValueOption\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x19.epp.ext_proc.HeaderValue\x12I\n\rappend_action\x18\x03 \x01(\x0e\x32\x32.epp.ext_proc.HeaderValueOption.HeaderAppendAction\"Q\n\x12HeaderAppendAction\x12\x1b\n\x17\x41PPEND_IF_EXISTS_OR_ADD\x10\x00\x12\x1e\n\x1aOVERWRITE_IF_EXISTS_OR_ADD\x10\x02\"_\n\x0c\x42odyMutation\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x33\n\x11streamed_response\x18\x03 \x01(\x0b\x32\x16.epp.ext_proc.HttpBodyH\x00\x42\n\n\x08mutation\"\x1a\n\nHttpStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\"\x8b\x01\n\x11ImmediateResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.epp.ext_proc.HttpStatus\x12-\n\x07headers\x18\x02 \x01(\x0b\x32\x1c.epp.ext_proc.HeaderMutation\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t*n\n\x0c\x42odySendMode\x12\x08\n\x04NONE\x10\x00\x12\x0c\n\x08STREAMED\x10\x01\x12\x0c\n\x08\x42UFFERED\x10\x02\x12\x14\n\x10\x42UFFERED_PARTIAL\x10\x03\x12\x18\n\x14\x46ULL_DUPLEX_STREAMED\x10\x04\x12\x08\n\x04GRPC\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x65pp/_proto/ext_proc.proto\x12\x0c\x65pp.ext_proc\x1a\x1cgoogle/protobuf/struct.proto\"\xfa\x04\n\x11ProcessingRequest\x12\x34\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\x19.epp.ext_proc.HttpHeadersH\x00\x12\x35\n\x10response_headers\x18\x03 \x01(\x0b\x32\x19.epp.ext_proc.HttpHeadersH\x00\x12.\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x16.epp.ext_proc.HttpBodyH\x00\x12/\n\rresponse_body\x18\x05 \x01(\x0b\x32\x16.epp.ext_proc.HttpBodyH\x00\x12\x36\n\x10request_trailers\x18\x06 \x01(\x0b\x32\x1a.epp.ext_proc.HttpTrailersH\x00\x12\x37\n\x11response_trailers\x18\x07 \x01(\x0b\x32\x1a.epp.ext_proc.HttpTrailersH\x00\x12\x30\n\x10metadata_context\x18\x08 \x01(\x0b\x32\x16.epp.ext_proc.Metadata\x12\x43\n\nattributes\x18\t \x03(\x0b\x32/.epp.ext_proc.ProcessingRequest.AttributesEntry\x12\x1a\n\x12observability_mode\x18\n \x01(\x08\x12<\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32#.epp.ext_proc.ProtocolConfiguration\x1aJ\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\x42\t\n\x07request\"\xe7\x03\n\x12ProcessingResponse\x12\x36\n\x0frequest_headers\x18\x01 \x01(\x0b\x32\x1b.epp.ext_proc.PhaseResponseH\x00\x12\x37\n\x10response_headers\x18\x02 \x01(\x0b\x32\x1b.epp.ext_proc.PhaseResponseH\x00\x12\x33\n\x0crequest_body\x18\x03 \x01(\x0b\x32\x1b.epp.ext_proc.PhaseResponseH\x00\x12\x34\n\rresponse_body\x18\x04 \x01(\x0b\x32\x1b.epp.ext_proc.PhaseResponseH\x00\x12:\n\x10request_trailers\x18\x05 \x01(\x0b\x32\x1e.epp.ext_proc.TrailersResponseH\x00\x12;\n\x11response_trailers\x18\x06 \x01(\x0b\x32\x1e.epp.ext_proc.TrailersResponseH\x00\x12=\n\x12immediate_response\x18\x07 \x01(\x0b\x32\x1f.epp.ext_proc.ImmediateResponseH\x00\x12\x31\n\x10\x64ynamic_metadata\x18\x08 \x01(\x0b\x32\x17.google.protobuf.StructB\n\n\x08response\"\x86\x01\n\x15ProtocolConfiguration\x12\x35\n\x11request_body_mode\x18\x01 \x01(\x0e\x32\x1a.epp.ext_proc.BodySendMode\x12\x36\n\x12response_body_mode\x18\x02 \x01(\x0e\x32\x1a.epp.ext_proc.BodySendMode\"\x9f\x01\n\x08Metadata\x12\x43\n\x0f\x66ilter_metadata\x18\x01 \x03(\x0b\x32*.epp.ext_proc.Metadata.FilterMetadataEntry\x1aN\n\x13\x46ilterMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"<\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"7\n\tHeaderMap\x12*\n\x07headers\x18\x01 \x03(\x0b\x32\x19.epp.ext_proc.HeaderValue\"N\n\x0bHttpHeaders\x12(\n\x07headers\x18\x01 \x01(\x0b\x32\x17.epp.ext_proc.HeaderMap\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"/\n\x08HttpBody\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\x15\n\rend_of_stream\x18\x02 \x01(\x08\"9\n\x0cHttpTrailers\x12)\n\x08trailers\x18\x01 \x01(\x0b\x32\x17.epp.ext_proc.HeaderMap\"?\n\rPhaseResponse\x12.\n\x08response\x18\x01 \x01(\x0b\x32\x1c.epp.ext_proc.CommonResponse\"\x12\n\x10TrailersResponse\"\x95\x01\n\x0e\x43ommonResponse\x12\x35\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32\x1c.epp.ext_proc.HeaderMutation\x12\x31\n\rbody_mutation\x18\x03 \x01(\x0b\x32\x1a.epp.ext_proc.BodyMutation\x12\x19\n\x11\x63lear_route_cache\x18\x05 \x01(\x08\"^\n\x0eHeaderMutation\x12\x34\n\x0bset_headers\x18\x01 \x03(\x0b\x32\x1f.epp.ext_proc.HeaderValueOption\x12\x16\n\x0eremove_headers\x18\x02 \x03(\t\"\xdc\x01\n\x11HeaderValueOption\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x19.epp.ext_proc.HeaderValue\x12I\n\rappend_action\x18\x03 \x01(\x0e\x32\x32.epp.ext_proc.HeaderValueOption.HeaderAppendAction\"Q\n\x12HeaderAppendAction\x12\x1b\n\x17\x41PPEND_IF_EXISTS_OR_ADD\x10\x00\x12\x1e\n\x1aOVERWRITE_IF_EXISTS_OR_ADD\x10\x02\"_\n\x0c\x42odyMutation\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x12\x33\n\x11streamed_response\x18\x03 \x01(\x0b\x32\x16.epp.ext_proc.HttpBodyH\x00\x42\n\n\x08mutation\"\x1a\n\nHttpStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\"\x1c\n\nGrpcStatus\x12\x0e\n\x06status\x18\x01 \x01(\r\"\xba\x01\n\x11ImmediateResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.epp.ext_proc.HttpStatus\x12-\n\x07headers\x18\x02 \x01(\x0b\x32\x1c.epp.ext_proc.HeaderMutation\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12-\n\x0bgrpc_status\x18\x04 \x01(\x0b\x32\x18.epp.ext_proc.GrpcStatus\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t*n\n\x0c\x42odySendMode\x12\x08\n\x04NONE\x10\x00\x12\x0c\n\x08STREAMED\x10\x01\x12\x0c\n\x08\x42UFFERED\x10\x02\x12\x14\n\x10\x42UFFERED_PARTIAL\x10\x03\x12\x18\n\x14\x46ULL_DUPLEX_STREAMED\x10\x04\x12\x08\n\x04GRPC\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,8 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROCESSINGREQUEST_ATTRIBUTESENTRY']._serialized_options = b'8\001'
   _globals['_METADATA_FILTERMETADATAENTRY']._loaded_options = None
   _globals['_METADATA_FILTERMETADATAENTRY']._serialized_options = b'8\001'
-  _globals['_BODYSENDMODE']._serialized_start=2586
-  _globals['_BODYSENDMODE']._serialized_end=2696
+  _globals['_BODYSENDMODE']._serialized_start=2706
+  _globals['_BODYSENDMODE']._serialized_end=2816
   _globals['_PROCESSINGREQUEST']._serialized_start=74
   _globals['_PROCESSINGREQUEST']._serialized_end=708
   _globals['_PROCESSINGREQUEST_ATTRIBUTESENTRY']._serialized_start=623
@@ -59,23 +59,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HTTPBODY']._serialized_start=1698
   _globals['_HTTPBODY']._serialized_end=1745
   _globals['_HTTPTRAILERS']._serialized_start=1747
-  _globals['_HTTPTRAILERS']._serialized_end=1761
-  _globals['_PHASERESPONSE']._serialized_start=1763
-  _globals['_PHASERESPONSE']._serialized_end=1826
-  _globals['_TRAILERSRESPONSE']._serialized_start=1828
-  _globals['_TRAILERSRESPONSE']._serialized_end=1846
-  _globals['_COMMONRESPONSE']._serialized_start=1849
-  _globals['_COMMONRESPONSE']._serialized_end=1998
-  _globals['_HEADERMUTATION']._serialized_start=2000
-  _globals['_HEADERMUTATION']._serialized_end=2094
-  _globals['_HEADERVALUEOPTION']._serialized_start=2097
-  _globals['_HEADERVALUEOPTION']._serialized_end=2317
-  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_start=2236
-  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_end=2317
-  _globals['_BODYMUTATION']._serialized_start=2319
-  _globals['_BODYMUTATION']._serialized_end=2414
-  _globals['_HTTPSTATUS']._serialized_start=2416
-  _globals['_HTTPSTATUS']._serialized_end=2442
-  _globals['_IMMEDIATERESPONSE']._serialized_start=2445
-  _globals['_IMMEDIATERESPONSE']._serialized_end=2584
+  _globals['_HTTPTRAILERS']._serialized_end=1804
+  _globals['_PHASERESPONSE']._serialized_start=1806
+  _globals['_PHASERESPONSE']._serialized_end=1869
+  _globals['_TRAILERSRESPONSE']._serialized_start=1871
+  _globals['_TRAILERSRESPONSE']._serialized_end=1889
+  _globals['_COMMONRESPONSE']._serialized_start=1892
+  _globals['_COMMONRESPONSE']._serialized_end=2041
+  _globals['_HEADERMUTATION']._serialized_start=2043
+  _globals['_HEADERMUTATION']._serialized_end=2137
+  _globals['_HEADERVALUEOPTION']._serialized_start=2140
+  _globals['_HEADERVALUEOPTION']._serialized_end=2360
+  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_start=2279
+  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_end=2360
+  _globals['_BODYMUTATION']._serialized_start=2362
+  _globals['_BODYMUTATION']._serialized_end=2457
+  _globals['_HTTPSTATUS']._serialized_start=2459
+  _globals['_HTTPSTATUS']._serialized_end=2485
+  _globals['_GRPCSTATUS']._serialized_start=2487
+  _globals['_GRPCSTATUS']._serialized_end=2515
+  _globals['_IMMEDIATERESPONSE']._serialized_start=2518
+  _globals['_IMMEDIATERESPONSE']._serialized_end=2704
 # @@protoc_insertion_point(module_scope)

@@ -57,6 +57,8 @@ def reading(request: Request, data: bytes, enabled: Container[str] | None = None
         if api is WEBSOCKET:
             request.model_source = ModelSource.NONE
         return
+    if api.grpc:
+        data = yield from _read_grpc(request, api, data)
     if data and request.headers.get("content-encoding", "identity").lower() == "identity":
         try:
             if not api.parser:
@@ -65,7 +67,8 @@ def reading(request: Request, data: bytes, enabled: Container[str] | None = None
                 yield from _read_cautiously(request, api, data)
         except ValueError as error:
             # Under another content type the body is not malformed JSON: it is something else.
-            if api.parser and "json" in request.headers.get("content-type", "json").partition(";")[0].lower():
+            content_type = request.headers.get("content-type", "json").partition(";")[0].lower()
+            if api.grpc or (api.parser and "json" in content_type):
                 message = f"the request body is not valid JSON: {_fault(error)}"
                 raise Rejected(Code.BAD_REQUEST, message) from None
     if not request.model:
@@ -90,6 +93,17 @@ def _digest(data: bytes) -> Steps[int]:
         state.update(view[at : at + _HASHED_BYTES_PER_STEP])
         yield
     return state.intdigest()
+
+
+def _read_grpc(request: Request, api: Api, data: bytes) -> Steps[bytes]:
+    """Reads a gRPC request, and returns any JSON body that its message wraps."""
+    from epp.apis.grpc.request import read_message
+
+    if request.headers.get("content-type") not in ("application/grpc", "application/grpc+proto"):
+        return b""
+    set_api(request, api.name)
+    request.model_source = ModelSource.NONE
+    return (yield from read_message(request, api, data))
 
 
 def _read_target(request: Request, api: Api) -> None:

@@ -11,6 +11,7 @@ from epp.apis.table import Api
 from epp.apis.usage import UsageReader
 from epp.core.booking import Booking
 from epp.core.served_models import StoredResponses
+from epp.core.types import Usage
 
 _NEWLINE = ord("\n")
 _HEAD_BYTES = 8192
@@ -117,6 +118,10 @@ class ResponseReader:
         """Whether the body is a stream of events, has more to come, and is not in the middle of one."""
         return self._api is not None and not (self._unfinished or self._saw_last_event)
 
+    def usage(self) -> Usage:
+        """The token counts that have been reported so far."""
+        return self._usage.usage() if self._usage else Usage()
+
     def release(self, *, ended: bool) -> None:
         """Ends the booking, with any usage and error that were reported. `ended` says that the body's end came."""
         if self._unread:
@@ -125,7 +130,7 @@ class ResponseReader:
             self._fail(status)
         # SDKs hang up at the last event, without waiting for the end of the body.
         complete = ended or self._saw_last_event or bool(events.LAST_EVENT.match(self._unfinished))
-        self._booking.release(complete=complete, usage=self._usage.usage() if self._usage else None)
+        self._booking.release(complete=complete, usage=self.usage())
 
     def _look_for_ids(self, head: bytes) -> None:
         missing = []

@@ -5,9 +5,22 @@ To add an API, add a row. Other code asks the row what to do, and never tests an
 
 import re
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from urllib.parse import unquote
 
 from epp.apis.prompts import PromptReader, batch, conversation, no_prompt, pairs
+
+
+class Grpc(Enum):
+    """The messages of a gRPC API, which `epp.apis.grpc` reads."""
+
+    GENERATE = auto()
+    EMBED = auto()
+    """These two are vLLM's."""
+    HTTP_BODY = auto()
+    """They wrap the bodies of an HTTP API, which the rest of the row describes."""
+    OPAQUE = auto()
+    """They say nothing that routing needs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +60,8 @@ class Api:
     """A response's fields that name what the server keeps, such as a job. Requests for it must go there too."""
     reference_fields: tuple[str, ...] = ()
     """A request's fields that may hold such an id."""
+    grpc: Grpc | None = None
+    """Set for a gRPC API, whose messages are never edited."""
 
 
 def _instant(name: str, paths: tuple[str, ...], parser: str = "") -> Api:
@@ -59,7 +74,26 @@ def _job(name: str, paths: tuple[str, ...], *, ids: tuple[str, ...] = (), uses: 
     return replace(_instant(name, paths), id_fields=("id", *ids), reference_fields=uses)
 
 
-_OPENAI, _ANTHROPIC = "openai-parser", "anthropic-parser"
+def _vertex(name: str, methods: tuple[str, ...], wrapped: Api) -> Api:
+    paths = tuple(f"PredictionService/{method}" for method in methods)
+    return replace(
+        wrapped,
+        name=name,
+        paths=paths,
+        parser="vertexai-parser",
+        grpc=Grpc.HTTP_BODY,
+        usage_is_optional=False,
+    )
+
+
+def _vllm_methods(*names: str) -> tuple[str, ...]:
+    return tuple(f"/vllm.grpc.engine.VllmEngine/{name}" for name in names)
+
+
+_OPENAI, _ANTHROPIC, _VLLM_GRPC = "openai-parser", "anthropic-parser", "vllmgrpc-parser"
+_VLLM_CONTROL = _vllm_methods(
+    "HealthCheck", "Abort", "GetModelInfo", "GetServerInfo", "GetLoads", "GetTokenizer", "SubscribeKvEvents"
+)
 _CHAT_PROMPT = conversation(
     "messages", preamble=("chat_template", "chat_template_kwargs", "tools", "documents")
 )
@@ -74,9 +108,9 @@ _ROWS = (
         usage_is_optional=True,
     ),
     _instant("completions", ("/completions/render",), _OPENAI),
-    Api("chat", ("/chat/completions",), _OPENAI, _CHAT_PROMPT, usage_is_optional=True),
+    _CHAT := Api("chat", ("/chat/completions",), _OPENAI, _CHAT_PROMPT, usage_is_optional=True),
     _instant("chat", ("/chat/completions/render",), _OPENAI),
-    Api(
+    _RESPONSES := Api(
         "responses",
         ("/responses",),
         _OPENAI,
@@ -119,6 +153,11 @@ _ROWS = (
         batch("input_ids", "text", "text_input", otherwise=_CHAT_PROMPT),
         usage_field="meta_info",
     ),
+    Api("vllm_grpc_generate", _vllm_methods("Generate"), _VLLM_GRPC, no_prompt, grpc=Grpc.GENERATE),
+    Api("vllm_grpc_embed", _vllm_methods("Embed"), _VLLM_GRPC, no_prompt, has_output=False, grpc=Grpc.EMBED),
+    replace(_instant("vllm_grpc_control", _VLLM_CONTROL, _VLLM_GRPC), grpc=Grpc.OPAQUE),
+    _vertex("vertex_chat", ("ChatCompletions",), _CHAT),
+    _vertex("vertex_predict", ("RawPredict", "StreamRawPredict"), _RESPONSES),
     Api("chat_batch", ("/chat/completions/batch",), "", batch("messages", otherwise=no_prompt)),
     Api("llamacpp_completion", ("/completion",), "", batch("prompt", otherwise=no_prompt)),
     Api("infill", ("/infill",), "", conversation("input_prefix", "input_suffix", preamble=("input_extra",))),

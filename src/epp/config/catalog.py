@@ -35,6 +35,7 @@ _TYPES_BY_MODULE = {
     "prefix.producers": "approx-prefix-cache-producer inflight-load-producer",
     "prefix.scorers": "prefix-cache-scorer prefix-cache-affinity-filter no-hit-lru-scorer",
     "priority": "priority-propagator",
+    "reporter": "request-attribute-reporter",
     "sessions": "session-affinity-scorer session-affinity-filter",
     "split": "disagg-profile-handler pd-profile-handler disagg-headers-handler prefill-header-handler",
     "topology": "topology-extractor topology-affinity-filter topology-affinity-scorer",

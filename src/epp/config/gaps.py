@@ -2,7 +2,6 @@
 
 _PREDICTOR = "the latency predictor is not used; nearest: cost-scorer, which learns its own predictions"
 _APPROXIMATE = "nearest: approx-prefix-cache-producer with prefix-cache-scorer"
-_GRPC = "gRPC model APIs are not parsed; nearest: passthrough-parser"
 _REPLICAS = "replicas are not joined by a config; nearest: --shared-state-url, which needs no plugin"
 
 PLUGINS = {
@@ -31,9 +30,7 @@ PLUGINS = {
         ],
         _APPROXIMATE,
     ),
-    **dict.fromkeys(["vllmgrpc-parser", "vertexai-parser"], _GRPC),
     "disaggregatedset-rollout-screener": "nearest: label-selector-filter",
-    "request-attribute-reporter": "CEL is not evaluated; nearest: the token histograms on /metrics",
     **{
         f"multicluster-{name}": f"an endpoint is a pod here, not a cluster; nearest: {nearest or name}"
         for name, nearest in {

@@ -55,6 +55,18 @@ class SglangParser(Parser):
     apis = enabled_by("sglanghttp-parser")
 
 
+class VllmGrpcParser(Parser):
+    """Parses vLLM's gRPC API."""
+
+    apis = enabled_by("vllmgrpc-parser")
+
+
+class VertexParser(Parser):
+    """Parses the gRPC API of Vertex AI's prediction service."""
+
+    apis = enabled_by("vertexai-parser")
+
+
 class PassthroughParser(Parser):
     """Parses nothing, and ends the list of parsers."""
 
@@ -283,6 +295,8 @@ ENTRY_TYPES: Mapping[str, type[SettingsEntry]] = {
     "anthropic-parser": AnthropicParser,
     "vllmhttp-parser": VllmParser,
     "sglanghttp-parser": SglangParser,
+    "vllmgrpc-parser": VllmGrpcParser,
+    "vertexai-parser": VertexParser,
     "passthrough-parser": PassthroughParser,
     "tokenizer": TokenProducer,
     "token-producer": TokenProducer,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from epp.core.types import Endpoint, Request, Route, Ticket
+from epp.core.types import Endpoint, Request, Route, Ticket, Usage
 
 # Scheduling
 
@@ -165,6 +165,18 @@ class Predictor(Protocol):
 
     def speed(self, endpoint: Endpoint) -> Speed | None:
         """The speeds that the predictions rest on; None if they are unknown."""
+
+
+# What a plugin tells the gateway
+
+
+@runtime_checkable
+class Reporter(Protocol):
+    def response_metadata(self, request: Request, usage: Usage) -> Mapping[str, Mapping[str, float]]:
+        """Numbers for the gateway's dynamic metadata, by namespace and name.
+
+        It is asked each time that a response's usage changes, or once at the end if there was none.
+        """
 
 
 # What a plugin shares with other replicas

@@ -15,9 +15,9 @@ _OTHER_OWNED = tuple(name for name in headers.OWNED if name != headers.DESTINATI
 
 
 def edited_body(body: bytes, booking: Booking, options: Shared) -> Steps[bytes]:
-    """The body with the target model and the route's priority. One that was not parsed is left alone."""
+    """The body with the target model and the route's priority. Only parsed HTTP bodies are edited."""
     request, priority = booking.request, booking.route.priority
-    if request.api:
+    if request.api and not APIS[request.api].grpc:
         options.gateway.check_edit(request)
         if request.target_model != request.model:
             body = yield from rewriting(request, body)

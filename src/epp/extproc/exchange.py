@@ -24,7 +24,7 @@ from epp.extproc.destination import destination_reply, edited_body, with_usage
 from epp.extproc.gateways import guess_path
 from epp.extproc.phases import TRANSITIONS, WORKING, Phase
 from epp.extproc.replies import PIECE_BYTES
-from epp.extproc.response import Response
+from epp.extproc.response import Response, new_response
 from epp.extproc.shared import Shared
 from epp.extproc.transport.interface import Sink, Status
 
@@ -138,7 +138,7 @@ class Exchange:
         if kind == "request_headers":
             if self.phase is not Phase.NEW:
                 return
-            fields, processor = headers.as_dict(message.request_headers), self._processor
+            fields, processor = headers.as_dict(message.request_headers.headers), self._processor
             self._request = headers.new_request(fields, processor.router.clock(), processor.ignored_headers)
             self._request.fallbacks = headers.fallbacks_wanted(message)
         if message.HasField("protocol_config"):
@@ -151,14 +151,14 @@ class Exchange:
 
         if kind == "response_headers":
             served = headers.served_endpoint(message)
-            fields = headers.as_dict(message.response_headers)
+            fields = headers.as_dict(message.response_headers.headers)
             self._responding().headers(fields, served, message.response_headers.end_of_stream)
             if self.phase is Phase.RESPONDING:
                 self._held.keep(self._request)
         elif kind == "response_body":
             self._responding().body(message.response_body.body, message.response_body.end_of_stream)
         elif kind == "response_trailers":
-            self._responding().trailers()
+            self._responding().trailers(headers.as_dict(message.response_trailers.trailers))
         elif kind is None:
             self._sink.finish(Status.INVALID_ARGUMENT, "the message is of no kind that the picker knows")
         elif self._request is None:
@@ -341,11 +341,16 @@ class Exchange:
                 finish(self._work)
             self._enter(Phase.RESPONDING)
             self._drop_request()
-            self._response = Response(self._sink, self._response_mode, self._processor.router, self._booking)
+            self._response = new_response(
+                self._sink, self._response_mode, self._processor.router, self._booking
+            )
         return self._response
 
     def _refuse(self, error: Rejected) -> None:
-        self._sink.send(_OVERLOADED_REPLY if error is OVERLOADED else replies.refuse(error))
+        if self._request is not None and headers.is_grpc(self._request.headers):
+            self._sink.send(replies.refuse_call(error))
+        else:
+            self._sink.send(_OVERLOADED_REPLY if error is OVERLOADED else replies.refuse(error))
         self._sink.finish()
         self._end()
 

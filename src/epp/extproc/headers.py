@@ -1,6 +1,6 @@
 """The headers, metadata and settings that the picker reads from the proxy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from google.protobuf.struct_pb2 import Value
@@ -48,9 +48,9 @@ _BODY_MODES = {
 }
 
 
-def as_dict(message: pb.HttpHeaders) -> dict[str, str]:
+def as_dict(fields: pb.HeaderMap) -> dict[str, str]:
     """The headers by lower-case name. Proxies put a value in either of two fields."""
-    return {h.key.lower(): h.raw_value.decode("utf-8", "replace") or h.value for h in message.headers.headers}
+    return {h.key.lower(): h.raw_value.decode("utf-8", "replace") or h.value for h in fields.headers}
 
 
 def ignored_headers(obeyed: Sequence[str] | None) -> list[str]:
@@ -83,6 +83,10 @@ def is_upgrade(request: Request) -> bool:
     """Whether it opens a WebSocket or the like. Envoy shows HTTP/2's form as HTTP/1.1's."""
     get = request.headers.get
     return bool(get("upgrade")) and get(":method") == "GET" and "upgrade" in get("connection", "").lower()
+
+
+def is_grpc(fields: Mapping[str, str]) -> bool:
+    return fields.get("content-type", "").partition("+")[0] == "application/grpc"
 
 
 def unusable_mode(config: pb.ProtocolConfiguration) -> str | None:

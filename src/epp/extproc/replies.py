@@ -8,6 +8,7 @@ from typing import Any, Literal
 from epp._proto import ext_proc_pb2 as pb
 from epp.core.errors import Rejected
 from epp.extproc import wire
+from epp.extproc.grpc_status import grpc_code
 
 MessageKind = Literal["request_headers", "request_body", "response_headers", "response_body"]
 
@@ -91,6 +92,17 @@ def _detail(error: Rejected) -> dict[str, str | None]:
         "rate_limit_error" if status == 429 else "server_error" if status >= 500 else "invalid_request_error"
     )
     return {"message": str(error), "type": kind, "param": None, "code": error.code.label}
+
+
+def refuse_call(error: Rejected) -> bytes:
+    """A refusal for a gRPC client. The proxy turns the body into the status's message."""
+    reply = pb.ProcessingResponse()
+    response = reply.immediate_response
+    response.status.code, response.grpc_status.status = error.code.status, grpc_code(error.code.status)
+    response.body = str(error).encode("utf-8", "replace")
+    response.details = f"epp_{error.code.label}"
+    _set(response.headers, error.headers)
+    return reply.SerializeToString()
 
 
 def answer(status: int, document: object, headers: Mapping[str, str], details: str) -> bytes:

@@ -1,14 +1,18 @@
 """The response half of an exchange: every byte goes straight back, and is observed on its way."""
 
+from collections.abc import Mapping
+
 from epp._proto import ext_proc_pb2 as pb
 from epp.apis.forced_usage import UsageHider
 from epp.apis.rename import NameRestorer
 from epp.apis.response import ResponseReader
-from epp.apis.table import APIS, OTHER, stored_at
+from epp.apis.table import APIS, OTHER, Api, Grpc, stored_at
 from epp.core.booking import Booking
+from epp.core.roles import Reporter
 from epp.core.router import Router
 from epp.core.types import Request
 from epp.extproc import replies, wire
+from epp.extproc.grpc_status import http_status
 from epp.extproc.listing import ModelListing, asks_for_models
 from epp.extproc.transport.interface import Sink
 
@@ -39,6 +43,9 @@ class Response:
         if (booking := self._booking) is not None and (reader := self._reader) is not None:
             text = headers.get(":status") or headers.get("status", "")
             status = int(text) if len(text) == 3 and text.isdecimal() else 200
+            if status == 200 and "grpc-status" in headers:
+                # A gRPC call that fails before its first message has no trailers of their own.
+                status = http_status(headers)
             extra, request = booking.respond(status, served), booking.request
             if status == 200 and not end and not request.body_bytes and asks_for_models(request):
                 self._editor = listing = ModelListing(self._router.store, booking)
@@ -47,7 +54,10 @@ class Response:
                     self._sink.finish()
                     return
             elif not end and self._mode != pb.NONE:
-                self._prepare_for_body(reader, request, status, headers)
+                if status == 200 and (api := APIS.get(request.api)) and api.grpc not in (None, Grpc.OPAQUE):
+                    reader = self._reader = self._grpc_reader(booking, api)
+                else:
+                    self._prepare_for_body(reader, request, status, headers)
             if not reader.awaits_token:
                 # A decode sidecar sends no headers until the prefill is done.
                 booking.prefilled()
@@ -59,6 +69,11 @@ class Response:
             self._sink.send(_PLAIN_HEADERS)
         if end:
             self._end()
+
+    def _grpc_reader(self, booking: Booking, api: Api) -> ResponseReader:
+        from epp.apis.grpc.response import grpc_reader
+
+        return grpc_reader(booking, self._router.responses, api, timed=self._mode != pb.BUFFERED)
 
     def _prepare_for_body(
         self, reader: ResponseReader, request: Request, status: int, headers: dict[str, str]
@@ -108,7 +123,9 @@ class Response:
         if end:
             self._end()
 
-    def trailers(self) -> None:
+    def trailers(self, trailers: Mapping[str, str]) -> None:
+        if (booking := self._booking) and booking.lease.status < 400 <= (status := http_status(trailers)):
+            booking.stream_failed(status)
         if self._editor and self._mode == pb.FULL_DUPLEX_STREAMED:
             self._send_in_pieces(self._editor.flush(), False)
         self._sink.send(replies.RESPONSE_TRAILERS)
@@ -136,3 +153,12 @@ class Response:
         self._booking = self._reader = self.unedited = None
         if reader is not None:
             reader.release(ended=ended)
+
+
+def new_response(sink: Sink, mode: int, router: Router, booking: Booking | None) -> Response:
+    """A `Response`, of the kind that also sends plugins' metadata if the config has any to send."""
+    if router.policy.with_role(Reporter) and booking is not None and booking.request.is_inference:
+        from epp.extproc.reporting import ReportingResponse
+
+        return ReportingResponse(sink, mode, router, booking)
+    return Response(sink, mode, router, booking)
