@@ -36,6 +36,7 @@ _TYPES_BY_MODULE = {
     "prefix.scorers": "prefix-cache-scorer prefix-cache-affinity-filter no-hit-lru-scorer",
     "priority": "priority-propagator",
     "reporter": "request-attribute-reporter",
+    "quotas": "tenant-quotas",
     "sessions": "session-affinity-scorer session-affinity-filter",
     "split": "disagg-profile-handler pd-profile-handler disagg-headers-handler prefill-header-handler",
     "topology": "topology-extractor topology-affinity-filter topology-affinity-scorer",
