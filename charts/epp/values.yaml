@@ -7,7 +7,7 @@ inferencePool:
     matchLabels: {}
   # Up to eight, each an endpoint of its own: [{number: 8000}, {number: 8001}]. Empty means 8000.
   targetPorts: []
-  # http, or grpc together with `parser: passthrough-parser`.
+  # http, or grpc for vLLM's or Vertex AI's gRPC API.
   modelServerProtocol: http
   apiVersion: inference.networking.k8s.io/v1
 

@@ -12,8 +12,11 @@ from jsonschema import Draft202012Validator
 from epp.cli import main
 from epp.config import read_file
 from epp.core.booking import Booking
+from epp.extproc.exchange import Processor
+from tests.support.ext_proc import Stream, body, headers
+from tests.support.grpc_models import VERTEX, VLLM, frame, generate, vertex_request
 from tests.support.pipeline import Pipeline, config, plugin, request, resolve
-from tests.support.routing import completed, submit
+from tests.support.routing import Recorder, completed, submit
 
 ROOT = Path(__file__).parents[2]
 SCHEMA = json.loads((ROOT / "config/endpoint-picker-config.schema.json").read_text())
@@ -44,6 +47,33 @@ def assert_usable(text):
             assert not booking.decision.faults
 
 
+def assert_routes_from_the_wire(text):
+    """Sends each API that the config parses, of three, as the proxy would."""
+    pipeline, recorder = Pipeline(text), Recorder()
+    pipeline.store.subscribe(recorder)
+    pipeline.endpoints[0].labels = {"llm-d.ai/role": "encode-prefill-decode", "role": "decode"}
+    pipeline.scraped(max_lora=[1, 1, 1])
+    apis, chat = pipeline.resolved.apis, b'{"model":"m","messages":[{"role":"user","content":"hi"}]}'
+    for api, path, kind, data in (
+        ("chat", "/v1/chat/completions", "json", chat),
+        ("vllm_grpc_generate", f"{VLLM}/Generate", "grpc", frame(generate())),
+        ("vertex_chat", f"{VERTEX}/ChatCompletions", "grpc", frame(vertex_request(chat))),
+    ):
+        fields = {
+            ":path": path,
+            "content-type": f"application/{kind}",
+            "test-epp-endpoint-selection": "127.0.0.1",
+        }
+        stream = Stream(Processor(pipeline.router, apis=apis))
+        stream.feed(headers("request", fields), body("request", data, True)).close()
+        assert stream.forwarded("request") == data
+        booking = recorder.bookings.pop()
+        assert (booking.request.api, booking.decision.faults) == (
+            api if apis is None or api in apis else "",
+            [],
+        )
+
+
 def test_every_upstream_config_is_pinned(shared):
     root = shared / "upstream/configs"
     assert {f"{path.parent.name}/{path.stem}" for path in root.glob("*/*")} == UPSTREAM.keys()
@@ -60,6 +90,7 @@ def test_upstream_config_loads_or_is_refused_by_name(name, shared, capsys):
     if UPSTREAM[name] == "loads":
         assert (status, err) == (0, "")
         assert_usable(read_file(path))
+        assert_routes_from_the_wire(read_file(path))
         return
     assert (status, out) == (2, "")
     lines = re.findall(rf"{re.escape(str(path))}:\d+: (.*)", err)

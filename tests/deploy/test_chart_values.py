@@ -239,7 +239,7 @@ def test_another_sidecar_gets_nothing_of_envoys():
 
 
 def test_envoy_accepts_the_config_for_grpc_servers_ipv6_and_plain_text():
-    grpc = {"inferencePool.modelServerProtocol": "grpc", "inferencePool.parser": "passthrough-parser"}
+    grpc = {"inferencePool.modelServerProtocol": "grpc"}
     sidecar = {"ext.sidecar": {"enabled": True, "envoy": {"address": "::"}}, "ext.flags.secure-serving": "F"}
     manifest = render(SELECTED | grpc | sidecar)
     assert manifest.one("InferencePool")["spec"]["appProtocol"] == "kubernetes.io/h2c"
@@ -287,7 +287,7 @@ def test_text_stays_text():
         ({"ext.latencyPredictor.enabled": True}, "no latency predictor"),
         ({"ext.image.repository": "gateway-api-inference-extension/epp"}, "is the Go picker"),
         ({"ext.pluginsConfigFile": "plugins-v2.yaml"}, "plugins-v2.yaml is not a key"),
-        ({"inferencePool.modelServerProtocol": "grpc"}, "vllmgrpc-parser.*passthrough-parser"),
+        ({"inferencePool.parser": "vllmgrpc-parser"}, "pluginsCustomConfig"),
         ({"inferencePool.parser": "passthrough-parser"}, "pluginsCustomConfig"),
         ({"ext.endpointsServer.createInferencePool": False}, "endpointSelector is required"),
         (STANDALONE | {"inferenceObjectives": [{"name": "a"}]}, "refer to an InferencePool"),

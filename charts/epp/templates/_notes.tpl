@@ -58,7 +58,10 @@
 {{- if and $custom (or $ext.parser $pool.parser) }}
   inferencePool.parser has no effect on a custom config. Name the parser in that config.
 {{- end }}
-{{- if and $ext.parsers (or $custom (not $f.h2c)) }}
+{{- if and (not $custom) (eq (toString ($ext.parser | default $pool.parser)) "passthrough-parser") }}
+  inferencePool.parser has no effect: the built-in policy reads the gRPC APIs that it knows, and routes others on load. Remove it.
+{{- end }}
+{{- if $ext.parsers }}
   inferenceExtension.parsers has no effect: the built-in policy chooses a parser by the request's path. Name them in a custom config.
 {{- end }}
 {{- if ((.Values.router).tokenizer).enabled }}

@@ -40,10 +40,9 @@
   {{- if ne $ext.pluginsConfigFile "default-plugins.yaml" }}
     {{ printf "inferenceExtension.pluginsConfigFile: %s is not a key of inferenceExtension.pluginsCustomConfig. Add its text there, or unset it for the built-in policy." $ext.pluginsConfigFile }}
   {{- end }}
-  {{- $parser := $ext.parser | default $pool.parser | default (ternary (first ($ext.parsers | default list)) "" $f.h2c) | default (ternary "vllmgrpc-parser" "openai-parser" $f.h2c) }}
-  {{- if and $f.h2c (ne $parser "passthrough-parser") }}
-    {{ printf "inferencePool.modelServerProtocol: this picker cannot read gRPC bodies with %s. Set inferencePool.parser to passthrough-parser to route them on load alone." $parser }}
-  {{- else if and (not $f.h2c) (ne $parser "openai-parser") }}
+  {{- $parser := $ext.parser | default $pool.parser | default "openai-parser" }}
+  {{- $grpcParsers := ternary (list "vllmgrpc-parser" "vertexai-parser" "passthrough-parser") list $f.h2c }}
+  {{- if not (has $parser (append $grpcParsers "openai-parser")) }}
     {{ printf "inferencePool.parser: the built-in policy chooses a parser by the request's path. Unset it, or name %s in inferenceExtension.pluginsCustomConfig." $parser }}
   {{- end }}
 {{- end }}
