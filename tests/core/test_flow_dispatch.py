@@ -98,15 +98,27 @@ def test_waits_end_a_few_at_a_time_and_clients_that_left_cost_no_pick(ending):
     assert [*pool.sent, *pool.refused] == list(range(50))
 
 
-def test_a_dispatch_asks_about_few_tenants_however_many_wait(monkeypatch):
+@pytest.mark.parametrize("remembered", [10_000, 100])
+def test_a_dispatch_asks_about_few_tenants_however_many_wait(monkeypatch, remembered):
+    monkeypatch.setattr("epp.plugins.flow.fairness.MAX_TENANTS", remembered)
     pool, asked = fair("token-fairness-policy"), []
-    for number in range(2000):
-        pool.send(number, tenant=str(number % 1000))
+    for number in range(1000):
+        pool.send(number, tenant=str(number % 500))
     due = TokenFairness.due
     monkeypatch.setattr(TokenFairness, "due", lambda *arguments: asked.append(1) or due(*arguments))
     pool.finish(100, output_tokens=10)
     assert len(pool.sent) == 101
     assert len(asked) <= 300
+
+
+def test_a_policy_whose_answers_always_rise_cannot_hold_the_loop(monkeypatch):
+    pool, asked = fair("token-fairness-policy"), []
+    monkeypatch.setattr(TokenFairness, "due", lambda *arguments: asked.append(1) or len(asked))
+    for number in range(500):
+        pool.send(number, tenant=str(number))
+    asked.clear()
+    pool.finish()
+    assert (len(pool.sent), len(asked)) == (2, 64)
 
 
 # Models

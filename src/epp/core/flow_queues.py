@@ -19,6 +19,8 @@ from epp.core.types import Endpoint, Request, Ticket
 
 _MAX_LANES = 64
 """For each band. Clients choose model names, so further requests share the lane of their base model."""
+_MAX_MOVES = 64
+"""The most flows that are moved back for one dispatch. Past it, a flow keeps a place that is out of date."""
 
 
 class QueueOutcome(Enum):
@@ -222,15 +224,15 @@ class Band:
         """The first ticket of each flow, soonest due first. It does only as much work as is read."""
         fronts = [(lane.line[0].place, 0, lane) for lane in lanes]
         heapify(fronts)
-        moved: set[Flow] = set()
+        moves = 0
         while fronts:
             _, index, lane = heappop(fronts)
             if not has_room(lane):
                 continue
             flow = lane.line[index]
             # Its tenant may have been charged since, for output or in another lane.
-            if flow not in moved and (due := self._due(flow)) > flow.place[0]:
-                moved.add(flow)
+            if moves < _MAX_MOVES and (due := self._due(flow)) > flow.place[0]:
+                moves += 1
                 del lane.line[index]
                 flow.place = due, flow.place[1]
                 insort(lane.line, flow, key=_PLACE)

@@ -39,19 +39,20 @@ class _FairQueue:
 
     def due(self, ticket: Ticket, is_new: bool) -> float:
         queue, _ = tenant = _tenant(ticket)
-        now = self._virtual_time.get(queue, 0.0)
-        tag = self._tags.get(tenant, now)
+        # One that has waited for so long that its tag was dropped goes first.
+        tag = self._tags.get(tenant, 0.0)
         if is_new:
             # A tenant earns credit while it has a request waiting, and none while it is idle.
-            self._set_tag(tenant, tag := max(tag, now))
+            self._set_tag(tenant, tag := max(tag, self._virtual_time.get(queue, 0.0)))
         return tag
 
     def serve(self, ticket: Ticket, cost: float, tenants: int) -> None:
         queue, _ = tenant = _tenant(ticket)
-        start, span = self.due(ticket, False), cost / ticket.request.tenant_weight
+        now = self._virtual_time.get(queue, 0.0)
+        start, span = self._tags.get(tenant, now), cost / ticket.request.tenant_weight
         self._set_tag(tenant, start + span)
         # Every turn advances virtual time. Otherwise a client that kept changing its id would always go first.
-        self._virtual_time[queue] = max(self._virtual_time.get(queue, 0.0), start) + span / tenants
+        self._virtual_time[queue] = max(now, start) + span / tenants
 
     def _set_tag(self, tenant: _Tenant, tag: float) -> None:
         self._tags[tenant] = tag
