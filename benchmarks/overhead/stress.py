@@ -156,7 +156,7 @@ async def open_requests(transports: Sequence[str]) -> Table:
                 with Stack() as stack:
                     trace = [f"--record-trace={stack.directory}/trace"] if traced else []
                     picker, _ = await asyncio.to_thread(
-                        _start, stack, pods, f"--transport={transport}", *trace
+                        _start, stack, pods, f"--transport={transport}", "--max-loop-lag=0", *trace
                     )
                     rows[-1].append(await asyncio.to_thread(kib_for_each, picker, streamed))
     header = ["", "Streaming", "Not yet answered", "The same, with --record-trace"]

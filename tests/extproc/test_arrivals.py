@@ -132,10 +132,37 @@ def test_priority_comes_from_the_objective_or_else_from_the_model():
     assert list(proxy.processor.arrivals.waiting.values()) == [5, -1, 0, 0]
 
 
-def test_a_refusal_is_503_with_retry_after():
-    proxy, _ = waiting_proxy()
-    proxy.feed(request_headers(), request_body())
-    proxy.exchange.shed()
-    response = proxy.sent[0].immediate_response
-    assert (response.status.code, set_headers(response.headers)["retry-after"]) == (503, "1")
-    assert (len(proxy.recorder.errors), proxy.processor.buffered_bytes) == (1, 0)
+def overloaded():
+    """A processor whose line is full."""
+    proxy, loop = Proxy(), Loop(pick_s=0.01)
+    while not loop.refused:
+        for _ in range(3):
+            loop.arrivals.add(Visit(loop, loop.now, 0), 0)
+        loop._turns.pop()()
+    proxy.processor.arrivals = loop.arrivals
+    return proxy
+
+
+def test_with_a_full_line_a_request_gets_503_at_its_headers_and_one_a_second_is_shown():
+    first = overloaded()
+    before = first.processor.arrivals.refused[0]
+    for proxy in (first, Proxy(processor=first.processor)):
+        response = proxy.feed(request_headers())[0].immediate_response
+        assert (response.status.code, set_headers(response.headers)["retry-after"]) == (503, "1")
+    assert (first.processor.arrivals.refused[0] - before, len(first.recorder.errors)) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("headers", "models"),
+    [
+        ({"X-Gateway-Inference-Objective": "gold"}, []),
+        ({"x-llm-d-inference-objective": "gold"}, []),
+        ({}, [Rule("critical", "m", priority=5)]),
+    ],
+)
+def test_a_request_that_may_outrank_a_full_line_is_read_and_joins_it(headers, models):
+    proxy = overloaded()
+    proxy.router.store.models.set_objectives({"gold": 5})
+    proxy.router.store.models.set_inference_models(models)
+    assert proxy.feed(request_headers(headers), request_body()) == []
+    assert proxy.processor.arrivals.waiting[proxy.exchange] == 5

@@ -26,6 +26,8 @@ OVERLOADED = Rejected.for_now(Code.UNAVAILABLE, "the picker is out of CPU; see -
 """It is shared, and so never raised: a refusal has to cost far less than a pick."""
 
 _decode_model = msgspec.json.Decoder(msgspec.defstruct("Named", [("model", str)])).decode
+_REQUEST_HEADERS_TAG = b"\x12"
+_SAMPLE_INTERVAL_S = 1.0
 _SLICE_S = 0.002
 # These are shares of the bound on lag.
 _WINDOW = 0.25
@@ -63,7 +65,7 @@ class Arrivals:
         self._added = self._started = 0
         self._growing = False
         self._room = 1
-        self._overloaded_until = -math.inf
+        self._overloaded_until = self._sampled_at = -math.inf
 
     def add(self, arrival: Arrival, priority: int) -> None:
         self._tick()
@@ -72,6 +74,28 @@ class Arrivals:
         self._lines.setdefault(priority, OrderedDict())[arrival] = self._now
         self._shed_one()
         self._ask_for_turn()
+
+    def turns_away(self, message: bytes, rules: ModelRules) -> bool:
+        """Whether to refuse a stream at its first message, unread, which costs far less than in the line.
+
+        That needs a full line with nothing under priority 0, and request headers that can only mean priority 0.
+        """
+        if not self._overloaded() or len(self.waiting) < self._room or min(self._lines) < 0:
+            return False
+        text = message.lower()
+        if rules.models_have_priorities or (rules.objectives and b"-objective" in text):
+            return False
+        # A gRPC client needs another form of refusal.
+        if not message.startswith(_REQUEST_HEADERS_TAG) or b"application/grpc" in text:
+            return False
+        self._count_refusal(0)
+        return True
+
+    def wants_sample(self) -> bool:
+        """Whether to show this refusal in the log and on the status page. Showing each would double its cost."""
+        if wanted := self._ticked_at >= self._sampled_at + _SAMPLE_INTERVAL_S:
+            self._sampled_at = self._ticked_at
+        return wanted
 
     def discard(self, arrival: Arrival) -> None:
         if (priority := self.waiting.pop(arrival, None)) is not None:
@@ -106,15 +130,21 @@ class Arrivals:
 
     def _shed_one(self) -> bool:
         """Refuses the oldest request of the lowest priority, if one has to go."""
-        if self._ticked_at >= self._overloaded_until or not self._lines:
+        if not self._overloaded() or not self._lines:
             return False
         lowest = min(self._lines)
         if len(self.waiting) <= self._room and self._wait_s(lowest) <= _LATE * self._bound_s:
             return False
-        self._overloaded_until = self._ticked_at + self._bound_s
-        self.refused[lowest] += 1
+        self._count_refusal(lowest)
         self._pop(lowest).shed()
         return True
+
+    def _overloaded(self) -> bool:
+        return self._ticked_at < self._overloaded_until
+
+    def _count_refusal(self, priority: int) -> None:
+        self._overloaded_until = self._ticked_at + self._bound_s
+        self.refused[priority] += 1
 
     def _pop(self, priority: int) -> Arrival:
         self.discard(arrival := next(iter(self._lines[priority])))

@@ -41,6 +41,9 @@ class Processor(Shared):
     def __call__(self, sink: Sink) -> "Exchange":
         return Exchange(self, sink)
 
+    def turns_away(self, message: bytes) -> bool:
+        return self.arrivals is not None and self.arrivals.turns_away(message, self.router.store.models)
+
 
 class Exchange:
     __slots__ = (
@@ -92,6 +95,8 @@ class Exchange:
         try:
             if self.phase is Phase.UPLOADING and (chunk := wire.request_chunk(message)) is not None:
                 self._on_upload_chunk(*chunk)
+            elif self.phase is Phase.NEW and self._processor.turns_away(message):
+                self.shed()
             elif self.phase is not Phase.ENDED:
                 self._dispatch(pb.ProcessingRequest.FromString(message))
         except DecodeError:
@@ -114,9 +119,8 @@ class Exchange:
         self._processor.backlog.start(self._work)
 
     def shed(self) -> None:
-        assert self._request is not None
-        self._request.body_bytes = self._held.body_bytes
-        self._refuse(self._recorded(OVERLOADED))
+        arrivals = self._processor.arrivals
+        self._refuse(self._recorded(OVERLOADED) if arrivals and arrivals.wants_sample() else OVERLOADED)
 
     def expire(self) -> None:
         message = f"the request body took longer than --upload-timeout ({self._processor.upload_timeout:g}s)"
