@@ -2,7 +2,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.routing import goodput, overload, parts, path, peers, shortlist, tiers
+from benchmarks.routing import goodput, overload, parts, path, peers, shares, shortlist, tiers
 from benchmarks.routing.lab import Lab
 
 SECTIONS = {
@@ -14,6 +14,7 @@ SECTIONS = {
     "tiers": tiers.host_tier,
     "shortlist": shortlist.against_scoring_all,
     "overload": overload.overload,
+    "shares": shares.shares,
     "path": path.request_path,
 }
 TRACE = Path("../shared/traces/mooncake-conversation.jsonl")

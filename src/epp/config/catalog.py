@@ -18,6 +18,8 @@ _TYPES_BY_MODULE = {
     "flow.concurrency": "concurrency-detector",
     "flow.fairness": "global-strict-fairness-policy round-robin-fairness-policy token-fairness-policy",
     "flow.ordering": "fcfs-ordering-policy edf-ordering-policy slo-deadline-ordering-policy",
+    "flow.program_aware": "program-aware-fairness",
+    "flow.soft_ceiling": "soft-reflective-ceiling-policy",
     "flow.usage_limits": "static-usage-limit-policy priority-holdback-policy",
     "flow.utilization": "utilization-detector",
     "gie_0_5_filters": "low-queue-filter least-queue-filter least-kv-cache-filter lora-affinity-filter "

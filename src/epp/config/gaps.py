@@ -5,8 +5,6 @@ _APPROXIMATE = "nearest: approx-prefix-cache-producer with prefix-cache-scorer"
 _REPLICAS = "replicas are not joined by a config; nearest: --shared-state-url, which needs no plugin"
 
 PLUGINS = {
-    "program-aware-fairness": "nearest: token-fairness-policy",
-    "soft-reflective-ceiling-policy": "nearest: priority-holdback-policy",
     **dict.fromkeys(
         [
             "predicted-latency-producer",
@@ -103,6 +101,7 @@ IGNORED_PARAMETERS = {
             "hashBlockSize",
         )
     },
+    ("program-aware-fairness", "evictionSweepSeconds"): "idle programs are forgotten as others are charged",
     ("active-request-scorer", "requestTimeout"): "a request counts until it ends",
     ("prefix-cache-affinity-filter", "latencyPredictionInfoProducerName"): "no latency is predicted",
 }
