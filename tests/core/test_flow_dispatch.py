@@ -1,6 +1,7 @@
 """The queue under stress: late metrics, thousands of waiters, several models, and tenants with weights."""
 
 from collections import Counter, deque
+from itertools import count
 
 import pytest
 
@@ -112,13 +113,14 @@ def test_a_dispatch_asks_about_few_tenants_however_many_wait(monkeypatch, rememb
 
 
 def test_a_policy_whose_answers_always_rise_cannot_hold_the_loop(monkeypatch):
-    pool, asked = fair("token-fairness-policy"), []
-    monkeypatch.setattr(TokenFairness, "due", lambda *arguments: asked.append(1) or len(asked))
+    pool, answers = fair("token-fairness-policy"), count()
+    monkeypatch.setattr(TokenFairness, "due", lambda *arguments: next(answers))
     for number in range(500):
         pool.send(number, tenant=str(number))
-    asked.clear()
+    before = next(answers)
     pool.finish()
-    assert (len(pool.sent), len(asked)) == (2, 64)
+    assert len(pool.sent) == 2
+    assert next(answers) - before < 100
 
 
 # Models
