@@ -177,3 +177,14 @@ def test_only_a_large_body_takes_many_steps(filler):
 
     assert steps(4000) == (0, 0)
     assert min(steps(2 * SMALL_BODY)) >= 15
+
+
+@pytest.mark.parametrize(
+    ("item", "in_steps"),
+    [(b"[[[]]]", True), (b"{}", True), (b"9" * 4000, True), (b"12345", False), (b'"some words"', False)],
+    ids=lambda value: str(value)[:16],
+)
+def test_a_smaller_body_is_read_in_steps_only_if_it_is_slow_to_decode(item, in_steps):
+    body = b'{"model":"m","other":[%b0]}' % ((item + b",") * (200_000 // (len(item) + 1)))
+    steps = list(reading(request := Request(path="/v1/completions"), body))
+    assert (bool(steps), request.model) == (in_steps, "m")

@@ -63,7 +63,7 @@ def reading(request: Request, data: bytes, enabled: Container[str] | None = None
         try:
             if not api.parser:
                 yield from _read_any_body(request, api, data)
-            elif len(data) > SMALL_BODY or not _read_at_once(request, api, data):
+            elif scan.may_be_costly(data) or not _read_at_once(request, api, data):
                 yield from _read_cautiously(request, api, data)
         except ValueError as error:
             # Under another content type the body is not malformed JSON: it is something else.
@@ -135,7 +135,7 @@ def _read_any_body(request: Request, api: Api, data: bytes) -> Steps[None]:
             request.media_items = sum(part.is_file for part in parts)
         return
     is_json = "json" in content_type.lower() or data[:64].lstrip().startswith(b"{")
-    if is_json and (len(data) > SMALL_BODY or not _read_at_once(request, api, data)):
+    if is_json and (scan.may_be_costly(data) or not _read_at_once(request, api, data)):
         yield from _read_cautiously(request, api, data)
 
 
@@ -155,7 +155,7 @@ def _read_at_once(request: Request, api: Api, data: bytes) -> bool:
 
 
 def _read_cautiously(request: Request, api: Api, data: bytes) -> Steps[None]:
-    """Reads a body that is large, or nested too deeply for the decoder."""
+    """Reads a body that may be costly, or is nested too deeply for the decoder."""
     data, _ = yield from scan.as_utf8(data)
     with suppress(RecursionError):
         if (document := (yield from _load_if_cheap(data))) is not _TOO_COSTLY:

@@ -6,10 +6,11 @@ It follows only quotes and brackets. It does not check that the text is valid.
 
 import codecs
 import json
+import os
 import re
 from functools import cache
 
-from epp.apis.steps import Steps, joined
+from epp.apis.steps import SMALL_BODY, Steps, joined
 
 _WINDOW_BYTES = 32 << 10
 _MATCHES_PER_STEP = 64
@@ -36,6 +37,10 @@ _BARE_NS = {b",": 50, b":": 200, b"[": 250, b"0": 2, b"0e": 20_000, b"0" * 20: 5
 """Outside strings, after `_SIMPLIFY`. Exponents and long numbers can need arbitrary-precision arithmetic."""
 _FRACTION_NS = 1_000
 _SIMPLIFY = bytes.maketrans(b"123456789.E{", b"0000000000e[")
+
+_SAMPLED_FROM_BYTES, _SAMPLE_STRIDE = 64 << 10, 251
+_SAMPLE_START = os.urandom(1)[0]
+"""No client knows it, so none can hide costly text between the bytes that are sampled."""
 
 
 class Unclosed(ValueError):
@@ -70,6 +75,17 @@ class _Cursor:
         self.depth += bare.count(b"[") + bare.count(b"{") - bare.count(b"]") - bare.count(b"}")
         self.in_string ^= len(pieces) % 2 == 0
         return pieces, bare
+
+
+def may_be_costly(text: bytes) -> bool:
+    """Whether the text is large, or a sample shows it to be dense with brackets, surrogates or long numbers."""
+    if not _SAMPLED_FROM_BYTES < len(text) <= SMALL_BODY:
+        return len(text) > SMALL_BODY
+    sample = text[_SAMPLE_START::_SAMPLE_STRIDE].translate(_SIMPLIFY)
+    # Token ids are at most six digits in seven, and decode quickly.
+    return sample.count(b"[") + sample.count(b"\xed") > len(sample) / 8 or sample.count(b"0") > 0.9 * len(
+        sample
+    )
 
 
 def decoding_cost_ns(text: bytes) -> Steps[float]:
