@@ -1,5 +1,6 @@
 """Shedding the picker's own overload, on a clock that only work moves."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
@@ -37,15 +38,15 @@ class Loop:
         """`pause` is when the process is stopped, and for how long."""
         coming = deque(Visit(self, at, priority(number)) for number, at in enumerate(times))
         while coming or self._turns:
-            if pause and self.now >= pause[0] and self._turns:
-                self.now, pause = self.now + pause[1], None
             while coming and coming[0].at <= self.now:
                 self.arrivals.add(visit := coming.popleft(), visit.priority)
+            if pause and self.now >= pause[0] and self._turns:
+                self.now, pause = self.now + pause[1], None
             if self._turns:
                 self._turns.pop()()
-            else:
+            elif coming:
                 self.now = coming[0].at
-        assert not self.arrivals.waiting
+        assert not self.arrivals.waiting and not pause
         return self
 
 
@@ -82,7 +83,7 @@ def test_a_burst_of_a_thousand_is_served(spread_s, pick_s):
 
 @pytest.mark.parametrize("pause_s", [0.3, 2, 6])
 def test_one_pause_refuses_nothing(pause_s):
-    assert not Loop().run(steady(500, 10), pause=(1.1, pause_s)).refused
+    assert not Loop().run(steady(600, 12), pause=(1.1, pause_s)).refused
 
 
 def test_a_line_that_would_take_far_too_long_is_cut_although_it_shrinks():
@@ -103,6 +104,7 @@ def waiting_proxy():
     backlog = Backlog((turns := []).append)
     proxy = Proxy(backlog=backlog)
     proxy.processor.arrivals = Arrivals(backlog, proxy.router.clock, 1.0)
+    proxy.processor.arrivals._unqueued_until = math.inf
     return proxy, turns
 
 
@@ -166,3 +168,14 @@ def test_a_request_that_may_outrank_a_full_line_is_read_and_joins_it(headers, mo
     proxy.router.store.models.set_inference_models(models)
     assert proxy.feed(request_headers(headers), request_body()) == []
     assert proxy.processor.arrivals.waiting[proxy.exchange] == 5
+
+
+def test_with_time_to_spare_a_request_is_routed_at_once_but_a_burst_waits_for_turns():
+    loop = Loop(pick_s=0.0005)
+    for _ in range(100):
+        loop.now += 0.002
+        loop.arrivals.add(Visit(loop, loop.now, 0), 0)
+    assert len(loop.served) == 100
+    for _ in range(100):
+        loop.arrivals.add(Visit(loop, loop.now, 0), 0)
+    assert len(loop.arrivals.waiting) >= 95

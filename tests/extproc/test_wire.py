@@ -101,3 +101,28 @@ def test_the_shortcut_agrees_with_the_decoder_on_every_valid_encoding(encodings)
 def test_the_shortcut_takes_no_truncated_message(end):
     whole = pb.ProcessingRequest(response_body={"body": b"x" * 200, "end_of_stream": end}).SerializeToString()
     assert [wire.response_chunk(whole[:size]) for size in range(len(whole))] == [None] * len(whole)
+
+
+@pytest.mark.parametrize("size", [1, 124, 125, 127, 128, 129, 200, 16_380, 16_381, 16_384])
+def test_a_token_is_echoed_by_its_layout_only_if_the_decoder_would_agree(size):
+    def echo(message):
+        stop, after, head = wire.token_layout(message[:6], len(message)) or (0, None, b"")
+        return head + message[6:stop] if stop and message.startswith(after, stop) else None
+
+    data = b"\x42" * size
+    whole = pb.ProcessingRequest(response_body={"body": data}).SerializeToString()
+    reply = wire.streamed_body(wire.RESPONSE_BODY, data, False) if 128 <= size <= 16_380 else None
+    for metadata_bytes in (0, 127, 128, 300):
+        assert echo(whole + wire.field_prefix(8, metadata_bytes) + bytes(metadata_bytes)) == reply
+    assert echo(whole) == reply
+    ended = pb.ProcessingRequest(response_body={"body": data, "end_of_stream": True}).SerializeToString()
+    others = [
+        ended,
+        whole[:-1],
+        whole[:5],
+        b"",
+        whole + b"\x42",
+        whole + b"\x42\x05",
+        whole + b"\x2a\x02\x10\x01",
+    ]
+    assert [echo(message) for message in others] == [None] * len(others)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 _FULL_COLLECTION_INTERVAL_S = 3600
 _TRIM_INTERVAL_S = 5
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def manage_memory() -> None:
@@ -17,7 +18,10 @@ def manage_memory() -> None:
     # Under steady load the threshold is never reached, so old reference cycles would never be freed.
     _repeat(_FULL_COLLECTION_INTERVAL_S, gc.collect)
     # Large bodies leave holes in glibc's heap, which it keeps resident unless it is asked.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := getattr(libc := ctypes.CDLL(None), "malloc_trim", None):
+        # In between it keeps what is freed. Otherwise each long prompt's copies would fault in new pages.
+        libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
         _repeat(_TRIM_INTERVAL_S, lambda: trim(ctypes.c_size_t(0)))
 
 

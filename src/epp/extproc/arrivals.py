@@ -66,8 +66,16 @@ class Arrivals:
         self._growing = False
         self._room = 1
         self._overloaded_until = self._sampled_at = -math.inf
+        self._unqueued_until = -math.inf
+        """When the requests that skipped the line will have been paid for."""
 
     def add(self, arrival: Arrival, priority: int) -> None:
+        if not self.waiting and (now := self._clock()) > self._unqueued_until - _SLICE_S:
+            # With time to spare, a request is routed at once, which saves it two turns of the loop. Its time
+            # counts double, so that in a burst the line takes over within a slice.
+            arrival.start()
+            self._unqueued_until = max(self._unqueued_until, now) + 2 * (self._clock() - now)
+            return
         self._tick()
         self._added += 1
         self.waiting[arrival] = priority

@@ -23,10 +23,10 @@ from epp.extproc.budget import Holding
 from epp.extproc.destination import destination_reply, edited_body, with_usage
 from epp.extproc.gateways import guess_path
 from epp.extproc.phases import TRANSITIONS, WORKING, Phase
-from epp.extproc.replies import PIECE_BYTES
 from epp.extproc.response import Response, new_response
 from epp.extproc.shared import Shared
 from epp.extproc.transport.interface import Sink, Status
+from epp.extproc.wire import token_layout
 
 log = logging.getLogger(__name__)
 
@@ -83,15 +83,19 @@ class Exchange:
         self._response: Response | None = None
 
     def receive(self, message: bytes) -> None:
-        if (response := self._response) is not None and (chunk := wire.response_chunk(message)) is not None:
-            data, end = chunk
-            if (reader := response.unedited) is not None and not end and 0 < len(data) <= PIECE_BYTES:
-                # Nearly every message is a token that needs no editing, so this case saves a call.
-                self._sink.send(wire.streamed_body(wire.RESPONSE_BODY, data, False))
-                reader.feed(data)
-            else:
-                response.body(data, end)
-            return
+        if (response := self._response) is not None:
+            # Nearly every message is a token that needs no editing.
+            if (reader := response.unedited) is not None and (
+                layout := token_layout(message[:6], len(message))
+            ):
+                stop, after, head = layout
+                if message.startswith(after, stop):
+                    self._sink.send(head + (data := message[6:stop]))
+                    reader.feed(data)
+                    return
+            if (chunk := wire.response_chunk(message)) is not None:
+                response.body(*chunk)
+                return
         try:
             if self.phase is Phase.UPLOADING and (chunk := wire.request_chunk(message)) is not None:
                 self._on_upload_chunk(*chunk)

@@ -17,20 +17,7 @@ def response_chunk(message: bytes) -> tuple[bytes, bool] | None:
     None means anything else, valid or not, and leaves the message to the full decoder.
     """
     try:
-        # Nearly every token is 128 bytes to 16 KB long, so both of its lengths are varints of two bytes.
-        # Reading that case inline saves about 3% of all that a token costs.
-        tag, body_low, body_high, data_tag, data_low, data_high = message[:6].ljust(6)
-        stop = 6 + data_low - 0x80 + (data_high << 7)
-        if (
-            tag == _RESPONSE_TAG
-            and data_tag == _DATA_TAG
-            and body_high < 0x80 <= body_low
-            and data_high < 0x80 <= data_low
-            and 3 + body_low - 0x80 + (body_high << 7) == stop
-        ):
-            start, end, after = 6, False, stop
-        else:
-            start, stop, end, after = _body(message, _RESPONSE_TAG)
+        start, stop, end, after = _body(message, _RESPONSE_TAG)
         if after != len(message):
             # Envoy repeats its metadata on every chunk.
             size, metadata = _varint(message, after + 1)
@@ -39,6 +26,31 @@ def response_chunk(message: bytes) -> tuple[bytes, bool] | None:
     except IndexError:
         return None
     return message[start:stop], end
+
+
+@lru_cache(maxsize=4096)
+def token_layout(start: bytes, size: int) -> tuple[int, bytes, bytes] | None:
+    """How to echo a message of this size and these first six bytes, if it can be a usual token. They have few sizes.
+
+    Gives where the data stops, what must follow it there, and what the reply has before it. The data begins
+    after those six bytes, and does not end the response.
+    """
+    data_bytes = start[4] - 0x80 + (start[5] << 7) if size > 6 else 0
+    stop = 6 + data_bytes
+    expected = field_prefix(_RESPONSE_TAG >> 3, max(0, stop - 3)) + field_prefix(1, max(0, data_bytes))
+    if start != expected:
+        return None
+    head = _head(RESPONSE_BODY, data_bytes, False)
+    if size == stop:
+        return stop, b"", head
+    # Envoy repeats its metadata on every chunk. Its tag and its length take two bytes or three.
+    for width in (2, 3):
+        if (
+            size >= stop + width
+            and len(after := field_prefix(_METADATA_TAG >> 3, size - stop - width)) == width
+        ):
+            return stop, after, head
+    return None
 
 
 def request_chunk(message: bytes) -> tuple[bytes, bool] | None:
@@ -72,7 +84,6 @@ def streamed_body(field: int, data: bytes | memoryview, end: bool) -> bytes:
     return b"".join((head, data, _END)) if end else head + data
 
 
-# Building this takes 3 µs, a tenth of all that a token costs, and tokens come in few sizes.
 @lru_cache(maxsize=4096)
 def _head(field: int, size: int, end: bool) -> bytes:
     """The tags and lengths that come before the data."""
