@@ -153,7 +153,7 @@ static_resources:
         explicit_http_config:
           http_protocol_options: {}
   - name: picker
-    connect_timeout: 5s
+    connect_timeout: 30s
     circuit_breakers:
       thresholds:
       - max_connections: 100000

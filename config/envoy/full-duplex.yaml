@@ -211,7 +211,7 @@ static_resources:
           http_protocol_options: {}
     alt_stat_name: pool
   - name: picker
-    connect_timeout: 5s
+    connect_timeout: 30s
     circuit_breakers:
       thresholds:
       - max_connections: 100000

@@ -303,7 +303,7 @@ static_resources:
           http_protocol_options: {}
     alt_stat_name: pool
   - name: picker
-    connect_timeout: 5s
+    connect_timeout: 30s
     circuit_breakers:
       thresholds:
       - max_connections: 100000
@@ -336,7 +336,7 @@ static_resources:
           tls_params:
             tls_maximum_protocol_version: TLSv1_3
   - name: picker_2
-    connect_timeout: 5s
+    connect_timeout: 30s
     circuit_breakers:
       thresholds:
       - max_connections: 100000

@@ -280,7 +280,11 @@ static_resources:
 {{- end }}
     alt_stat_name: model_servers
   - name: picker
+{{- if $f.tls }}
+    connect_timeout: 30s
+{{- else }}
     connect_timeout: 5s
+{{- end }}
     circuit_breakers:
       thresholds:
       - max_connections: 100000
@@ -503,7 +507,11 @@ static_resources:
           http_protocol_options: {}
 {{- end }}
   - name: picker
+{{- if $f.tls }}
+    connect_timeout: 30s
+{{- else }}
     connect_timeout: 5s
+{{- end }}
     circuit_breakers:
       thresholds:
       - max_connections: 100000

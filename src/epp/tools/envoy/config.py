@@ -183,6 +183,8 @@ class ProxyConfig:
             ),
         )
         if self.tls:
+            # A picker that is paused cannot shake hands, and every request that waits for it would get 500.
+            cluster["connect_timeout"] = "30s"
             context: Json = {
                 "alpn_protocols": ["h2"],
                 "tls_params": {"tls_maximum_protocol_version": "TLSv1_3"},
