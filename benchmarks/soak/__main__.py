@@ -18,6 +18,7 @@ import httpx
 import psutil
 import uvloop
 
+from benchmarks.soak.strains import BURST, Strains
 from benchmarks.soak.traffic import Traffic
 from benchmarks.soak.verdict import Record, Sample, judge
 from benchmarks.soak.world import Missed, World
@@ -38,6 +39,7 @@ class Soak:
 
     async def run(self, transport: str) -> None:
         record, traffic, world = self.record, self.traffic, self.world
+        strains = Strains(world, traffic, record)
         asyncio.get_running_loop().set_exception_handler(self._crashed)
         async with world.running(transport):
             self._began = time.monotonic()
@@ -53,6 +55,11 @@ class Soak:
                     (world.rotate_certificate, 0.2),
                     (world.silence_watches, 0.25),
                     (world.restart_api_server, 0.35),
+                    (strains.burst, 0.12),
+                    (strains.block_log, 0.16),
+                    (strains.slow_readers, 0.18),
+                    (strains.pause, 0.22),
+                    (strains.surge, 0.33),
                 ):
                     group.create_task(self._schedule(fault, at))
                 await self._watch()
@@ -121,7 +128,7 @@ class Soak:
         finished = value("epp_requests_finished_total") or 0
         return {
             "open streams": value("epp_open_streams"),
-            "buffered bytes": value("epp_buffered_bytes"),
+            "held bytes": value("epp_held_bytes"),
             "running requests": value("inference_objective_running_requests"),
             "endpoints' requests": value("epp_endpoint_inflight_requests"),
             "routed less finished": (value("inference_objective_request_total") or 0) - finished,
@@ -133,7 +140,7 @@ class Soak:
 def _unexpected(line: str) -> bool:
     """A line that is not JSON is a traceback, or a library's complaint."""
     if not line.startswith("{"):
-        return True
+        return bool(line)
     entry = json.loads(line)
     return entry["level"] == "error" and "config is refused" not in entry["msg"]
 
@@ -149,7 +156,7 @@ def main() -> int:
     if not args.minutes >= 1 or args.streams < 1:
         parser.error("--minutes and --streams must be at least 1")
     # This process holds both ends of every stream, and Envoy inherits the limit.
-    needed, (soft, hard) = 3 * args.streams + 1000, resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed, (soft, hard) = 3 * (args.streams + BURST) + 1000, resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= hard < needed:
         parser.error(f"{args.streams} streams need {needed} open files, and `ulimit -Hn` is {hard}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))

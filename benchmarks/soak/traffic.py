@@ -41,15 +41,19 @@ class Script:
     tokens: int
     cut: bool = False
     """Its pod was killed."""
+    padding: int = 0
+    """Bytes added to each token. Such tokens come as fast as they are read."""
+    may_read: asyncio.Event | None = None
+    """Its client reads nothing until this is set."""
 
     def request(self, model: str) -> bytes:
         return b'{"messages":%b,"model": "%b","stream":true}' % (self.messages, model.encode())
 
     def events(self, model: str) -> list[bytes]:
         opening = b'data: {"id":"chatcmpl-%d","model":"%b","choices":' % (self.number, model.encode())
-        token = '[{"index":0,"delta":{"content":"%d é "}}]}\n\n'.encode()
+        token = '[{"index":0,"delta":{"content":"%d é %b"}}]}\n\n'.encode()
         usage = b'[],"usage":{"prompt_tokens":%d,"completion_tokens":%d}}\n\ndata: [DONE]\n\n'
-        events = [opening + token % i for i in range(self.tokens)]
+        events = [opening + token % (i, b"x" * self.padding) for i in range(self.tokens)]
         return [*events, opening + usage % (len(self.messages) // 4, self.tokens)]
 
 
@@ -62,6 +66,8 @@ class Traffic:
     damage: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     tokens: int = 0
+    pace: int = 1
+    """How many times faster than usual pods make tokens."""
     ending: bool = False
     """No more requests begin, and pods hurry through what is left."""
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
@@ -72,21 +78,28 @@ class Traffic:
         while not self.ending:
             reader, writer = await asyncio.open_connection(LOOPBACK, port)
             with contextlib.closing(writer):
-                while not self.ending and await self._exchange(reader, writer):
+                while not self.ending and await self._exchange(self.write_script(), reader, writer):
                     pass
 
-    def _write_script(self) -> Script:
+    async def visit(self, port: int, script: Script) -> None:
+        """Sends one request, on a connection of its own."""
+        reader, writer = await asyncio.open_connection(LOOPBACK, port)
+        with contextlib.closing(writer):
+            await self._exchange(script, reader, writer)
+
+    def write_script(self, tokens: int = 0) -> Script:
         rng = self.rng
         (size,) = rng.choices([500, 4_000, 30_000, 400_000, 3_000_000], [500, 450, 45, 4.5, 0.5])
         system = Random(rng.randrange(40)).randbytes(500).hex()
         question = rng.randbytes(rng.randrange(size // 4, size // 2)).hex()
         messages = f'[{{"role":"system","content":"{system}"}},{{"role":"user","content":"{question}"}}]'
-        tokens = min(200, 2 + int(rng.lognormvariate(3, 1)))
+        tokens = tokens or min(200, 2 + int(rng.lognormvariate(3, 1)))
         return Script(next(self._numbers), rng.choice([MODEL, ALIAS]), messages.encode(), tokens)
 
-    async def _exchange(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
+    async def _exchange(
+        self, script: Script, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> bool:
         """Whether the connection can be used again."""
-        script = self._write_script()
         self.scripts[script.number] = script
         try:
             async with asyncio.timeout(_PATIENCE + 2 * STEP_SECONDS * script.tokens):
@@ -108,6 +121,8 @@ class Traffic:
         if leaves in ("uploading", "waiting"):
             await asyncio.sleep(self.rng.choice([0, 0.001, 0.01, 0.1]))
             return "disconnected"
+        if script.may_read:
+            await script.may_read.wait()
         head = await reader.readuntil(b"\r\n\r\n")
         if not head.startswith(b"HTTP/1.1 200"):
             raise ValueError(head[:12] + b" " + b"".join([part async for part in _body(head, reader)]))
@@ -168,7 +183,8 @@ class Pod:
     def _tick(self) -> None:
         self._step.set()
         self._step.clear()
-        seconds = STEP_SECONDS * self._traffic.rng.uniform(0.9, 1.1) / (30 if self._traffic.ending else 1)
+        traffic = self._traffic
+        seconds = STEP_SECONDS * traffic.rng.uniform(0.9, 1.1) / (30 if traffic.ending else traffic.pace)
         self._timer = asyncio.get_running_loop().call_later(seconds, self._tick)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -206,7 +222,7 @@ class Pod:
         writer.write(_STREAMING)
         held = b""
         for event in script.events(MODEL):
-            await self._step.wait()
+            await (writer.drain() if script.padding else self._step.wait())
             if writer.is_closing() or reader.at_eof():
                 raise ConnectionAbortedError("the client has left")
             # A tenth of the events are cut at any byte, and the rest of each comes with the next.

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from statistics import median
 
+from benchmarks.soak.traffic import STEP_SECONDS
+
 TOKENS_A_MINUTE = 50_000
 FAULTS = (
     "pod replaced",
@@ -14,6 +16,10 @@ FAULTS = (
     "certificate rotated",
     "config reloaded",
     "broken config refused",
+    "burst",
+    "paused",
+    "slow readers",
+    "log blocked",
 )
 _GROWTH = 0.03
 """The allocator's free space alone wanders by about this much."""
@@ -30,11 +36,19 @@ class Sample:
     descriptors: int
 
 
+@dataclass(frozen=True, slots=True)
+class Surge:
+    tokens_per_s: float
+    memory: list[int]
+    """Sampled evenly."""
+
+
 @dataclass(slots=True)
 class Record:
     minutes: float
     streams: int
     samples: list[Sample] = field(default_factory=list)
+    surges: list[Surge] = field(default_factory=list)
     tokens: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     damage: list[str] = field(default_factory=list)
@@ -81,6 +95,7 @@ def judge(record: Record) -> list[Check]:
             bool(record.counts) and not left,
         ),
         _flat("Memory", record, "memory", 1 << 20, " MiB", _GROWTH),
+        _flat_in_surge(record),
         # These follow the number of pods and of Envoy's connections, which wander.
         _flat("The number of open files", record, "descriptors", 1, "", 0.25),
     ]
@@ -93,6 +108,18 @@ def _none(condition: str, found: list[str], otherwise: str) -> Check:
 def _fault(name: str, lags: list[float]) -> Check:
     found = f"{len(lags)}, met within {max(lags):.1f} s" if lags else "never"
     return f"Fault: {name}", found, bool(lags)
+
+
+def _flat_in_surge(record: Record) -> Check:
+    """Compares the middle third of the last surge with its last third, and says what load it reached."""
+    condition = "Memory is flat at ten times the pace"
+    if not record.surges or not (third := len(record.surges[-1].memory) // 3):
+        return condition, "not measured", False
+    surge = record.surges[-1]
+    before, after = (median(part) / (1 << 20) for part in (surge.memory[third:-third], surge.memory[-third:]))
+    load = surge.tokens_per_s * STEP_SECONDS / record.streams
+    found = f"{before:.1f} to {after:.1f} MiB, at {load:.1f} times the usual tokens"
+    return condition, found, after <= before * (1 + _GROWTH) if record.minutes >= _WARM_MINUTES else None
 
 
 def _flat(what: str, record: Record, name: str, unit: int, suffix: str, growth: float) -> Check:

@@ -12,6 +12,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from benchmarks.soak.log_pipe import LogPipe
 from benchmarks.soak.traffic import ALIAS, MODEL, Pod, Traffic
 from epp.extproc.transport.tls import self_signed
 from epp.tools.testbed.cluster import CRDS, PICKER_RULES, ApiServer, Namespace, load_yaml
@@ -19,6 +20,7 @@ from epp.tools.testbed.envoy import EnvoyConfig
 from epp.tools.testbed.process import LOOPBACK, free_port
 from epp.tools.testbed.programs import Envoy, Picker
 from epp.tools.testbed.relay import Relay
+from epp.tools.testbed.stack import EPP
 
 PODS = 16
 
@@ -36,16 +38,24 @@ class Missed(Exception):
 
 class _Reconnecting(EnvoyConfig):
     def document(self) -> dict[str, Any]:
-        """Envoy keeps opening connections to the picker, so that it meets each new certificate."""
+        """Envoy keeps opening connections to the picker, so that it meets each new certificate.
+
+        It has its default limits on floods, and a small window, so that it shields the picker from nothing.
+        """
         document = super().document()
         (options,) = document["static_resources"]["clusters"][1]["typed_extension_protocol_options"].values()
         options["common_http_protocol_options"] = {"max_requests_per_connection": 2000}
+        options["explicit_http_config"]["http2_protocol_options"] = {"initial_stream_window_size": 65536}
         return document
+
+    def buffers_bodies(self) -> bool:
+        return False
 
 
 class World:
     picker: Picker
     envoy: Envoy
+    log: LogPipe
     _api: ApiServer
     _namespace: Namespace
     _relay: Relay
@@ -77,6 +87,8 @@ class World:
                 await self._add_pod()
             self._write_certificate()
             self._write_config(_DEFAULT_CONFIG)
+            self.log = LogPipe(self._directory / "picker.log")
+            exits.callback(self.log.close)
             self.picker = Picker(
                 f"--kubeconfig={api.write_kubeconfig(token, server=f'https://{LOOPBACK}:{self._relay.port}')}",
                 "--pool-name=soak",
@@ -85,6 +97,7 @@ class World:
                 "--secure-serving=true",
                 f"--cert-path={self._directory / 'tls'}",
                 f"--config-file={self._directory / 'config.yaml'}",
+                command=self.log.wrap(EPP),
             )
             self.envoy = Envoy(self.picker, tls=True)
             self.envoy.config = _Reconnecting(
@@ -122,11 +135,11 @@ class World:
 
         for pod in pods:
             pod.hung = True
-        await self._expect("scrapes hung", lambda: failing() >= {pod.name for pod in pods})
+        await self.expect("scrapes hung", lambda: failing() >= {pod.name for pod in pods})
         await asyncio.sleep(10)
         for pod in pods:
             pod.hung = False
-        await self._expect("scrapes restored", lambda: not failing() & {pod.name for pod in pods})
+        await self.expect("scrapes restored", lambda: not failing() & {pod.name for pod in pods})
 
     async def rotate_certificate(self) -> None:
         def handshakes() -> int:
@@ -137,8 +150,8 @@ class World:
 
         certificate = await asyncio.to_thread(self._write_certificate)
         before = await asyncio.to_thread(handshakes)
-        await self._expect("certificate rotated", lambda: served() == certificate)
-        await self._expect(
+        await self.expect("certificate rotated", lambda: served() == certificate)
+        await self.expect(
             "Envoy met the certificate",
             lambda: handshakes() > before or self._traffic.ending,
             within=math.inf,
@@ -152,20 +165,20 @@ class World:
 
         first = (await asyncio.to_thread(config))["generation"]
         self._write_config(_OTHER_CONFIG + "featureGates: [flowControl]\n")
-        await self._expect("config reloaded", lambda: config()["generation"] == first + 1)
+        await self.expect("config reloaded", lambda: config()["generation"] == first + 1)
         await asyncio.sleep(10)
         self._write_config("plugins: [")
-        await self._expect("broken config refused", lambda: config()["error"])
+        await self.expect("broken config refused", lambda: config()["error"])
         await asyncio.sleep(10)
         self._write_config(_DEFAULT_CONFIG)
-        await self._expect("config reloaded", lambda: config()["generation"] == first + 2)
+        await self.expect("config reloaded", lambda: config()["generation"] == first + 2)
 
     async def _replace(self, fault: str, within: float) -> None:
         old = self._serving.popleft()
         await self._add_pod()
         await asyncio.to_thread(self._namespace.drain_pod, old.name)
         wanted = {pod.name for pod in self._serving}
-        await self._expect(
+        await self.expect(
             fault, lambda: {e["pod"] for e in self.picker.pool()["endpoints"]} == wanted, within
         )
         self._leaving.add(task := asyncio.create_task(self._retire(old)))
@@ -194,7 +207,7 @@ class World:
             await asyncio.to_thread(self._namespace.delete_pod, pod.name)
         self.pods.remove(pod)
 
-    async def _expect(
+    async def expect(
         self, fault: str, met: Callable[[], object], within: float = _REACTION_TIMEOUT_S
     ) -> None:
         began = time.monotonic()

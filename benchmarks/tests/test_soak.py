@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from benchmarks.soak.traffic import MODEL, Pod, Script, Traffic
-from benchmarks.soak.verdict import FAULTS, Record, Sample, judge
+from benchmarks.soak.verdict import FAULTS, Record, Sample, Surge, judge
 from epp.tools.testbed.process import LOOPBACK, free_port
 from epp.tools.testbed.wait import eventually
 
@@ -22,6 +22,7 @@ GOOD = Record(
     minutes=20,
     streams=2000,
     samples=samples(),
+    surges=[Surge(13_000, [900, 1000, 1000])],
     tokens=1_000_000,
     outcomes=Counter(complete=80, disconnected=20),
     lags={fault: [1.0] for fault in FAULTS},
@@ -35,6 +36,8 @@ GOOD = Record(
         ({"samples": samples(streams=1999)}, "open streams"),
         ({"samples": samples(leak=1)}, "Memory"),
         ({"samples": samples(files=2)}, "open files"),
+        ({"surges": [Surge(13_000, [900, 1000, 1100])]}, "ten times"),
+        ({"surges": []}, "ten times"),
         ({"tokens": 999_999}, "tokens"),
         ({"outcomes": Counter(complete=90, disconnected=10)}, "disconnect"),
         ({"lags": GOOD.lags | {"watch silenced": []}}, "watch silenced"),

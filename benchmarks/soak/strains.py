@@ -1,0 +1,86 @@
+"""What strains the picker itself: bursts, pauses, slow readers, a blocked log, and ten times the load."""
+
+import asyncio
+import signal
+import time
+
+import psutil
+
+from benchmarks.soak.traffic import Traffic
+from benchmarks.soak.verdict import Record, Surge
+from benchmarks.soak.world import Missed, World
+
+BURST = 1000
+_SLOW_READERS = 30
+_PAUSES_S = (0.3, 6.0)
+_SURGE_PACE, _SURGE_SHARE = 10, 0.05
+
+
+class Strains:
+    """None may lose or damage a token, or fail a request. The clients check that."""
+
+    def __init__(self, world: World, traffic: Traffic, record: Record) -> None:
+        self._world = world
+        self._traffic = traffic
+        self._record = record
+
+    async def burst(self) -> None:
+        began, traffic = time.monotonic(), self._traffic
+        scripts = [traffic.write_script(tokens=1) for _ in range(min(BURST, self._record.streams))]
+        await asyncio.gather(*(traffic.visit(self._world.envoy.port, script) for script in scripts))
+        self._world.lags["burst"].append(time.monotonic() - began)
+
+    async def pause(self) -> None:
+        picker = self._world.picker
+        for seconds in _PAUSES_S:
+            picker.signal(signal.SIGSTOP)
+            try:
+                await asyncio.sleep(seconds)
+            finally:
+                picker.signal(signal.SIGCONT)
+            await self._expect_tokens("paused")
+            await asyncio.sleep(2)
+
+    async def slow_readers(self) -> None:
+        """Clients leave 8 MiB each unread, until the picker has to hold some of it and for a while after."""
+        world, traffic, may_read = self._world, self._traffic, asyncio.Event()
+        scripts = [traffic.write_script(tokens=128) for _ in range(_SLOW_READERS)]
+        for script in scripts:
+            script.padding, script.may_read = 64 << 10, may_read
+        visits = asyncio.gather(*(traffic.visit(world.envoy.port, script) for script in scripts))
+        try:
+            await world.expect(
+                "slow readers", lambda: world.picker.metrics().value("epp_held_bytes", kind="unsent")
+            )
+            await asyncio.sleep(5)
+            await self._expect_tokens("tokens beside slow readers")
+        finally:
+            may_read.set()
+            await visits
+
+    async def block_log(self) -> None:
+        envoy = self._world.envoy
+        with self._world.log.blocked():
+            # The picker logs each refusal.
+            refusal = await asyncio.to_thread(envoy.client.post, "/v1/completions", content=b"{")
+            if refusal.status_code != 400:
+                raise Missed(f"log blocked: a malformed request got {refusal.status_code}")
+            await self._expect_tokens("log blocked")
+
+    async def surge(self) -> None:
+        """Pods make tokens ten times as fast, so clients also ask ten times as often, if the machine keeps up."""
+        traffic, process, memory = self._traffic, psutil.Process(self._world.picker.pid), []
+        tokens, began, traffic.pace = traffic.tokens, time.monotonic(), _SURGE_PACE
+        while (seconds := time.monotonic() - began) < 60 * self._record.minutes * _SURGE_SHARE:
+            await asyncio.sleep(0.5)
+            memory.append(process.memory_info().rss)
+        traffic.pace = 1
+        self._record.surges.append(Surge((traffic.tokens - tokens) / seconds, memory))
+
+    async def _expect_tokens(self, fault: str) -> None:
+        """Waits until the picker is live, and streams have had a token each on average."""
+        picker, traffic = self._world.picker, self._traffic
+        enough = traffic.tokens + self._record.streams
+        await self._world.expect(
+            fault, lambda: traffic.tokens >= enough and picker.health("liveness") == "SERVING", within=20
+        )
