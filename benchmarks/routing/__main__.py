@@ -2,7 +2,18 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.routing import goodput, overload, parts, path, peers, shares, shortlist, tiers
+from benchmarks.routing import (
+    goodput,
+    overload,
+    parts,
+    path,
+    peers,
+    shares,
+    shortlist,
+    targets,
+    targets_harm,
+    tiers,
+)
 from benchmarks.routing.lab import Lab
 
 SECTIONS = {
@@ -15,6 +26,10 @@ SECTIONS = {
     "shortlist": shortlist.against_scoring_all,
     "overload": overload.overload,
     "shares": shares.shares,
+    "targets": targets.targets,
+    "splitting": targets.splitting,
+    "shedding": targets.shedding,
+    "targets-harm": targets_harm.no_harm,
     "path": path.request_path,
 }
 TRACE = Path("../shared/traces/mooncake-conversation.jsonl")

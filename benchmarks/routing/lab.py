@@ -11,7 +11,7 @@ from epp.tools.sim import experiment
 from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
 from epp.tools.sim.policies import POLICIES
 from epp.tools.sim.simulation import Setup
-from epp.tools.sim.stats import summarize
+from epp.tools.sim.stats import attainment, summarize
 from epp.tools.sim.traces import read_trace
 from epp.tools.sim.workloads import WORKLOADS, PromptWriter, Workload, generate, poisson, sessions
 
@@ -58,8 +58,10 @@ class Lab:
         gc.freeze()
         return workload
 
-    def run(self, case, policy, seed, rate, *, contender=None, requests=None, replicas=8, **changes):
-        """`policy` names the run, so it must differ wherever `contender` or `changes` do."""
+    def run(
+        self, case, policy, seed, rate, *, contender=None, requests=None, replicas=8, engine=ENGINE, **changes
+    ):
+        """`policy` names the run, so it must differ wherever `contender`, `engine` or `changes` do."""
         requests = self.requests or requests or (None if case in _FULL_LENGTH else _REQUESTS)
         name = f"{policy}/{case}-{requests or 'all'}-{seed}-{rate:.6g}.json"
         path = self.cache and self.cache / name
@@ -68,12 +70,15 @@ class Lab:
         if name not in self._results:
             print(f"{policy} on {case} at {rate:.3g}/s, seed {seed}", file=sys.stderr)
             workload = self.workload(case, seed, requests, replicas)
-            second_half = ENGINE.slowed(2 if case == "mixed-speeds" else 1)
-            setup = replace(Setup([ENGINE] * (replicas // 2) + [second_half] * (replicas // 2)), **changes)
+            second_half = engine.slowed(2 if case == "mixed-speeds" else 1)
+            setup = replace(Setup([engine] * (replicas // 2) + [second_half] * (replicas // 2)), **changes)
             samples = experiment.run(workload.jobs, rate, setup, contender or POLICIES[policy], seed)
             limits = workload.ttft_limit, workload.tpot_limit
+            longest = sorted(samples, key=lambda sample: sample.prompt_tokens)[-len(samples) // 10 :]
             self._results[name] = summarize(samples, *limits) | {
-                "strain": experiment.strain(samples, *limits)
+                "strain": experiment.strain(samples, *limits),
+                "long_attainment": attainment(longest, *limits),
+                "split": fmean(sample.split for sample in samples),
             }
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)

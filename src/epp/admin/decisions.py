@@ -32,6 +32,7 @@ MEANINGS = {
     "adapter": "loading its LoRA",
     "late": "missing its own target",
     "harm": "making others miss theirs",
+    "packing": "keeping answers on few pods",
     "transfer": "copying its KV cache",
 }
 

@@ -13,6 +13,7 @@ _TYPES_BY_MODULE = {
     "attributes": "endpoint-attribute-filter endpoint-attribute-scorer",
     "conformance": "header-based-testing-filter destination-endpoint-served-verifier",
     "cost.scorer": "cost-scorer",
+    "cost.split_handler": "cost-split-handler",
     "deciders": "always-disagg-pd-decider always-disagg-multimodal-decider prefix-based-pd-decider",
     "flow.admitter": "probabilistic-admitter",
     "flow.concurrency": "concurrency-detector",

@@ -7,7 +7,9 @@ from pydantic import Field, model_validator
 
 from epp.plugin import Endpoint, Params, Request, register
 
-_ROLE = "llm-d.ai/role"
+ROLE = "llm-d.ai/role"
+DECODE_ROLES = frozenset({"decode", "prefill-decode", "both", "encode-prefill-decode", None})
+PREFILL_ROLES = frozenset({"prefill", "encode-prefill", "prefill-decode", "both", "encode-prefill-decode"})
 
 
 class Expression(Params):
@@ -50,7 +52,7 @@ class LabelSelectorFilter:
 class _ValueFilter:
     """Keeps the pods whose `_label` has one of `_values`."""
 
-    _label = _ROLE
+    _label = ROLE
     _values: frozenset[str | None]
     """None stands for a pod without the label."""
 
@@ -79,14 +81,14 @@ class ByLabelFilter(_ValueFilter):
 class DecodeFilter(_ValueFilter):
     """Keeps the pods whose role includes decoding, and those with no role."""
 
-    _values = frozenset({"decode", "prefill-decode", "both", "encode-prefill-decode", None})
+    _values = DECODE_ROLES
 
 
 @register("prefill-filter")
 class PrefillFilter(_ValueFilter):
     """Keeps the pods whose role includes prefill."""
 
-    _values = frozenset({"prefill", "encode-prefill", "prefill-decode", "both", "encode-prefill-decode"})
+    _values = PREFILL_ROLES
 
 
 @register("encode-filter")

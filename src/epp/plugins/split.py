@@ -5,17 +5,30 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from epp.plugin import Code, Context, Decider, Endpoint, Observer, Params, Rejected, Request, Route, register
+from epp.plugin import (
+    Code,
+    Context,
+    Counter,
+    Decider,
+    Endpoint,
+    Observer,
+    Params,
+    Rejected,
+    Request,
+    Route,
+    register,
+)
 from epp.plugins.deciders import PREFIX_DECIDER, AlwaysDecider
 from epp.plugins.handlers import Picks, Run, through_port
 from epp.plugins.params import PEER, existing_profile
 
 DISAGG_HANDLER = "disagg-profile-handler"
 PD_HANDLER = "pd-profile-handler"
+_DECISIONS = "disagg_decisions_total"
 _HEADER_HANDLERS = ("disagg-headers-handler", "prefill-header-handler")
 
 
-def _add_stages(route: Route, prefill: Sequence[Endpoint], encode: Sequence[Endpoint]) -> None:
+def add_stages(route: Route, prefill: Sequence[Endpoint], encode: Sequence[Endpoint]) -> None:
     """Adds pods to the route both as stages, which are booked, and as the headers that the sidecar reads."""
     stages, headers = dict(route.stages), dict(route.headers)
     if prefill:
@@ -25,6 +38,11 @@ def _add_stages(route: Route, prefill: Sequence[Endpoint], encode: Sequence[Endp
         stages |= {f"encode-{i}" if i > 1 else "encode": e for i, e in enumerate(encode, 1)}
         headers["x-encoder-hosts-ports"] = ",".join(e.address for e in encode)
     route.stages, route.headers = stages, headers
+
+
+def decision_counter(context: Context, name: str = _DECISIONS) -> Counter:
+    help = "Routed requests, by the stages that were given pods of their own."
+    return context.counter(name, help, ("plugin_type", "decision_type", "model_name"))
 
 
 def _run_optional(run: Run, profile: str) -> Sequence[Endpoint]:
@@ -87,7 +105,7 @@ class DisaggHandler:
     """Picks a decode pod, and prefill and encode pods if their deciders agree."""
 
     _type = DISAGG_HANDLER
-    _counter_name = "disagg_decisions_total"
+    _counter_name = _DECISIONS
 
     def __init__(self, params: DisaggParams, context: Context) -> None:
         profiles, deciders = params.stage_profiles(), params.stage_deciders()
@@ -112,11 +130,7 @@ class DisaggHandler:
             context.warn("; ".join(notes))
         if params.prefill_decider_plugin_name and params.decider_plugin_name:
             context.warn("has no effect, because prefillDeciderPluginName is set", "deciderPluginName")
-        self._decisions = context.counter(
-            self._counter_name,
-            "Routed requests, by the stages that were given pods of their own.",
-            ("plugin_type", "decision_type", "model_name"),
-        )
+        self._decisions = decision_counter(context, self._counter_name)
 
     def _missing(self, context: Context) -> list[str]:
         """Notes on other plugins that this handler needs, and the config lacks."""
@@ -124,7 +138,7 @@ class DisaggHandler:
 
     def route(self, request: Request, run: Run) -> Route:
         route, picks = self._pick(request, run)
-        _add_stages(route, picks.get("prefill", ()), picks.get("encode", ()))
+        add_stages(route, picks.get("prefill", ()), picks.get("encode", ()))
         return route
 
     def _pick(self, request: Request, run: Run) -> tuple[Route, Picks]:
@@ -200,4 +214,4 @@ class HeadersHandler(Observer):
         prefill, encode = (
             () if (p := picks.get(name, ())) is route.targets else p for name in self._profiles
         )
-        _add_stages(route, prefill, encode)
+        add_stages(route, prefill, encode)

@@ -40,6 +40,9 @@ The files, in the order to read them
     scorer          The plugin, in its roles of Scorer and Predictor, and its metrics.
     prediction      TTFT, time per token and every term of the cost. A new term goes here.
     shortlist       Which endpoints of a large pool are scored. `holders` is its index of caches.
+    targets         The terms of a request with latency targets. `answers` has those that it may delay.
+    shedding        Refusing by the same forecast.
+    split_handler   The plugin for split serving. `stages` prices a split, and `links` its copy.
     model           The cost model: follows the router's events, and keeps all of the state below.
     estimate        A request's length in tokens, and the typical lengths that it is guessed from.
     demand          How many requests would share a copy of a prefix.

@@ -50,6 +50,12 @@ class AnswerLengths:
             return self._longer[int(tokens)]
         return self._longer[-1] * _LONGEST_TOKENS / tokens
 
+    def ends_during(self, made: float, after: float, span: float) -> float:
+        """The chance that an answer of `made` tokens so far ends in a span of tokens that begins `after` more."""
+        longer_than = self.longer_than
+        start = made + after
+        return (longer_than(start if after > 0 else made) - longer_than(start + span)) / longer_than(made)
+
     def _refit(self) -> None:
         total, *longer = reversed(list(accumulate(reversed(self._counts))))
         self._longer = [count / total + 1e-6 for count in longer]
@@ -98,18 +104,14 @@ class OpenAnswers:
             if output_tokens:
                 self.lengths.add(output_tokens)
 
-    def misses_added(
-        self, load: EndpointLoad, stall_s: float, added_step_s: float, backlog_s: float, now: float
-    ) -> float:
-        """How many more of the endpoint's answers should miss, after one more pause and with longer steps.
-
-        `backlog_s` is the pause that earlier prefills have yet to cause.
-        """
+    def misses_added(self, load: EndpointLoad, prefill_s: float, stall_share: float, now: float) -> float:
+        """How many more of the endpoint's answers should miss, if a prefill pauses them for a share of its time."""
         if not (answers := self._by_load.get(load)):
             return 0.0
-        stretch = 1 / (1 - _FUTURE_BUSY_SHARE * (1 - 1 / load.decode_stretch))
-        pace_s, slower_s = load.step_s * stretch, (load.step_s + added_step_s) * stretch
-        longer_than, misses = self.lengths.longer_than, 0.0
+        stall_s = stall_share * prefill_s
+        backlog_s = stall_share * max(0.0, load.prefills.finish_at - now) if load.prefills.pending else 0.0
+        pace_s = load.step_s / (1 - _FUTURE_BUSY_SHARE * (1 - 1 / load.decode_stretch))
+        ends_during, misses = self.lengths.ends_during, 0.0
         sample = answers[:: -math.ceil(len(answers) / _MAX_VISITS)]
         for answer in sample:
             lease, tpot_s = answer.lease, answer.tpot_s
@@ -123,19 +125,13 @@ class OpenAnswers:
             debt_s = spent_s - tpot_s * (made - 1 - _CUSHION_TOKENS)
             if debt_s + stall_s <= 0:
                 continue
-            # It misses if it ends between paying off its present debt and paying off the new one.
-            ending = 0.0
             if first_at <= answer.first_token_due_at:
-                least_s = _LEAST_GAIN * tpot_s
-                before = debt_s / max(tpot_s - pace_s, least_s) if debt_s > 0 else 0.0
-                after = (debt_s + stall_s) / max(tpot_s - slower_s, least_s)
-                ending = longer_than(made + before) - longer_than(made + after)
+                gain_s = max(tpot_s - pace_s, _LEAST_GAIN * tpot_s)
+                misses += ends_during(made, debt_s / gain_s, stall_s / gain_s)
             debt_s -= (BADLY_LATE - 1) * tpot_s * (made - 1)
             if debt_s + stall_s > 0:
-                gain_s = max(BADLY_LATE * tpot_s - slower_s, _LEAST_GAIN_BADLY_LATE * tpot_s)
-                before, after = debt_s / gain_s if debt_s > 0 else 0.0, (debt_s + stall_s) / gain_s
-                ending += BADLY_LATE_WEIGHT * (longer_than(made + before) - longer_than(made + after))
-            misses += ending / longer_than(made)
+                gain_s = max(BADLY_LATE * tpot_s - pace_s, _LEAST_GAIN_BADLY_LATE * tpot_s)
+                misses += BADLY_LATE_WEIGHT * ends_during(made, debt_s / gain_s, stall_s / gain_s)
         return misses * len(answers) / len(sample)
 
 

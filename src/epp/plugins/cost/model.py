@@ -374,6 +374,8 @@ class CostModel(Observer):
             self.lengths.prefill_work.add(booked.prefill_work / booked.sequences)
             if booked.shows_speed and not request.late:
                 self._learn(lease, load, booked, output_tokens, now)
+            elif booked.shows_decode_speed and not request.late:
+                self._time(lease, load, booked, output_tokens, now)
 
         generated: float = 0
         if prefilled and not lease.stage:
@@ -405,6 +407,11 @@ class CostModel(Observer):
             matched = booked.matched_tokens * tokens / booked.prompt_tokens
             self._check_cache(load, [booked], tokens, matched, cached, sizes_tier=True)
             self._check_hit(load, tokens, matched, cached)
+        self._time(lease, load, booked, output_tokens, now)
+
+    def _time(
+        self, lease: Lease, load: EndpointLoad, booked: LeaseLoad, output_tokens: int | None, now: float
+    ) -> None:
         self._requests_since_aged += 1
         if now - load.timed_at >= _TIMING_INTERVAL_S or not self.speeds.window_full:
             load.timed_at = now

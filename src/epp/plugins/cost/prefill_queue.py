@@ -37,6 +37,8 @@ class LeaseLoad:
     predicted_ttft_s: float | None = None
     shows_speed: bool = True
     """We know what work it gave the engine, and when."""
+    shows_decode_speed: bool = False
+    """It was prefilled elsewhere, and its answer is to be timed all the same."""
     offloaded_tokens: float = 0.0
     """The part of `matched_tokens` that was in a slower tier."""
     load_work: float = 0.0

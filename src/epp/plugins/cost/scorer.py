@@ -9,7 +9,7 @@ from epp.plugins.cost.model import CostModel
 from epp.plugins.cost.prediction import Forecast, forecast, time_per_token_s
 from epp.plugins.cost.shedding import Shedder
 from epp.plugins.cost.shortlist import Shortlist
-from epp.plugins.cost.targets import Outlook, add_target_terms
+from epp.plugins.cost.targets import Outlook
 
 _REPORT_INTERVAL_S = 2.0
 _NEAR_TIE_S = 0.001
@@ -71,7 +71,7 @@ class CostScorer(Observer):
         result = forecast(model, estimate, loads, now)
         estimate.remember_matches(loads, result.matched_tokens, result.ttft_s)
         if (request.ttft_target_s or request.tpot_target_s) and self._follows_targets and request.prefills:
-            risk = add_target_terms(Outlook(model, request, now), loads, result)
+            risk = Outlook(model, request, loads, result, now).add_terms(len(loads))
             if self._shedder:
                 self._shedder.check(request, risk, now)
         facts = {"cached_tokens": result.cached_tokens, "ttft": result.ttft_s}

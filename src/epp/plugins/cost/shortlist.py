@@ -53,7 +53,7 @@ class Shortlist(Observer):
     def shortlist(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
         model = self._model
         # For these requests the cost has terms that neither the index nor the ranking knows of.
-        special = request.has_targets or request.response_id or request.target_model in model.adapters
+        special = request.response_id or request.target_model in model.adapters
         if special or not self._index_caches():
             return endpoints
         if endpoints is not self._offered:

@@ -1,33 +1,37 @@
 """Placement for a request with latency targets: where the fewest requests would miss theirs.
 
 Two terms join the cost. `late` is the chance that the request misses its own targets, and `harm` is the number of
-running answers that it would make miss theirs. A miss counts as a fixed number of seconds, so the other terms
-decide among endpoints where nobody misses. Both shrink with the trust in predicted times, down to nothing.
+running answers that its prefill would make miss theirs. A miss counts as a fixed number of seconds, so the other
+terms decide among endpoints where nobody misses. Both shrink with the trust in predicted times, down to nothing.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import sub
 
 from epp.plugin import Request
 from epp.plugins.cost.answers import BADLY_LATE, BADLY_LATE_WEIGHT
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.model import CostModel
 from epp.plugins.cost.prediction import Forecast, added_step_s
+from epp.plugins.cost.speeds import prefill_work
 
 MISS_S = 16.0
 """What one missed target counts for, in the seconds of the other terms."""
-LOST_HIT_FACTOR = 10.0
-"""Misses outweigh the usual price of a lost hit, though computing a prefix twice causes later ones."""
-MAX_EXAMINED = 8
+_LOST_HIT_PER_MISS_S = 0.55
+_BUSY_SHARE = 0.25
+"""Computing a prefix twice causes later misses, in a pool that spends about this share of its time on prefills."""
+_MAX_EXAMINED = 8
 """The endpoints whose answers one pick may look at."""
 _TTFT_ERROR, _TTFT_ERROR_S = 0.15, 0.02
 """The spread of the true TTFT around its forecast: a share of it, and a little more."""
+_STEP_ERROR = 0.1
 
 
 @dataclass(slots=True)
 class Risk:
-    """The misses that the best placement of a request would cause."""
+    """What would come of the best placement of a request."""
 
     late: float
     harm: float
@@ -36,69 +40,99 @@ class Risk:
 
 
 class Outlook:
-    """One request's targets, against one forecast."""
+    """One request's targets, against its forecast on some endpoints, which are given by their index."""
 
-    def __init__(self, model: CostModel, request: Request, now: float) -> None:
-        self.model, self.now = model, now
-        self.miss_s = MISS_S * model.timing_trust.value
+    def __init__(
+        self, model: CostModel, request: Request, loads: Sequence[EndpointLoad], result: Forecast, now: float
+    ) -> None:
+        self.model, self.loads, self.result, self.now = model, loads, result, now
+        self.miss_s = MISS_S * model.timing_trust.value if request.has_targets else 0.0
         self.tpot_s = request.tpot_target_s if request.has_output else None
+        self.estimate = model.estimate(request)
         self._ttft_s = request.ttft_target_s
         self._waited_s = now - request.arrived
-        self._added_step_s = added_step_s(model, model.estimate(request))
+        added_s = added_step_s(model, self.estimate)
+        self.steps_s = [load.step_s + added_s * load.decode_slowdown.value for load in loads]
+        """Each endpoint's step, once the request decodes there."""
+        self.slow = [
+            _exceeds(s, tpot_s, _STEP_ERROR * s) if (tpot_s := self.tpot_s) else 0.0 for s in self.steps_s
+        ]
+        """The chance that it misses its time per token there."""
 
-    def late(self, ttft_s: float, slow: float = 0.0) -> float:
-        """Its own misses, if its first token takes so long and its later ones are too slow by the chance `slow`."""
+    def add_terms(self, destinations: int) -> Risk:
+        """Completes the forecast, in which only the first `destinations` endpoints may be picked."""
+        miss_s, loads, result = self.miss_s, self.loads, self.result
+        if any(result.terms_s["lost_hit"]):
+            busy = 1 - len(loads) / sum([load.decode_stretch for load in loads])
+            self.scale_term("lost_hit", 1 + _LOST_HIT_PER_MISS_S * miss_s * min(1.0, busy / _BUSY_SHARE) ** 2)
+        if "unseen" in result.terms_s:
+            # An endpoint that may be dead looks idle, but would miss every target.
+            self.scale_term("unseen", 1 + 2 * miss_s)
+        lates = [self.late(index, result.ttft_s[index]) + slow for index, slow in enumerate(self.slow)]
+        result.add_term("late", [miss_s * late for late in lates])
+        best, harms = self.examine(dict(enumerate(result.cost_s[:destinations])))
+        # An endpoint that was not examined is taken to be as bad as the worst that was.
+        worst = max(harms.values())
+        result.add_term("harm", [miss_s * harms.get(index, worst) for index in range(len(loads))])
+        return Risk(lates[best], harms[best], result.ttft_s[best] if self.waits(best) else 0.0)
+
+    def late(self, index: int, ttft_s: float) -> float:
+        """Its misses of the TTFT target, if it is prefilled on this endpoint and its first token takes so long."""
         if (target_s := self._ttft_s) is None:
-            return slow
-        # The logistic function is close to the normal distribution's.
-        scale = 0.85 / (_TTFT_ERROR * ttft_s + _TTFT_ERROR_S)
-        total_s = self._waited_s + ttft_s
-        late = 0.5 + 0.5 * math.tanh(scale * (total_s - target_s))
-        badly_late = 0.5 + 0.5 * math.tanh(scale * (total_s - BADLY_LATE * target_s))
-        return late + (1 - late) * slow + BADLY_LATE_WEIGHT * badly_late
-
-    def step_s(self, load: EndpointLoad) -> float:
-        """The endpoint's step, once the request decodes there."""
-        return load.step_s + self._added_step_s * load.decode_slowdown.value
-
-    def slow(self, load: EndpointLoad) -> float:
-        if self.tpot_s is None:
             return 0.0
-        return 0.5 + 0.5 * math.tanh(_SLOW_SCALE * (self.step_s(load) / self.tpot_s - 1))
+        result = self.result
+        if adapter_s := result.terms_s.get("adapter"):
+            ttft_s += adapter_s[index]
+        late = self._late(ttft_s, target_s)
+        if result.copy_share < 1 and (cached := result.cached_tokens[index]) < (
+            best := max(result.cached_tokens)
+        ):
+            # Whoever copies a popular prefix may be late, but spares the later requests that share the price.
+            tokens, prompts = self.estimate.prompt_tokens, self.estimate.prompts
+            copy_work = prefill_work(tokens, cached, prompts) - prefill_work(tokens, best, prompts)
+            warm = self._late(max(0.0, ttft_s - copy_work * self.loads[index].loaded_s_per_work), target_s)
+            late = warm + result.copy_share * (late - warm)
+        return late
 
-    def harm(self, load: EndpointLoad, prefill_s: float, *, decodes: bool = True) -> float:
-        """The misses that it would cause by prefilling on the endpoint for so long, and by decoding there."""
-        share, prefills = self.model.speeds.stall_share, load.prefills
-        backlog_s = share * max(0.0, prefills.finish_at - self.now) if prefills.pending else 0.0
-        step_s = self._added_step_s * load.decode_slowdown.value if decodes else 0.0
-        return self.model.answers.misses_added(load, share * prefill_s, step_s, backlog_s, self.now)
+    def _late(self, ttft_s: float, target_s: float) -> float:
+        total_s, error_s = self._waited_s + ttft_s, _TTFT_ERROR * ttft_s + _TTFT_ERROR_S
+        if total_s + 4 * error_s < target_s:
+            return 0.0
+        badly_late = _exceeds(total_s, BADLY_LATE * target_s, error_s)
+        return _exceeds(total_s, target_s, error_s) + BADLY_LATE_WEIGHT * badly_late
+
+    def examine(self, costs_s: Mapping[int, float]) -> tuple[int, dict[int, float]]:
+        """The endpoint that costs least once its harm is added, and the harm on each one that was examined.
+
+        Harm takes long to work out, and only adds to a cost. So the cheapest come first, until no other could win.
+        """
+        best, least_s, harms = 0, math.inf, {}
+        answers, stall_share = self.model.answers, self.model.speeds.stall_share
+        prefill_s = self.result.terms_s["prefill"]
+        for index in sorted(costs_s, key=costs_s.__getitem__)[:_MAX_EXAMINED]:
+            if costs_s[index] > least_s:
+                break
+            harms[index] = harm = self.miss_s and answers.misses_added(
+                self.loads[index], prefill_s[index], stall_share, self.now
+            )
+            if (cost_s := costs_s[index] + self.miss_s * harm) < least_s:
+                best, least_s = index, cost_s
+        return best, harms
+
+    def waits(self, index: int) -> bool:
+        """Whether the request would wait behind others on that endpoint."""
+        terms_s = self.result.terms_s
+        return bool(terms_s["backlog"][index] or terms_s["queue"][index] or terms_s["memory_wait"][index])
+
+    def scale_term(self, name: str, factor: float) -> None:
+        self.replace_term(name, [factor * term_s for term_s in self.result.terms_s[name]])
+
+    def replace_term(self, name: str, column_s: Sequence[float]) -> None:
+        result = self.result
+        result.cost_s = list(map(sub, result.cost_s, result.terms_s[name]))
+        result.add_term(name, column_s)
 
 
-_SLOW_SCALE = 8.0
-
-
-def add_target_terms(outlook: Outlook, loads: Sequence[EndpointLoad], result: Forecast) -> Risk:
-    miss_s, terms_s = outlook.miss_s, result.terms_s
-    if any(lost_s := terms_s["lost_hit"]):
-        more = (LOST_HIT_FACTOR - 1) * outlook.model.timing_trust.value
-        result.cost_s = [cost_s + more * each_s for cost_s, each_s in zip(result.cost_s, lost_s, strict=True)]
-        terms_s["lost_hit"] = [(1 + more) * each_s for each_s in lost_s]
-    lates = list(map(outlook.late, result.ttft_s, map(outlook.slow, loads)))
-    result.add_term("late", [miss_s * late for late in lates])
-
-    # Harm takes long to work out, and only adds to a cost. So the cheapest endpoints are examined first, until
-    # no other could win. The rest are taken to be as bad as the worst of those.
-    costs_s, prefill_s, harms = result.cost_s, terms_s["prefill"], {}
-    best, least_s = 0, math.inf
-    for index in sorted(range(len(loads)), key=costs_s.__getitem__)[:MAX_EXAMINED]:
-        if costs_s[index] > least_s:
-            break
-        harms[index] = harm = outlook.harm(loads[index], prefill_s[index])
-        if (cost_s := costs_s[index] + miss_s * harm) < least_s:
-            best, least_s = index, cost_s
-    harm_s = [miss_s * max(harms.values())] * len(loads)
-    for index, harm in harms.items():
-        harm_s[index] = miss_s * harm
-    result.add_term("harm", harm_s)
-    waits = any(terms_s[name][best] for name in ("backlog", "queue", "memory_wait"))
-    return Risk(lates[best], harms[best], result.ttft_s[best] if waits else 0.0)
+def _exceeds(forecast_s: float, target_s: float, error_s: float) -> float:
+    """The chance that a time is over its target. This curve is close to that of the normal distribution."""
+    return 0.5 + 0.5 * math.tanh(0.85 * (forecast_s - target_s) / error_s)
