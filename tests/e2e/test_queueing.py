@@ -81,11 +81,11 @@ def test_what_still_waits_is_refused_before_the_drain_timeout_cuts_it(start):
 
 
 def test_a_full_queue_leaves_a_quarter_of_the_buffers_to_uploads(start):
-    gateway = start("--max-buffered-bytes=100k", "--max-request-bytes=50k")
+    gateway = start("--max-buffered-bytes=1M", "--max-request-bytes=500k")
     for name in "abc":
-        gateway.queue(name, 24_000)
-    assert refusal(gateway.send("read", 24_000)) == (429, "rejected-saturated", "1")
-    assert refusal(gateway.send("too large to read", 30_000)) == (503, "rejected-saturated", "1")
+        gateway.queue(name, 240_000)
+    assert refusal(gateway.send("read", 240_000)) == (429, "rejected-saturated", "1")
+    assert refusal(gateway.send("too large to read", 300_000)) == (503, "rejected-saturated", "1")
 
 
 def test_a_request_is_known_while_it_waits_and_after_its_client_leaves(start, tmp_path, capsys):

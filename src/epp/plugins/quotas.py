@@ -42,7 +42,7 @@ _MAX_AGE_S = 60.0
 """Another replica's request is charged only if it is newer than this, so an outage of the store leaves little debt."""
 _NEWEST_WEIGHT = 0.2
 """The weight of a tenant's latest request in its moving averages."""
-_WEIGHING = ("token-fairness-policy", "round-robin-fairness-policy")
+_WEIGHING = ("token-fairness-policy", "round-robin-fairness-policy", "program-aware-fairness")
 
 
 def _limit(value: object) -> int | None:
