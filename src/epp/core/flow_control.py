@@ -34,7 +34,7 @@ _MIN_PACE_S = 0.001
 _MAX_RETRY_AFTER_S = 60
 _STEP_REQUESTS = 8
 """The most requests that leave the queue in one step."""
-_STEP_ENDPOINTS = 1000
+_STEP_ENDPOINTS = 500
 """After a step that measured more endpoints than this, all the events of one turn share the next step."""
 
 # The status, the message and llm-d's reason. The config decides the status of an expired request.

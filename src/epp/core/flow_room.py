@@ -50,7 +50,7 @@ class Room:
         self.held: dict[Endpoint, int] = {}
         """Their endpoints, each with the highest priority that waits for it. Other requests keep off them."""
         self.measured = 0
-        """How many endpoints the detector has been shown."""
+        """The endpoints of each lane that was looked at, added up."""
         self._router = router
         self._spec = spec
         self._usable = None if len(usable) == len(router.store.endpoints) else set(usable)
@@ -96,7 +96,7 @@ class Room:
         if (saturation := self._saturations.get(endpoints)) is None:
             saturation = saturation_by_stage(self._router.saturation, endpoints)["effective"]
             self._saturations[endpoints] = saturation
-            self.measured += len(endpoints)
+        self.measured += len(endpoints)
         if saturation < ceiling:
             self._open.add(lane)
             return True
