@@ -109,6 +109,23 @@ class _NodeError(Exception):
         super().__init__(f"{node.start_mark.line + 1}: {message}")
 
 
+class _QuickLoader(yaml.composer.Composer, yaml.cyaml.CParser, yaml.resolver.Resolver):
+    """libyaml's parser, five times as fast as PyYAML's. Its composer is left out, as deep nesting crashes it."""
+
+    def __init__(self, text: str) -> None:
+        yaml.cyaml.CParser.__init__(self, text)
+        yaml.composer.Composer.__init__(self)
+        yaml.resolver.Resolver.__init__(self)
+
+
+def _compose(text: str) -> list[yaml.Node]:
+    try:
+        return list(yaml.compose_all(text, _QuickLoader))
+    except yaml.YAMLError:
+        # PyYAML's own parser names the character at fault, and takes the surrogate pairs that JSON may have.
+        return list(yaml.compose_all(text, yaml.SafeLoader))
+
+
 def _parse(content: bytes, path: Path, resolve: Resolve = look_up) -> list[Endpoint]:
     """Reads the endpoints from YAML's nodes, which know their lines and keep a label such as 1.10 as typed."""
     try:
@@ -116,7 +133,7 @@ def _parse(content: bytes, path: Path, resolve: Resolve = look_up) -> list[Endpo
         if text.lstrip().startswith("{"):
             # JSON may be indented with tabs, which YAML refuses.
             text = text.replace("\t", " ")
-        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
+        documents = [node for node in _compose(text) if not _is_null(node)]
         if len(documents) != 1:
             raise SetupError(f"{path}: expected one YAML document, such as `{_EXAMPLE}`")
         return _endpoints(documents[0], resolve)

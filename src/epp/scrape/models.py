@@ -3,7 +3,14 @@
 import asyncio
 import json
 import logging
+from collections.abc import Mapping
+from contextlib import suppress
 from random import Random
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+from xxhash import xxh3_128_intdigest
 
 from epp.config.resolved import ScrapeSettings
 from epp.core.datastore import Datastore
@@ -22,6 +29,20 @@ _MAX_POLLS_A_SECOND = 20
 _TIMEOUT_S = 5.0
 # An adapter's `permission` and `root` are large or private, and no client needs them from a list.
 _KEPT_FIELDS = ("id", "object", "created", "owned_by", "parent", "max_model_len")
+_POLL_GAP_S, _POLL_GAP_S_PER_BYTE = 0.002, 2e-8
+"""Polls begin at least this far apart, and further after a long list, so that reading them comes in no wave."""
+
+# vLLM gives each entry a new `created`, and a new id in its `permission`, whenever it is asked.
+_STABLE: Any = msgspec.defstruct(
+    "Entry",
+    [(name, msgspec.Raw, msgspec.Raw()) for name in _KEPT_FIELDS if name != "created"],
+    omit_defaults=True,
+)
+_decode_stable = msgspec.json.Decoder(msgspec.defstruct("Page", [("data", list[_STABLE])])).decode
+
+
+class _Models(dict[str, Mapping[str, Any]]):
+    """One list, shared by all the endpoints that give it. Unlike a dict, it can be referred to weakly."""
 
 
 class ModelLister(Observer):
@@ -39,6 +60,9 @@ class ModelLister(Observer):
         self._api_key = api_key
         self._tasks: dict[Endpoint, asyncio.Task[None]] = {}
         self._warned = False
+        self._lists: WeakValueDictionary[int, _Models] = WeakValueDictionary()
+        self._turn = asyncio.Lock()
+        self._gap_s = _POLL_GAP_S
 
     async def run(self) -> None:
         self._store.subscribe(self)
@@ -60,10 +84,11 @@ class ModelLister(Observer):
             task.cancel()
 
     async def _poll_forever(self, endpoint: Endpoint) -> None:
-        # Spreads out the first polls of a large pool that arrives all at once.
-        await asyncio.sleep(self._rng.random() * len(self._tasks) / 500)
-        retry = 0.5
+        # The first interval is cut at random, which spreads out endpoints that arrived together.
+        retry, least_share = 0.5, 0.1
         while True:
+            async with self._turn:
+                await asyncio.sleep(self._gap_s)
             interval = max(self._settings.interval, len(self._tasks) / _MAX_POLLS_A_SECOND)
             try:
                 await self.poll(endpoint)
@@ -73,7 +98,8 @@ class ModelLister(Observer):
                 # The old list stands. The metrics scraper already reports a pod that does not answer.
                 log.debug("cannot list models", extra={"endpoint": endpoint.name, "error": str(error)})
                 interval, retry = min(interval, retry), min(interval, retry * 2)
-            await asyncio.sleep(interval * self._rng.uniform(0.9, 1.1))
+            await asyncio.sleep(interval * self._rng.uniform(least_share, 1.1))
+            least_share = 0.9
 
     async def poll(self, endpoint: Endpoint) -> None:
         """Reads one endpoint's list into it, or raises `ScrapeError`."""
@@ -96,13 +122,22 @@ class ModelLister(Observer):
                 f"model lists are unknown, since {path} needs a key; set ${API_KEY_VARIABLE} to a valid one"
             )
             log.warning(message, extra={"endpoint": endpoint.name})
+        self._gap_s = max(_POLL_GAP_S, len(page) * _POLL_GAP_S_PER_BYTE)
+        endpoint.models = self._read(page) if status == 200 else None
+
+    def _read(self, page: bytes) -> _Models | None:
+        """The page's entries by name. A list that some endpoint has already is not built again."""
+        stable = page
+        with suppress(ValueError, RecursionError):
+            stable = msgspec.json.encode(_decode_stable(page))
+        if (models := self._lists.get(digest := xxh3_128_intdigest(stable))) is not None:
+            return models
         try:
-            entries = entries_of(json.loads(page)) if status == 200 else None
+            entries = entries_of(json.loads(page))
         except (ValueError, RecursionError):
-            entries = None
+            return None
         if entries is None or len(entries) > _MAX_MODELS:
-            endpoint.models = None
-        else:
-            endpoint.models = {
-                e["id"]: {name: e[name] for name in _KEPT_FIELDS if name in e} for e in entries
-            }
+            return None
+        models = _Models({e["id"]: {name: e[name] for name in _KEPT_FIELDS if name in e} for e in entries})
+        self._lists[digest] = models
+        return models
