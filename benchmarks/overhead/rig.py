@@ -144,6 +144,9 @@ def _start(stack: Stack, setup: Setup, endpoints: list[str]) -> list[Contender]:
         builds = {transport: EPP} | ({other_build(transport): (str(setup.other),)} if setup.other else {})
         for name in reversed(builds) if setup.other_starts_first else builds:
             flags = [f"--transport={transport}", *secure, *setup.picker_flags]
+            if setup.other and name == transport:
+                # On a busy machine it would refuse requests, which an older build cannot do.
+                flags.append("--max-loop-lag=0")
             picker = stack.picker(endpoints, *flags, command=builds[name])
             port = picker.ports[0]
             contenders.append(Contender(name, *gateway(port), port, picker.process.pid, picker.metrics_port))

@@ -15,6 +15,7 @@ def manage_memory() -> None:
     # What start-up allocated lives as long as the process, so no collection needs to walk it.
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
+    gc.enable()
     # Under steady load the threshold is never reached, so old reference cycles would never be freed.
     _repeat(_FULL_COLLECTION_INTERVAL_S, gc.collect)
     # Large bodies leave holes in glibc's heap, which it keeps resident unless it is asked.

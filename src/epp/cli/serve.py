@@ -1,6 +1,7 @@
 """`epp FLAGS`: serves until it is told to stop."""
 
 import asyncio
+import gc
 import os
 import resource
 import signal
@@ -24,6 +25,8 @@ def main(argv: list[str]) -> int:
         print(f"epp {__version__}")
         return 0
     settings = flags.parse(argv, os.environ)
+    # Imports make many objects and no garbage. `manage_memory` turns collections on again.
+    gc.disable()
     prepare_process(settings)
     uvloop.run(_serve(settings))
     return 0

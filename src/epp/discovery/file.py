@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import yaml
+from yaml._yaml import CParser
 
 from epp.config.resolved import FileDiscovery
 from epp.core.datastore import Datastore
@@ -109,11 +110,11 @@ class _NodeError(Exception):
         super().__init__(f"{node.start_mark.line + 1}: {message}")
 
 
-class _QuickLoader(yaml.composer.Composer, yaml.cyaml.CParser, yaml.resolver.Resolver):
+class _QuickLoader(yaml.composer.Composer, CParser, yaml.resolver.Resolver):
     """libyaml's parser, five times as fast as PyYAML's. Its composer is left out, as deep nesting crashes it."""
 
     def __init__(self, text: str) -> None:
-        yaml.cyaml.CParser.__init__(self, text)
+        CParser.__init__(self, text)
         yaml.composer.Composer.__init__(self)
         yaml.resolver.Resolver.__init__(self)
 
