@@ -121,7 +121,7 @@ class _QuickLoader(yaml.composer.Composer, CParser, yaml.resolver.Resolver):
 
 def _compose(text: str) -> list[yaml.Node]:
     try:
-        return list(yaml.compose_all(text, _QuickLoader))
+        return list(yaml.compose_all(text, _QuickLoader))  # type: ignore[arg-type]
     except yaml.YAMLError:
         # PyYAML's own parser names the character at fault, and takes the surrogate pairs that JSON may have.
         return list(yaml.compose_all(text, yaml.SafeLoader))
