@@ -186,6 +186,7 @@ async def test_a_file_may_list_nothing(tmp_path, content):
         ("- 127.0.0.1:80", ":1: the file must be a mapping"),
         ("endpoints:\n- 127.0.0.1:80", ":2: an endpoint must be a mapping"),
         (FILE.replace("    address", "    adress"), ":3: unknown field 'adress'"),
+        (FILE.replace("port: 8001", "port: 8001, drain: soon"), ":6: `drain` must be true or false"),
         (FILE.replace(", port: 8001", ""), ":6: this endpoint has no `port`"),
         (FILE.replace("8001", "80010"), ":6: '80010' is not a port"),
         (FILE.replace("8001", "[1, 2]"), ":6: port must be a single value"),

@@ -137,6 +137,8 @@ def test_pods_that_give_no_endpoint(namespace, server, doctor):
     assert doctor().troubles == [("warning", "pods")]
     namespace.pod("vllm-0", server.host, LABELS, annotations={"llm-d.ai/active-ports": "1"})
     assert "active-ports" in doctor().said("fault", "pods")
+    namespace.pod("vllm-0", server.host, LABELS, annotations={"epp/drain": "true"})
+    assert "Draining, and so given no traffic: vllm-0" in doctor().said("fault", "pods")
     namespace.set_pod_status("vllm-0", server.host, ready=False)
     assert "Not ready, and so given no traffic: vllm-0, vllm-1" in doctor().said("fault", "pods")
 

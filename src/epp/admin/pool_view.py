@@ -78,6 +78,7 @@ class PoolView:
             "config": {"source": config.source, "generation": config.generation, "error": config.error},
             "queues": self._queues(now),
             "endpoints": self._endpoints(served),
+            "draining": ({"name": name, "inflight": count} for name, count in store.draining().items()),
             "served_models": _served_models(served),
             "models": map(self._rule, store.models.inference_models.values()),
             "rewrites": map(self._rule, store.models.rewrites.values()),

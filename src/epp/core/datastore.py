@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import filterfalse
+from weakref import WeakSet
 
 from epp.core.events import Events, Observer
 from epp.core.guard import Guard
@@ -27,6 +28,9 @@ class Datastore:
         self._ports: dict[tuple[str, str], tuple[Endpoint, ...]] = {}
         """Each port's ranks, by UID and address. Discovery knows of the first, and scrapes reveal the others."""
         self._by_address: dict[str, tuple[Endpoint, ...]] = {}
+        self._to_drain: list[Endpoint] = []
+        self._departed: WeakSet[Endpoint] = WeakSet()
+        """Endpoints that have left the pool. Their open leases keep them alive."""
 
     def subscribe(self, observer: Observer) -> None:
         """Adds one of the picker's own observers. It is not told of the endpoints that are here already."""
@@ -38,12 +42,26 @@ class Datastore:
     def set_endpoints(self, found: Iterable[Endpoint]) -> None:
         """Replaces the whole set. An endpoint with the same UID and address keeps its object and state."""
         ports: dict[tuple[str, str], tuple[Endpoint, ...]] = {}
+        self._to_drain = []
         for new in found:
-            if not new.rank:
+            if new.drain:
+                self._to_drain.append(new)
+            elif not new.rank:
                 key = new.uid, new.address
                 for kept in ports.setdefault(key, self._ports.get(key, (new,))):
                     kept.name, kept.labels = _name(new, kept.rank), new.labels
         self._publish(ports)
+
+    def draining(self) -> dict[str, int]:
+        """The open requests of each endpoint that takes no more, by name.
+
+        One that has left the pool is listed until its last request ends. One that was told to drain stays, at 0.
+        """
+        counts = {endpoint.name: 0 for endpoint in self._to_drain}
+        for endpoint in self._departed:
+            if endpoint.inflight:
+                counts[endpoint.name] = counts.get(endpoint.name, 0) + endpoint.inflight
+        return dict(sorted(counts.items()))
 
     def set_ranks(self, first: Endpoint, count: int) -> tuple[Endpoint, ...]:
         """Gives a port so many ranks, and returns them. The endpoint that discovery found is rank 0."""
@@ -78,8 +96,10 @@ class Datastore:
         self.has_ranks = len(self.endpoints) > len(ports)
         self._by_address = {address: ranks for (_, address), ranks in ports.items()}
         for endpoint in filterfalse(set(self.endpoints).__contains__, before):
+            self._departed.add(endpoint)
             self.events.endpoint_removed(endpoint)
         for endpoint in filterfalse(set(before).__contains__, self.endpoints):
+            self._departed.discard(endpoint)
             self.events.endpoint_added(endpoint)
         self.wake_queue()
 

@@ -188,7 +188,7 @@ class Metrics:
         return now - self.at <= max(threshold, 3 * self.interval)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Endpoint:
     """One port of one pod, or one data-parallel rank behind that port.
 
@@ -218,6 +218,8 @@ class Endpoint:
     """The name and the address of the pod's Kubernetes node."""
     gpu_utilization: float | None = field(default=None, kw_only=True)
     """How busy its busiest GPU is, from 0 to 1. None unless a `dcgm-data-source` gives it."""
+    drain: bool = field(default=False, kw_only=True)
+    """An operator has asked that it get no more requests. Such an endpoint never joins the pool."""
     rank: int | None = None
     """Its number among the ranks that share its address; None if the port has only one."""
     address: str = field(init=False)

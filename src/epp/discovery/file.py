@@ -19,7 +19,7 @@ from epp.discovery.static import endpoints_at, parse_port
 log = logging.getLogger(__name__)
 
 _MAX_BYTES = 1 << 20
-_FIELDS = "name", "namespace", "address", "port", "labels"
+_FIELDS = "name", "namespace", "address", "port", "labels", "drain"
 _EXAMPLE = "endpoints: [{name: a, address: 127.0.0.1, port: 8000}]"
 
 
@@ -189,8 +189,10 @@ def _entry(node: yaml.Node, resolve: Resolve) -> list[Endpoint]:
     for key in "address", "port":
         if not text.get(key):
             raise _NodeError(node, f"this endpoint has no `{key}`")
+    if (drain := yaml.SafeLoader.bool_values.get(text.get("drain", "false").lower())) is None:
+        raise _NodeError(fields["drain"], "`drain` must be true or false")
     try:
-        return endpoints_at(
+        endpoints = endpoints_at(
             text["address"].removeprefix("[").removesuffix("]"),
             parse_port(text["port"]),
             text.get("name", ""),
@@ -200,6 +202,9 @@ def _entry(node: yaml.Node, resolve: Resolve) -> list[Endpoint]:
         )
     except ValueError as error:
         raise _NodeError(node, str(error)) from None
+    for endpoint in endpoints:
+        endpoint.drain = drain
+    return endpoints
 
 
 def _mapping(node: yaml.Node, what: str) -> dict[str, yaml.Node]:

@@ -24,6 +24,7 @@ OBJECTIVES = tuple(Kind("InferenceObjective", group, "v1alpha2") for group in (L
 REWRITES = tuple(Kind("InferenceModelRewrite", group, "v1alpha2") for group in (LLM_D, ALPHA))
 
 _ACTIVE_PORTS = f"{LLM_D}/active-ports", f"{V1}/active-ports"
+_DRAIN = "epp/drain"
 _PRIORITIES = {"Critical": 1, "Standard": 0, "Sheddable": -1}
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ class Pod:
     """None is all of them."""
     node: str = ""
     node_ip: str = ""
+    drain: bool = False
 
 
 def parse_pod(raw: Json) -> Pod | None:
@@ -60,6 +62,7 @@ def parse_pod(raw: Json) -> Pod | None:
         None if listed is None else _ports_in(listed),
         raw.get("spec", {}).get("nodeName", ""),
         status.get("hostIP", ""),
+        annotations.get(_DRAIN, "").lower() == "true",
     )
 
 
@@ -84,6 +87,7 @@ def endpoints_of(pods: Iterable[Pod], ports: Sequence[int], namespace: str) -> l
             pod.labels,
             node=pod.node,
             node_ip=pod.node_ip,
+            drain=pod.drain,
         )
         for pod in sorted(pods, key=lambda pod: (pod.created, pod.name))
         for rank, port in enumerate(ports)

@@ -1,7 +1,8 @@
 """Gauges of the pool and its endpoints, computed when Prometheus scrapes."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from epp.core.datastore import Datastore
@@ -24,6 +25,16 @@ def pool_suppliers(store: Datastore, clock: Clock, staleness_s: float) -> dict[s
         if known := [value for e in fresh() if (value := getattr(e.metrics, field)) is not None]:
             yield {"name": store.name}, summary(known)
 
+    def inflight() -> Iterator[Sample]:
+        # A draining endpoint may share its name with the one that has replaced it.
+        counts = Counter(store.draining())
+        for endpoint in store.endpoints:
+            counts[endpoint.name] += endpoint.inflight
+        return by_name(counts)
+
+    def by_name(values: Mapping[str, float]) -> Iterator[Sample]:
+        return (({"name": store.name, "endpoint_name": name}, value) for name, value in values.items())
+
     each = partial(_by_endpoint, store)
     return {
         "ready_endpoints": lambda: {store.name: len(fresh())},
@@ -38,7 +49,8 @@ def pool_suppliers(store: Datastore, clock: Clock, staleness_s: float) -> dict[s
         "std_dev_running": partial(summarize, "running", _std_dev),
         "std_dev_kv_usage": partial(summarize, "kv_usage", _std_dev),
         "endpoint_waiting": lambda: each(store.endpoints, lambda e: e.metrics.waiting),
-        "endpoint_inflight": lambda: each(store.endpoints, lambda e: e.inflight),
+        "endpoint_inflight": inflight,
+        "endpoint_draining": lambda: by_name(store.draining()),
         "endpoint_kv_usage": lambda: each(fresh(), lambda e: e.metrics.kv_usage),
         "model_ready": lambda: [
             ({"pool_name": store.name, "model_name": model}, bool(store.endpoints))

@@ -167,6 +167,8 @@ METRICS = PER_REQUEST | FROM_PLUGINS | {
         llmd="llm_d_epp_per_endpoint_queue_size name model_server_endpoint=endpoint_name"),
     "endpoint_inflight": gauge("Requests in flight on the endpoint, from this replica and its peers.",
         f"epp_endpoint_inflight_requests {_ENDPOINT}"),
+    "endpoint_draining": gauge("Requests still open on an endpoint that takes no new ones.",
+        f"epp_endpoint_draining_requests {_ENDPOINT}"),
     "inflight_requests": gauge("This replica's requests in flight on the endpoint.",
         llmd=f"llm_d_epp_inflight_requests endpoint_name namespace producer_name {_FLOW}"),
     "inflight_tokens": gauge("The tokens that this replica's requests in flight on the endpoint count for.",

@@ -122,7 +122,7 @@ class Survey:
             return
         parsed = {raw["metadata"]["name"]: resources.parse_pod(raw) for raw in matched}
         ready = [pod for pod in parsed.values() if pod]
-        self.endpoints = resources.endpoints_of(ready, ports, self.namespace)
+        self.endpoints = resources.endpoints_of([p for p in ready if not p.drain], ports, self.namespace)
         if not matched:
             message = (
                 f"No pod in {self.namespace} matches {selector or 'the selector'}, so every request gets 503."
@@ -140,6 +140,10 @@ class Survey:
             message = f"Not ready, and so given no traffic: {some(unready)}."
             fix = f"See why with `kubectl -n {self.namespace} describe pod {unready[0]}`."
             report(Finding("warning" if ready else "fault", "pods", message, fix))
+        if draining := [pod.name for pod in ready if pod.drain]:
+            message = f"Draining, and so given no traffic: {some(draining)}."
+            fix = f"To undo it, run `kubectl -n {self.namespace} annotate pod {draining[0]} epp/drain-`."
+            report(Finding("warning" if self.endpoints else "fault", "pods", message, fix))
         if idle := [
             pod.name for pod in ready if pod.active_ports is not None and pod.active_ports.isdisjoint(ports)
         ]:
