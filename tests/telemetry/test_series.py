@@ -62,7 +62,8 @@ async def busy_page(schemes, handler, folder):
             request.ttft_target_s = 1
             submit(picker.router, request, bookings.append)
             if not store.endpoints:
-                store.set_endpoints([endpoint := Endpoint("pod", "127.0.0.1", 1)])
+                endpoint = Endpoint("pod", "127.0.0.1", 1)
+                store.set_endpoints([endpoint, Endpoint("old", "127.0.0.1", 2, drain=True)])
                 endpoint.models = {"m-2": {}}
                 store.set_metrics(endpoint, Metrics(time.monotonic(), waiting=0, running=0, kv_usage=0.1))
             booking = bookings.pop()
