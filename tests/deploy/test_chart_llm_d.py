@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from epp.cli import flags, main
+from epp.testkit import Pool
 from epp.tools.testbed.envoy import find_envoy
 from tests.support.chart import SELECTED, SERVERS, Refused, notes, render
 
@@ -137,6 +138,19 @@ def test_the_policy_for_bodies_of_any_format(tmp_path, capsys):
     assert "session-affinity-scorer" in capsys.readouterr().out
 
 
+def test_the_latency_predictors_switch_selects_its_plugins_and_starts_no_sidecar():
+    values = ROUTER | {"router.latencyPredictor": {"enabled": True, "trainingServer": {"port": 8000}}}
+    manifest = render(values)
+    assert manifest.flags["config-file"] == "/config/default-plugins.yaml"
+    assert len(manifest.one("Deployment")["spec"]["template"]["spec"]["containers"]) == 1
+    sent = Pool(manifest.one("ConfigMap")["data"]["default-plugins.yaml"]).send()
+    assert sent.endpoint and "latency-scorer" in sent.scores
+    assert "no sidecar is started. Remove trainingServer." in notes(values)
+    custom = values | {"router.epp.pluginsCustomConfig": {"default-plugins.yaml": "mine"}}
+    assert render(custom).one("ConfigMap")["data"] == {"default-plugins.yaml": "mine"}
+    assert "router.latencyPredictor.enabled has no effect on a custom config" in notes(custom)
+
+
 def test_the_monitoring_provider_is_apart_from_the_gateways():
     monitoring = {"prometheus": {"enabled": True}, "provider": {"name": "gmp", "gmp": {"autopilot": True}}}
     manifest = render(ROUTER | {"router.monitoring": monitoring})
@@ -167,13 +181,12 @@ def test_values_with_no_effect_are_named_as_llm_d_names_them():
 def test_refusals_come_together_and_in_llm_ds_names():
     values = {
         "router.epp.image.repository": "llm-d-router-endpoint-picker",
-        "router.latencyPredictor.enabled": True,
         "router.proxy": {"enabled": True, "mode": "service", "proxyType": "agentgateway"},
         "provider": {"name": "gke", "gke": {"preferredBackends": {"enabled": True}}},
     }
     with pytest.raises(Refused) as refusal:
         render(values)
-    names = ["router.epp.image:", "router.latencyPredictor.enabled:", "router.modelServers.matchLabels is"]
+    names = ["router.epp.image:", "router.modelServers.matchLabels is"]
     names += ["router.proxy.mode:", "router.proxy.proxyType:", "provider.gke.preferredBackends:"]
     assert [name for name in names if name not in str(refusal.value)] == []
     assert "inferenceExtension" not in str(refusal.value)

@@ -284,7 +284,6 @@ def test_text_stays_text():
     ("values", "complaint"),
     [
         ({"inferencePool.modelServers.matchLabels": {}}, "matchLabels is required"),
-        ({"ext.latencyPredictor.enabled": True}, "no latency predictor"),
         ({"ext.image.repository": "gateway-api-inference-extension/epp"}, "is the Go picker"),
         ({"ext.pluginsConfigFile": "plugins-v2.yaml"}, "plugins-v2.yaml is not a key"),
         ({"inferencePool.parser": "vllmgrpc-parser"}, "pluginsCustomConfig"),

@@ -98,6 +98,9 @@ metadata:
 {{- if eq $ext.pluginsConfigFile "payload-agnostic.yaml" }}
   {{- $_ := merge $files (dict $ext.pluginsConfigFile (.Files.Get "files/payload-agnostic.yaml")) }}
 {{- end }}
+{{- if and ($ext.latencyPredictor).enabled (eq $ext.pluginsConfigFile "default-plugins.yaml") }}
+  {{- $_ := merge $files (dict $ext.pluginsConfigFile (.Files.Get "files/latency-predictor.yaml")) }}
+{{- end }}
 {{- toJson $files }}
 {{- end }}
 

@@ -61,6 +61,14 @@
 {{- if and (not $custom) (eq (toString ($ext.parser | default $pool.parser)) "passthrough-parser") }}
   inferencePool.parser has no effect: the built-in policy reads the gRPC APIs that it knows, and routes others on load. Remove it.
 {{- end }}
+{{- if ($ext.latencyPredictor).enabled }}
+  {{- if or (ne $ext.pluginsConfigFile "default-plugins.yaml") (hasKey $ext.pluginsCustomConfig $ext.pluginsConfigFile) (pick $ext.flags "config-file" "config-text") }}
+  inferenceExtension.latencyPredictor.enabled has no effect on a custom config. List predicted-latency-producer and its scorers in that config.
+  {{- end }}
+  {{- with omit $ext.latencyPredictor "enabled" }}
+  inferenceExtension.latencyPredictor has no effect but for enabled: the picker predicts by itself, so no sidecar is started. Remove {{ keys . | sortAlpha | join ", " }}.
+  {{- end }}
+{{- end }}
 {{- if $ext.parsers }}
   inferenceExtension.parsers has no effect: the built-in policy chooses a parser by the request's path. Name them in a custom config.
 {{- end }}

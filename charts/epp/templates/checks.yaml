@@ -11,9 +11,6 @@
 {{- $given := $ext.flags }}
 {{- $custom := pick (include "epp.flags" . | fromJson) "config-file" "config-text" }}
 
-{{- if dig "latencyPredictor" "enabled" false $ext }}
-  inferenceExtension.latencyPredictor.enabled: this picker has no latency predictor. Set it to false; the built-in policy weighs load against cached prefixes without one.
-{{- end }}
 {{- if regexMatch "gateway-api-inference-extension/epp:|llm-d-(inference-scheduler|router-endpoint-picker)(-dev)?:" (include "epp.image" .) }}
   {{ printf "inferenceExtension.image: %s is the Go picker, which does not take this chart's flags. Set its registry, repository and tag to this project's image." (include "epp.image" .) }}
 {{- end }}

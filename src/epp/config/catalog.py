@@ -30,6 +30,9 @@ _TYPES_BY_MODULE = {
     "inflight": "active-request-scorer token-load-scorer",
     "label_affinity": "header-label-affinity-scorer context-length-aware",
     "labels": "label-selector-filter by-label-selector by-label decode-filter prefill-filter encode-filter",
+    "latency.all_in_one": "predicted-latency-scorer",
+    "latency.consumers": "slo-headroom-tier-filter latency-scorer latency-slo-admitter",
+    "latency.producer": "predicted-latency-producer",
     "latency_targets": "latency-targets",
     "load": "queue-scorer running-requests-size-scorer kv-cache-scorer kv-cache-utilization-scorer "
     "lora-affinity-scorer load-aware-scorer",

@@ -1,22 +1,10 @@
 """Upstream's plugins, fields and parameters that this picker refuses or ignores. Delete a row to support it."""
 
-_PREDICTOR = "the latency predictor is not used; nearest: cost-scorer, which learns its own predictions"
 _APPROXIMATE = "nearest: approx-prefix-cache-producer with prefix-cache-scorer"
 _REPLICAS = "replicas are not joined by a config; nearest: --shared-state-url, which needs no plugin"
 
 PLUGINS = {
-    **dict.fromkeys(
-        [
-            "predicted-latency-producer",
-            "predicted-latency-scorer",
-            "latency-scorer",
-            "latency-slo-admitter",
-            "slo-headroom-tier-filter",
-            "slo-aware-routing",
-            "slo-aware-profile-handler",
-        ],
-        _PREDICTOR,
-    ),
+    **dict.fromkeys(["slo-aware-routing", "slo-aware-profile-handler"], "nearest: predicted-latency-scorer"),
     **dict.fromkeys(
         [
             "precise-prefix-cache-producer",
@@ -83,13 +71,11 @@ PARAMETERS: dict[tuple[str, str], tuple[str, tuple[object, ...]]] = {
         for plugin in ("token-producer", "tokenizer")
         for parameter in ("vllm", "udsTokenizerConfig", "modelName")
     },
-    ("prefix-cache-affinity-filter", "ttftSource"): (
-        "the latency predictor is not used; nearest: prefillThroughput",
-        ("prefillThroughput",),
-    ),
     ("inflight-load-producer", "syncCrossReplicaState"): (_REPLICAS, (False,)),
 }
 """Parameters that are refused unless they have one of the values listed."""
+
+_OWN_PREDICTOR = "predictions come from the built-in policy's model, which keeps its own samples"
 
 IGNORED_PARAMETERS = {
     **{
@@ -103,6 +89,21 @@ IGNORED_PARAMETERS = {
     },
     ("program-aware-fairness", "evictionSweepSeconds"): "idle programs are forgotten as others are charged",
     ("active-request-scorer", "requestTimeout"): "a request counts until it ends",
-    ("prefix-cache-affinity-filter", "latencyPredictionInfoProducerName"): "no latency is predicted",
+    **{
+        ("predicted-latency-producer", parameter): _OWN_PREDICTOR
+        for parameter in (
+            "samplingMean",
+            "maxDecodeTokenSamplesForPrediction",
+            "contextTTL",
+            "useEncoderCacheFeatures",
+            "prefixMatchInfoProducerName",
+            "inFlightLoadProducerName",
+            "encoderCacheMatchInfoProducerName",
+        )
+    },
+    **{
+        ("predicted-latency-scorer", parameter): _OWN_PREDICTOR
+        for parameter in ("samplingMean", "maxSampledTokens", "contextTTL")
+    },
 }
 """Parameters that are accepted with a note, and why each has no effect."""

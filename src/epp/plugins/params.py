@@ -19,6 +19,7 @@ def _header_name(text: str) -> str:
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 
 PREFIX_PRODUCER = "approx-prefix-cache-producer"
+LATENCY_PRODUCER = "predicted-latency-producer"
 LOAD_PRODUCER = "inflight-load-producer"
 
 PEER = object()

@@ -1,12 +1,12 @@
 """Upstream's scorers and filter that read the approximate prefix index."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Protocol, runtime_checkable
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from epp.plugin import Context, Endpoint, Lease, Observer, Params, Request, register
-from epp.plugins.params import Fraction
+from epp.plugins.params import LATENCY_PRODUCER, Fraction
 from epp.plugins.prefix.producers import load_producer, prefix_producer
 
 
@@ -36,14 +36,21 @@ class PrefixCacheScorer:
         ]
 
 
+@runtime_checkable
+class _LatencySource(Protocol):
+    def ttfts_s(self, request: Request, endpoints: Sequence[Endpoint]) -> list[float]:
+        """Each endpoint's predicted TTFT; none if there are no predictions."""
+
+
 class AffinityParams(Params):
     affinity_threshold: Fraction = 0.8
     exploration_probability: Fraction = 0
     max_ttft_penalty_ms: NonNegativeFloat = Field(default=18000, alias="maxTTFTPenaltyMs")
-    ttft_source: Literal["prefillThroughput"] = "prefillThroughput"
+    ttft_source: Literal["prefillThroughput", "latencyPredictor"] = "prefillThroughput"
     peak_prefill_throughput: PositiveFloat = 15928
     prefix_match_info_producer_name: str = ""
     in_flight_load_producer_name: str = ""
+    latency_prediction_info_producer_name: str = ""
 
 
 @register("prefix-cache-affinity-filter")
@@ -55,9 +62,16 @@ class PrefixAffinityFilter:
         self._rng = context.rng
         self._prefix = prefix_producer(context, params.prefix_match_info_producer_name)
         self._max_extra_tokens = params.max_ttft_penalty_ms / 1000 * params.peak_prefill_throughput
-        self._load = (
-            load_producer(context, params.in_flight_load_producer_name) if self._max_extra_tokens else None
-        )
+        self._load = self._latency = None
+        name = params.latency_prediction_info_producer_name
+        if self._max_extra_tokens and params.ttft_source == "latencyPredictor":
+            self._latency = context.plugin(name or LATENCY_PRODUCER, _LatencySource, f"a {LATENCY_PRODUCER}")
+        elif self._max_extra_tokens:
+            self._load = load_producer(context, params.in_flight_load_producer_name)
+        if name and not self._latency:
+            context.warn(
+                "has no effect unless ttftSource is latencyPredictor", "latencyPredictionInfoProducerName"
+            )
 
     def filter(self, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
         params = self._params
@@ -73,6 +87,9 @@ class PrefixAffinityFilter:
             tokens = self._load.tokens
             if min(tokens[e] for e in warm) - min(tokens[e] for e in cold) > self._max_extra_tokens:
                 return endpoints
+        elif self._latency is not None and (ttfts_s := self._latency.ttfts_s(request, warm + cold)):
+            penalty_s = min(ttfts_s[: len(warm)]) - min(ttfts_s[len(warm) :])
+            return endpoints if 1000 * penalty_s > params.max_ttft_penalty_ms else warm
         return warm
 
 
@@ -82,13 +99,19 @@ class GieAffinityParams(AffinityParams):
 
 
 class GiePrefixAffinityFilter(PrefixAffinityFilter):
-    """As in GIE: it explores now and then, and does not yield to load."""
+    """As in GIE: it explores now and then, and yields only to predicted latencies."""
 
     def __init__(self, params: GieAffinityParams, context: Context) -> None:
-        if "max_ttft_penalty_ms" in params.model_fields_set:
+        update: dict[str, object] = {"max_ttft_penalty_ms": 0}
+        if producers := context.declared(LATENCY_PRODUCER):
+            update = {
+                "ttft_source": "latencyPredictor",
+                "latency_prediction_info_producer_name": producers[0],
+            }
+        elif "max_ttft_penalty_ms" in params.model_fields_set:
             why = "GIE applies it to predicted latencies only; llm-d's apiVersion estimates them"
             context.warn(f"has no effect: {why}", "maxTTFTPenaltyMs")
-        super().__init__(params.model_copy(update={"max_ttft_penalty_ms": 0}), context)
+        super().__init__(params.model_copy(update=update), context)
 
 
 class NoHitParams(Params):
