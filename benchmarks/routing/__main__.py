@@ -2,6 +2,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from benchmarks.peers.launch import program
 from benchmarks.routing import (
     goodput,
     overload,
@@ -11,10 +12,13 @@ from benchmarks.routing import (
     shares,
     shortlist,
     targets,
+    targets_cpu,
     targets_harm,
+    targets_live,
     tiers,
 )
 from benchmarks.routing.lab import Lab
+from epp.tools.testbed.isolation import is_isolated, run_isolated
 
 SECTIONS = {
     "strict": peers.strict,
@@ -30,6 +34,8 @@ SECTIONS = {
     "splitting": targets.splitting,
     "shedding": targets.shedding,
     "targets-harm": targets_harm.no_harm,
+    "targets-live": targets_live.on_inference_sim,
+    "targets-cpu": targets_cpu.pick_cost,
     "path": path.request_path,
 }
 TRACE = Path("../shared/traces/mooncake-conversation.jsonl")
@@ -43,7 +49,13 @@ def main():
     parser.add_argument("--trace", type=Path, help=f"Mooncake's conversation trace (default: {TRACE})")
     parser.add_argument("--requests", type=int, help="so many in every run, for a quick look")
     parser.add_argument("--cache", type=Path, help="keep runs here; delete a policy's folders if it changes")
+    parser.add_argument("--sim", type=program, metavar="PATH", help="llm-d-inference-sim, for targets-live")
+    parser.add_argument(
+        "--sidecar", type=program, metavar="PATH", help="llm-d's pd-sidecar, to split there too"
+    )
     args = parser.parse_args()
+    if args.sim and not is_isolated():
+        run_isolated([sys.executable, "-m", "benchmarks.routing", *sys.argv[1:]])
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
     if args.trace and not args.trace.is_file():
@@ -51,7 +63,7 @@ def main():
     trace = args.trace or (TRACE if TRACE.is_file() else None)
     if not trace:
         print("Without --trace, the workloads that replay it are left out, and the means will differ.")
-    lab = Lab(trace, args.cache, args.requests)
+    lab = Lab(trace, args.cache, args.requests, args.sim, args.sidecar)
     return int(False in [SECTIONS[name](lab) for name in args.sections or SECTIONS])
 
 
