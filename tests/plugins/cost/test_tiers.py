@@ -71,8 +71,8 @@ def test_hits_that_others_left_in_a_warm_engine_are_no_sign_of_a_tier():
 
 
 @pytest.mark.parametrize("source", ["usage", "counters"])
-@pytest.mark.parametrize(("hits", "kept"), [((0, 0, 0), 2), ((0, 0, 1, 0), 6)])
-def test_misses_in_a_row_reveal_a_reset_and_all_that_is_older_is_forgotten(source, hits, kept):
+@pytest.mark.parametrize(("hits", "kept"), [((0, 0, 0), False), ((0, 0, 1, 0), True)])
+def test_misses_in_a_row_reveal_a_reset(source, hits, kept):
     counters = {"cache_queries": 0, "cache_hits": 0} if source == "counters" else {}
     pool, first = Pool(2, **counters), []
 
@@ -80,18 +80,33 @@ def test_misses_in_a_row_reveal_a_reset_and_all_that_is_older_is_forgotten(sourc
         if counters:
             pool.gauges["cache_queries"] += len(prompt) // 4
             pool.gauges["cache_hits"] += cached
-        usage = Usage(len(prompt) // 4, 1, None if counters else cached)
+        usage = Usage(len(prompt) // 4, 8, None if counters else cached)
         pool.serve(prompt, on=pool.endpoints[0], usage=usage)
 
     for _ in range(10):
         first.append(pool.text(SIZE + 100))
         serve(first[-1], 0)
+    serve(first[0] + pool.text(2000), TOKENS)
     for prompt, hit in zip(first[4:], hits, strict=False):
         serve(prompt + pool.text(2000), TOKENS * hit)
-    untouched = first[:4] + first[8:]
+    untouched = first[1:4] + first[8:]
     matched = [pool.model.estimate(pool.request(p, target_model="base")) for p in untouched]
     load = pool.model.loads[pool.endpoints[0]]
-    assert [each.cached_tokens(load) > 0 for each in matched] == [False] * (6 - kept) + [True] * kept
+    assert [each.cached_tokens(load) > 0 for each in matched] == [kept] * 5
+    assert pool.model.estimate(pool.request(first[4], target_model="base")).cached_tokens(load) >= TOKENS
+
+
+def test_misses_among_the_oldest_of_a_full_cache_are_no_reset():
+    pool = Pool(2, num_blocks=16 * TOKENS // 16)
+    first = [pool.text(SIZE + 100) for _ in range(20)]
+    for prompt in first:
+        pool.serve(prompt, on=pool.endpoints[0], usage=Usage(TOKENS + 25, 8, 0))
+    pool.serve(first[19] + pool.text(600), on=pool.endpoints[0], usage=Usage(TOKENS + 175, 8, TOKENS))
+    for prompt in first[7:10]:
+        pool.serve(prompt + pool.text(600), on=pool.endpoints[0], usage=Usage(TOKENS + 175, 8, 0))
+    load = pool.model.loads[pool.endpoints[0]]
+    matched = [pool.model.estimate(pool.request(prompt, target_model="base")) for prompt in first]
+    assert [each.cached_tokens(load) > 0 for each in matched] == [False] * 7 + [True] * 13
 
 
 def test_a_restart_empties_every_tier():

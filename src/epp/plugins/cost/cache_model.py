@@ -255,6 +255,10 @@ class CacheModel:
     def holds_answer(self, serial: int) -> bool:
         return ~serial in (self.free if self.on_device is None else self.on_device)
 
+    def entries_before(self, serial: int) -> int:
+        """How many of the oldest entries are known to have been last used before this answer was added."""
+        return max((at + 1 for at, key in enumerate(self.free) if ~serial < key < 0), default=0)
+
     def remove_answer(self, serial: int) -> None:
         self.remove([~serial])
 
@@ -274,14 +278,16 @@ class CacheModel:
         else:
             self.on_device = None
         free, held, gone = self.free, self.free_bytes, []
-        while (held > room and free) or len(free) > max_entries:
+        excess = len(free) - max_entries
+        while (held > room and free) or (excess > 0 and len(gone) < excess):
             key, size = free.popitem(False)
             held -= size
             gone.append(key)
         if gone:
             self.free_bytes, self.full = held, True
-            self._take_off_device(gone)
-            self._unlist(gone)
+            if self.on_device or self._index is not None:
+                self._take_off_device(gone)
+                self._unlist(gone)
 
     # Corrections, for what the engine is found to have lost. Blocks that requests in progress use are left alone.
 
@@ -296,11 +302,6 @@ class CacheModel:
         self.free_bytes -= sum(map(self.free.pop, gone))
         self._take_off_device(gone)
         self._unlist(gone)
-
-    def forget_older(self, keys: Iterable[int]) -> None:
-        """No tier holds these blocks, nor any that was last used before one of them."""
-        order = list(self.free)
-        self.remove(order[: max((order.index(key) + 1 for key in keys if key in self.free), default=0)])
 
     def forget_device(self) -> None:
         """The device's cache was emptied. A slower tier keeps what it held."""

@@ -52,6 +52,7 @@ class RequestEstimate:
     """Where its answer is booked, once it is."""
     holders: int = 0
     """How many endpoints hold its longest match, if only some of them are scored."""
+    _forwarded: bool = False
     _matched_loads: Sequence[EndpointLoad] = ()
     _matched_tokens: Sequence[float] = ()
     _predicted_ttft_s: Sequence[float] = ()
@@ -112,12 +113,14 @@ class RequestEstimate:
         """What the endpoint had cached when it was scored, or has now if it was not."""
         if (tokens := self.remembered_match(load)) is None:
             (tokens,), _ = self.match([load])
-            self.remember_matches([load], [tokens])
+            if not self._forwarded:
+                self.remember_matches([load], [tokens])
         return tokens
 
     def drop_text(self) -> None:
         """Frees what only a pick needs, since a stream may stay open for minutes."""
         self._matched_loads = self._matched_tokens = self._predicted_ttft_s = ()
+        self._forwarded = True
         for hashes in self.hashes:
             hashes.drop_text()
 
@@ -204,7 +207,8 @@ class Lengths:
     def note_answer(self, lease: Lease, estimate: RequestEstimate, serial: int, tokens: float) -> None:
         """Remembers a finished answer, for the turn that will contain it or name it."""
         hashes = estimate.hashes[0]
-        self.turns.add(hashes, Answer(serial, int(tokens * self.bytes_per_token), estimate.prompt_bytes))
+        if (key := hashes.end_key) is not None:
+            self.turns.add(key, Answer(serial, int(tokens * self.bytes_per_token), estimate.prompt_bytes))
         if lease.response_id:
             tokens += plausible(lease.usage.prompt_tokens) or estimate.prompt_tokens
             history = PromptHashes.from_keys(hashes.keys, hashes.sizes)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import count
 
 from epp.plugin import (
     CacheMatch,
@@ -77,7 +76,7 @@ class CostModel(Observer):
         self._context = context
         self._clock = context.clock
         self._leases: dict[Lease, tuple[EndpointLoad, LeaseLoad]] = {}
-        self._answer_serials = count()
+        self._next_answer = 0
         self._aged_at = context.clock()
         self._requests_since_aged = 0
 
@@ -251,8 +250,13 @@ class CostModel(Observer):
             self.tier_size.check(tokens, matched, offloaded * scale, actual, full=cache.full)
         if answers := answers * scale:
             turns.check(answers, actual - matched + answers * turns.share)
-        if turn is not None and turn_tokens >= _MIN_CHECKED_TOKENS:
-            load.resets.check(cache, turn, turn_tokens * scale, actual, trusted=load.hit_trust == 1)
+        if (
+            turn is not None
+            and turn_tokens >= _MIN_CHECKED_TOKENS
+            and load.resets.check(cache, turn, turn_tokens * scale, actual, trusted=load.hit_trust == 1)
+        ):
+            # The misses are explained, and are no reason to doubt what it caches from now on.
+            load.hits.excuse()
 
     # Events of requests
 
@@ -265,11 +269,11 @@ class CostModel(Observer):
         booked.shows_speed = bool(request.api and estimate.prompt_bytes) and estimate.destination is None
         self._leases[lease] = load, booked
 
-        if booked.matched_tokens:
+        if estimate.answer or load.memory.cache.on_device is not None:
             self._note_hit(estimate, load, booked)
         newly_pinned_bytes = load.book(booked, estimate.hashes, now)
-        if (prefix := estimate.prefix) in load.memory.cache.free:
-            booked.earlier_turn = prefix
+        if booked.matched_tokens and (prefix := estimate.prefix) and prefix in load.memory.cache.free:
+            booked.earlier_turn = prefix, self._next_answer
         load.memory.offer(booked, newly_pinned_bytes, now)
         load.models.add(request.target_model)
         if estimate.media_tokens:
@@ -386,7 +390,8 @@ class CostModel(Observer):
             memory.evict(bytes_per_token)
         load.release(booked, now, generated)
         if generated > 1:
-            memory.cache.add_answer(serial := next(self._answer_serials), int(generated * bytes_per_token))
+            serial, self._next_answer = self._next_answer, self._next_answer + 1
+            memory.cache.add_answer(serial, int(generated * bytes_per_token))
             if completed and estimate.turns and booked.sequences == 1:
                 self.lengths.note_answer(lease, estimate, serial, generated)
         for hashes in estimate.hashes:
@@ -405,7 +410,13 @@ class CostModel(Observer):
         if cached is not None:
             tokens = plausible(lease.usage.prompt_tokens) or booked.prompt_tokens
             matched = booked.matched_tokens * tokens / booked.prompt_tokens
-            self._check_cache(load, [booked], tokens, matched, cached, sizes_tier=True)
+            if (
+                booked.earlier_turn
+                or booked.offloaded_tokens
+                or booked.answer_tokens
+                or cached > 1.15 * matched
+            ):
+                self._check_cache(load, [booked], tokens, matched, cached, sizes_tier=True)
             self._check_hit(load, tokens, matched, cached)
         self._time(lease, load, booked, output_tokens, now)
 

@@ -13,6 +13,9 @@ Mark = tuple[float, float, float, float]
 """A time, and an endpoint's totals until then: seconds times sequences, seconds times context tokens, and
 prefill work. Two of them give what it did in between."""
 
+EarlierTurn = tuple[int, int]
+"""The key that a request's earlier turn ended with, and the number of the pool's next answer when it was booked."""
+
 
 @dataclass(slots=True, eq=False)
 class LeaseLoad:
@@ -45,8 +48,8 @@ class LeaseLoad:
     """The time to load those, as prefill work. `prefill_work` includes it."""
     answer_tokens: float = 0.0
     """The length of an earlier answer that its prompt probably contains, and that the endpoint held."""
-    earlier_turn: int | None = None
-    """The key that an earlier prompt ended with, if this one goes on from there."""
+    earlier_turn: EarlierTurn | None = None
+    """Set if it goes on from the end of an earlier prompt, whose last key keeps its place in the order of eviction."""
 
 
 class PrefillQueue:

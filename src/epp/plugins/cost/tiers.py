@@ -2,8 +2,9 @@
 
 from epp.plugin import BYTES_PER_TOKEN, Metrics
 from epp.plugins.cost.cache_model import CacheModel, block_bytes
+from epp.plugins.cost.prefill_queue import EarlierTurn
 
-_FIRST_GUESS, _LEAST_SHOWN, _MOST = 4.0, 1.25, 16.0
+_FIRST_GUESS, _LEAST_SHOWN, _MOST = 4.0, 1.1, 16.0
 """For a tier that metrics show but give no size for, as multiples of the device's cache."""
 _SURPRISE, _CONFIRMED, _MISSED = 1.2, 1.005, 0.93
 """What each kind of evidence multiplies the size by. A request seldom lands on a hit that we do not know of, so
@@ -57,24 +58,43 @@ def load_s_per_token(metrics: Metrics, prefill_s_per_token: float) -> float:
 
 
 class ResetWatch:
-    """Notices that one engine's cache was emptied, which no metric shows.
+    """Notices that one engine's cache was emptied, which no metric shows, from next turns that miss.
 
-    Engines evict the oldest first. So if an earlier turn is gone, all that was last used before it is gone too.
     One miss may have another cause, such as a template that rewrites the history, so it takes a few in a row.
     """
 
-    __slots__ = ("_missed",)
+    __slots__ = ("_has_hit", "_missed")
 
     def __init__(self) -> None:
-        self._missed: list[int] = []
+        self._missed: list[EarlierTurn] = []
+        self._has_hit = False
+        """Since the last reset. Without that, misses may as well mean that the engine caches nothing."""
 
-    def check(self, cache: CacheModel, turn: int, matched: float, actual: float, *, trusted: bool) -> None:
-        """`turn` is the key that the earlier prompt ended with, which has kept its place in the order of eviction."""
+    def check(
+        self, cache: CacheModel, turn: EarlierTurn, matched: float, actual: float, *, trusted: bool
+    ) -> bool:
+        """Returns whether a reset explains the latest misses. The cache model has then been corrected."""
         if actual > 0.8 * matched:
             self._missed.clear()
-        elif actual < 0.5 * matched and (trusted or self._missed):
+            self._has_hit = True
+        elif actual < 0.5 * matched and (self._missed or (trusted and self._has_hit)):
             self._missed.append(turn)
-            if len(self._missed) >= _MISSES_OF_A_RESET:
-                cache.forget_older(self._missed)
-                # Until a hit comes true, each further miss is believed at once.
-                del self._missed[0]
+            if len(self._missed) == _MISSES_OF_A_RESET:
+                _forget(cache, self._missed)
+                self._missed.clear()
+                self._has_hit = False
+                return True
+        return False
+
+
+def _forget(cache: CacheModel, missed: list[EarlierTurn]) -> None:
+    """Engines evict the oldest first, so all that was last used before a missing turn is gone too.
+
+    If that turn was too recent to have been evicted, so is all that came before the first miss.
+    """
+    order = list(cache.free)
+    gone = max((order.index(key) + 1 for key, _ in missed if key in cache.free), default=0)
+    if gone > len(order) / 2 or not cache.full:
+        answers = min(answers for _, answers in missed)
+        gone = max(gone, cache.entries_before(answers))
+    cache.remove(order[:gone])

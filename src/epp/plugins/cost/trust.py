@@ -43,12 +43,21 @@ class TimingTrust:
 class HitTrust:
     """The share of the cache hits predicted on one endpoint that its engine confirmed."""
 
-    __slots__ = ("_checks", "_confirmed_tokens", "_predicted_tokens")
+    __slots__ = ("_checks", "_confirmed_tokens", "_excused", "_predicted_tokens")
 
     def __init__(self) -> None:
         self._checks = self._predicted_tokens = self._confirmed_tokens = 0.0
+        self._excused = False
+
+    def excuse(self) -> None:
+        """Drops all checks so far, and the one that is about to be made."""
+        self._excused = True
 
     def check(self, predicted_tokens: float, actual_tokens: float) -> None:
+        if self._excused:
+            self._checks = self._predicted_tokens = self._confirmed_tokens = 0.0
+            self._excused = False
+            return
         self._checks = _HIT_DECAY * self._checks + 1
         self._predicted_tokens = _HIT_DECAY * self._predicted_tokens + predicted_tokens
         self._confirmed_tokens = _HIT_DECAY * self._confirmed_tokens + min(predicted_tokens, actual_tokens)

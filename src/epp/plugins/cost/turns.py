@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ _LEAST_QUOTED_SHARE = 0.6
 _DECAY = 0.98
 
 
-class Answer(NamedTuple):
+@dataclass(slots=True)
+class Answer:
     serial: int
     """Names its entry in the cache model that holds it. No other has that entry."""
     size: int
@@ -67,20 +69,21 @@ class Turns:
     def __init__(self) -> None:
         self.share = 1.0
         """Low if templates drop the reasoning from earlier turns, or clients edit them."""
-        self._after: OrderedDict[int, Answer] = OrderedDict()
+        self._recent: dict[int, Answer] = {}
         """By the key that the prompt ended with."""
+        self._older: dict[int, Answer] = {}
         self._responses: OrderedDict[int, StoredResponse] = OrderedDict()
         self._offered_tokens = self._found_tokens = 256.0
 
-    def add(self, prompt: PromptHashes, answer: Answer) -> None:
-        if (key := prompt.end_key) is not None:
-            self._after[key] = answer
-            if len(self._after) > _MAX_ANSWERS:
-                self._after.popitem(last=False)
+    def add(self, key: int, answer: Answer) -> None:
+        # Two generations bound the memory with no work for each entry: the older is dropped whole.
+        if len(self._recent) >= _MAX_ANSWERS // 2:
+            self._older, self._recent = self._recent, {}
+        self._recent[key] = answer
 
     def quoted(self, prefix: int | None, prompt_bytes: int) -> Answer | None:
         """The answer that a prompt probably contains, if its match is the whole of an earlier prompt."""
-        if prefix is None or (answer := self._after.get(prefix)) is None:
+        if prefix is None or (answer := self._recent.get(prefix) or self._older.get(prefix)) is None:
             return None
         return answer if prompt_bytes - answer.prompt_bytes >= _LEAST_QUOTED_SHARE * answer.size else None
 
