@@ -18,7 +18,7 @@ from epp.tools.sim.report import Table
 from epp.tools.testbed.process import free_port
 from epp.tools.testbed.stack import EPP, Stack, picker_flags, picker_health
 
-_CORES, _PERIOD_S = 0.1, 0.1
+_CORES, _PERIOD_S = 0.05, 0.1
 """The picker's CPU limit. With a whole core, Envoy and the clients could not offer it three times too much."""
 _WARM_UP_S, _SECONDS = 5.0, 8.0
 _PROBE_TIMEOUT_S = 1.0
@@ -71,7 +71,7 @@ async def _served_rate(picker: Contender, traffic: Traffic) -> float:
     return (len(traffic.requests) - served) / (picker.cpu() - cpu) * _CORES
 
 
-async def _capacity(picker: Contender, shape: Shape) -> float:
+async def _capacity(picker: Contender, shape: Shape, seed: int = 0) -> float:
     """What it serves to enough clients to keep it busy, each of which asks again when it is answered."""
 
     async def client(delay_s: float) -> None:
@@ -79,9 +79,9 @@ async def _capacity(picker: Contender, shape: Shape) -> float:
         while True:
             await traffic.ask(shape)
 
-    traffic = Traffic(picker.gateway, Prompts())
+    traffic = Traffic(picker.gateway, Prompts(seed=seed))
     with _limited(picker):
-        clients = [asyncio.create_task(client(2 + n / 100)) for n in range(250)]
+        clients = [asyncio.create_task(client(2 + n / 80)) for n in range(160)]
         await asyncio.sleep(2)
         rate = await _served_rate(picker, traffic)
     for task in clients:
@@ -120,14 +120,19 @@ async def excess(transports: Sequence[str]) -> Table:
                 pods, stack = await serve_pods(exits, SMALL_PAGE, 8), exits.enter_context(Stack())
                 flag = f"--transport={transport}"
                 patient, _ = await asyncio.to_thread(_start, stack, pods, flag, "--max-loop-lag=0")
-                capacity = await _capacity(patient, Shape(SMALL, tokens, 0))
+                offered = 3 * await _capacity(patient, Shape(SMALL, tokens, 0))
                 picker, health = await asyncio.to_thread(_start, stack, pods, flag)
-                served, traffic, probes = await _overload(picker, health, Shape(SMALL, tokens, 3 * capacity))
+                # Capacity is measured again beside the overload, so that a slow spell of the machine falls on both.
+                capacity, (served, traffic, probes) = await asyncio.gather(
+                    _capacity(patient, Shape(SMALL, tokens, 0), seed=2),
+                    _overload(picker, health, Shape(SMALL, tokens, offered)),
+                )
             waits = sorted(traffic.refusals)
             rows.append(
                 [
                     f"{transport}, {name}",
                     f"{capacity:.0f}",
+                    f"{offered / capacity:.1f}",
                     f"{served / capacity:.0%}",
                     f"{len(waits):,}",
                     f"{waits[len(waits) // 2]:.2f} ({waits[-1]:.2f})" if waits else "-",
@@ -135,7 +140,15 @@ async def excess(transports: Sequence[str]) -> Table:
                     f"{probes.count(False)} of {len(probes)}",
                 ]
             )
-    header = ["Capacity, a second", "Served", "Refused", "Within, s (worst)", "Token gap, s", "Failed probes"]
+    header = [
+        "Capacity, a second",
+        "Offered",
+        "Served",
+        "Refused",
+        "Within, s (worst)",
+        "Token gap, s",
+        "Failed probes",
+    ]
     return Table(f"Three times the 4 KB requests that {_CORES:g} of a core can take", ["", *header], rows)
 
 

@@ -1,7 +1,6 @@
 """The picker short of CPU, or stopped, behind real Envoy."""
 
 import asyncio
-import resource
 import signal
 import socket
 import sys
@@ -59,11 +58,20 @@ class WithDefaultLimits(EnvoyConfig):
         return cluster
 
 
+def give_up(envoy, clients):
+    """Clients send a request each, and leave once Envoy has it."""
+    request = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 32000\r\n\r\n" + bytes(32_000)
+    received = "http.gateway.downstream_cx_rx_bytes_total"
+    expected = envoy.stats()[received] + clients * len(request)
+    with ExitStack() as sockets:
+        for _ in range(clients):
+            sockets.enter_context(socket.create_connection(("127.0.0.1", envoy.port))).sendall(request)
+        until(lambda: envoy.stats()[received] >= expected)
+    until(lambda: envoy.stats()["http.gateway.downstream_rq_active"] <= 1)
+
+
 def test_an_open_stream_outlives_a_stall_in_which_many_clients_give_up():
     """Envoy closes a connection on which 1,000 resets wait for room in the socket."""
-    clients, body = 1200, bytes(16_000)
-    request = b"POST %b HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % (PATH.encode(), len(body)) + body
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with ExitStack() as exits:
         server = exits.enter_context(ModelServer())
         picker = exits.enter_context(Picker("--endpoints", server.address))
@@ -73,16 +81,9 @@ def test_an_open_stream_outlives_a_stall_in_which_many_clients_give_up():
         with server.hold():
             stream = exits.enter_context(envoy.client.stream("POST", PATH, json=BODY | {"stream": True}))
             picker.signal(signal.SIGSTOP)
-            with ExitStack() as impatient:
-                for _ in range(clients):
-                    client = impatient.enter_context(socket.create_connection(("127.0.0.1", envoy.port)))
-                    client.sendall(request)
-                until(
-                    lambda: (
-                        envoy.stats()["http.gateway.downstream_cx_rx_bytes_total"] > clients * len(request)
-                    )
-                )
-            until(lambda: envoy.stats()["http.gateway.downstream_rq_active"] <= 1)
+            # A few at a time: 1,000 resets in one pass of Envoy's own loop are a flood whatever the picker does.
+            for _ in range(8):
+                give_up(envoy, 200)
             picker.signal(signal.SIGCONT)
         assert stream.read().endswith(b"data: [DONE]\n\n")
         assert envoy.stats()["cluster.picker.http2.outbound_control_flood"] == 0

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import socket
+import sys
 from collections.abc import Callable
 from typing import cast
 
@@ -49,6 +51,7 @@ class Connection(asyncio.BufferedProtocol):
         if shared.draining or len(shared.connections) >= limits.connections:
             self._transport.abort()
             return
+        _make_room(self._transport, 2 * limits.connection_window)
         self._writer = Writer(limits, self._flush)
         self._session = self._writer.session
         self._open = True
@@ -335,6 +338,16 @@ class Connection(asyncio.BufferedProtocol):
         if self._timer:
             self._timer.cancel()
         self._timer = self._loop.call_later(seconds, action)
+
+
+def _make_room(transport: asyncio.Transport, size: int) -> None:
+    """Has Linux take `size` bytes for a picker that is not reading, as it grows the buffer to fit the low-water mark.
+
+    SO_RCVBUF will not do: without privileges, many systems cap it at 208 KiB.
+    """
+    if sys.platform == "linux":
+        for low_water in (size, 1):
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, low_water)
 
 
 def _reject_non_grpc(stream: Stream, http_status: bytes) -> None:

@@ -14,7 +14,7 @@ class ServerLimits:
     """What a call may send ahead. A larger message has to be let in, once the call has been answered."""
     upload_window: int = 256 << 10
     """The same for a call that has used half of that before its first reply."""
-    connection_window: int = 512 << 10
+    connection_window: int = 2 << 20
     """It bounds the work between two turns of the event loop, and it must fit in the kernel's buffers: if a
     stall fills those, Envoy has to queue its resets, and after 1,000 it closes the connection under every stream."""
     reply_bytes: int = 16 << 10
