@@ -1,10 +1,14 @@
 """Slower tiers, resets and answers, as the default policy sees them."""
 
+from random import Random
+
 import pytest
 from pytest import approx
 
-from epp.core.types import Usage
+from epp.core.types import Metrics, Usage
+from epp.plugins.cost.model import CostModel
 from tests.plugins.cost.rig import Pool
+from tests.support.replicas import Replica
 
 SIZE = 8192
 """Bytes of a prompt that is whole blocks. The device below holds four."""
@@ -61,13 +65,13 @@ def test_a_tier_that_no_metric_shows_is_learned_from_hits_that_surprise():
 def test_a_tier_that_was_guessed_too_large_shrinks():
     pool = Pool(2, **DEVICE, offloads=True)
     replay(pool, true_size=6, rounds=4)
-    assert 1.25 < pool.model.tier_size.multiple < 9 / 4
+    assert 1.25 < pool.model.caches.tier_size.multiple < 9 / 4
 
 
 def test_hits_that_others_left_in_a_warm_engine_are_no_sign_of_a_tier():
     pool = Pool(2, **DEVICE)
     fill(pool, 3, usage=Usage(TOKENS, 1, TOKENS))
-    assert pool.model.tier_size.multiple == 1
+    assert pool.model.caches.tier_size.multiple == 1
 
 
 @pytest.mark.parametrize("source", ["usage", "counters"])
@@ -147,3 +151,18 @@ def test_a_stored_response_is_part_of_the_prompt_that_names_it(pool):
         pool.model.lengths.bytes_per_token = 4
     pool.scrape(pool.endpoints[0], cache_resets=1)
     assert pool.cached(instructions + pool.text(400), api="responses", response_id=previous) == [0] * 4
+
+
+def test_a_replica_that_replays_the_history_knows_the_slower_tier_and_the_answers():
+    a, b = Replica("a"), Replica("b")
+    for replica in a, b:
+        for endpoint in replica.store.endpoints:
+            replica.store.set_metrics(endpoint, Metrics(0, 1, "vllm", block_size=16, offloads=True, **DEVICE))
+    prompts = [Random(k).randbytes(SIZE) for k in range(8)]
+    for prompt in prompts:
+        a.route(prompt, to=1, api="chat").release(complete=True, usage=Usage(TOKENS, 200))
+    b.hear(a, age=60)
+    index = b.configured.context.shared(CostModel, None)
+    follow_ups = [b.request(p + bytes(1000), api="chat", target_model="m") for p in (prompts[0], prompts[-1])]
+    found = [index.cache_match(request, b.store.endpoints[1]).tokens for request in follow_ups]
+    assert found == [{"gpu": 0, "cpu": TOKENS}, {"gpu": TOKENS + 200}]

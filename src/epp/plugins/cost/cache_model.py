@@ -277,7 +277,8 @@ class CacheModel:
             room = largest_tier_bytes - self.pinned_bytes
         else:
             self.on_device = None
-        free, held, gone = self.free, self.free_bytes, []
+        free, held = self.free, self.free_bytes
+        gone: list[int] = []
         excess = len(free) - max_entries
         while (held > room and free) or (excess > 0 and len(gone) < excess):
             key, size = free.popitem(False)

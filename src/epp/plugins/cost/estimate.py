@@ -71,7 +71,7 @@ class RequestEstimate:
             # earlier prompt that had some: a shared opening is usually followed by new ones.
             media_tokens, best = min(self.media_tokens, self.earlier_media_tokens.get(prefix, 0)), max(cached)
             cached = [size + round(media_tokens * ratio) if size == best else size for size in cached]
-        if self.turns and (answer := self.turns.quoted(self.hashes[0].matched_key, self.prompt_bytes)):
+        if self.turns and (answer := self.turns.quoted(self.prefix, self.prompt_bytes)):
             self.answer, best = answer, max(cached)
             with_answer = best + round(answer.size * self.turns.share)
             cached = [
@@ -193,7 +193,7 @@ class Lengths:
             output,
             media_tokens,
             self._prompts_media if items else None,
-            self.turns if len(hashes) == 1 and request.api in _CONVERSATIONS else None,
+            self.turns if request.api in _CONVERSATIONS else None,
             sent_keys,
         )
 

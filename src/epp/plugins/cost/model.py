@@ -17,7 +17,8 @@ from epp.plugin import (
 )
 from epp.plugins.cost.anchors import Anchors, Served
 from epp.plugins.cost.answers import OpenAnswers
-from epp.plugins.cost.cache_model import MAX_FREE_ENTRIES, PromptHashes
+from epp.plugins.cost.cache_checks import MIN_CHECKED_TOKENS, CacheChecks
+from epp.plugins.cost.cache_model import PromptHashes
 from epp.plugins.cost.demand import Demand
 from epp.plugins.cost.endpoint_load import MAX_MODELS, EndpointLoad, RecentNames
 from epp.plugins.cost.estimate import (
@@ -31,7 +32,6 @@ from epp.plugins.cost.estimate import (
 from epp.plugins.cost.prefill_queue import LeaseLoad
 from epp.plugins.cost.slots import SequenceLimit
 from epp.plugins.cost.speeds import Speeds, prefill_work
-from epp.plugins.cost.tiers import TierSize, load_s_per_token
 from epp.plugins.cost.timings import Timer
 from epp.plugins.cost.trust import TimingTrust
 
@@ -41,10 +41,6 @@ _HALF_LIFE_S, _HALF_LIFE_REQUESTS = 300, 64
 one that was avoided gets another chance."""
 _TIMING_INTERVAL_S = 0.5
 """Requests that end closer together than this on one endpoint say much the same, so only one is timed."""
-_MIN_CHECKED_TOKENS = 128
-"""A shorter hit may be less than one of the engine's blocks."""
-_MAX_TIER_ENTRIES = 500_000
-"""What slower tiers may add to the whole pool's cache models, which is about 85 MB."""
 
 
 class CostModel(Observer):
@@ -61,9 +57,7 @@ class CostModel(Observer):
         """How far the predicted cached tokens were from those that engines reported, as a share of the prompt."""
         self.doubts_hits = False
         """Some endpoint's `hit_trust` may be under 1."""
-        self.tier_size = TierSize()
-        self.has_tiers = False
-        """Some endpoint has had a slower tier."""
+        self.caches = CacheChecks(self.lengths.turns)
         self.loads: dict[Endpoint, EndpointLoad] = {}
         self.anchors: dict[EndpointLoad, Anchors] = {}
         """For the endpoints that publish KV events."""
@@ -184,12 +178,12 @@ class CostModel(Observer):
         load.cache_resets = metrics.cache_resets
         if counted := load.hit_counters.read(metrics, load.last_booked_at, load.progress):
             if not load.reports_hits:
-                self._check_cache(load, load.hit_counters.counted, *counted, sizes_tier=metrics.offloads)
+                self.caches.check(load, load.hit_counters.counted, *counted, sizes_tier=metrics.offloads)
             self._check_hit(load, *counted)
         self._learn_slots(load)
         load.memory.evict_for_old_offers(now, bytes_per_token)
         load.reconcile(metrics, bytes_per_token)
-        self._size_tier(load)
+        self.caches.size_tier(load, len(self.loads))
         load.refresh(now, bytes_per_token)
         if metrics.running_lora or metrics.waiting_lora:
             for name in metrics.running_lora | metrics.waiting_lora:
@@ -201,14 +195,6 @@ class CostModel(Observer):
                 self.anchors[load] = Anchors(load.memory, endpoint.metrics.block_size)
             self.anchors[load].apply(events, self._clock())
 
-    def _size_tier(self, load: EndpointLoad) -> None:
-        memory = load.memory
-        memory.tier_tokens = self.tier_size.tokens(load.endpoint.metrics, memory.cache_limit_tokens)
-        if (more := max(memory.tier_tokens, memory.heard_tier_tokens) / memory.cache_limit_tokens - 1) > 0:
-            self.has_tiers = True
-            entries = min(more * MAX_FREE_ENTRIES, _MAX_TIER_ENTRIES / len(self.loads))
-            memory.max_entries = MAX_FREE_ENTRIES + int(entries)
-
     def _learn_slots(self, load: EndpointLoad) -> None:
         limit, before = load.limit, load.limit.known
         limit.observe(load.endpoint.metrics, load.progress)
@@ -219,44 +205,10 @@ class CostModel(Observer):
 
     def _check_hit(self, load: EndpointLoad, prompt_tokens: float, matched: float, actual: float) -> None:
         self.hit_error.add(min(1.0, abs(matched * load.hit_trust - actual) / prompt_tokens))
-        if matched >= _MIN_CHECKED_TOKENS:
+        if matched >= MIN_CHECKED_TOKENS:
             load.hits.check(matched, actual)
             load.apply_beliefs()
             self.doubts_hits |= load.hit_trust < 1
-
-    def _check_cache(
-        self,
-        load: EndpointLoad,
-        requests: Sequence[LeaseLoad],
-        tokens: float,
-        matched: float,
-        actual: float,
-        *,
-        sizes_tier: bool,
-    ) -> None:
-        """Learns of tiers, answers and resets from these requests. The three sums are in the engine's tokens."""
-        estimated = offloaded = answers = turn_tokens = 0.0
-        turn, cache = None, load.memory.cache
-        for booked in requests:
-            estimated += booked.prompt_tokens
-            offloaded += booked.offloaded_tokens
-            answers += booked.answer_tokens
-            if booked.earlier_turn is not None and booked.matched_tokens > turn_tokens:
-                turn, turn_tokens = booked.earlier_turn, booked.matched_tokens
-        if not estimated:
-            return
-        scale, turns = tokens / estimated, self.lengths.turns
-        if sizes_tier and load.endpoint.metrics.offload_tokens is None:
-            self.tier_size.check(tokens, matched, offloaded * scale, actual, full=cache.full)
-        if answers := answers * scale:
-            turns.check(answers, actual - matched + answers * turns.share)
-        if (
-            turn is not None
-            and turn_tokens >= _MIN_CHECKED_TOKENS
-            and load.resets.check(cache, turn, turn_tokens * scale, actual, trusted=load.hit_trust == 1)
-        ):
-            # The misses are explained, and are no reason to doubt what it caches from now on.
-            load.hits.excuse()
 
     # Events of requests
 
@@ -270,7 +222,7 @@ class CostModel(Observer):
         self._leases[lease] = load, booked
 
         if estimate.answer or load.memory.cache.on_device is not None:
-            self._note_hit(estimate, load, booked)
+            self.caches.note_hit(estimate, load, booked)
         newly_pinned_bytes = load.book(booked, estimate.hashes, now)
         if booked.matched_tokens and (prefix := estimate.prefix) and prefix in load.memory.cache.free:
             booked.earlier_turn = prefix, self._next_answer
@@ -314,22 +266,6 @@ class CostModel(Observer):
             load.free_slots < 1 or load.unexplained_waiting > 0 or load.memory.free_tokens < tokens - matched,
             estimate.remembered_ttft_s(load),
         )
-
-    def _note_hit(self, estimate: RequestEstimate, load: EndpointLoad, booked: LeaseLoad) -> None:
-        """Notes where the hit lies, before pinning moves all of it to the device."""
-        cache = load.memory.cache
-        if cache.on_device is not None:
-            booked.offloaded_tokens = booked.matched_tokens * estimate.offloaded_share(load)
-            s_per_token = load_s_per_token(load.endpoint.metrics, load.prefill_s_per_work)
-            booked.load_work = (
-                booked.offloaded_tokens * load.hit_trust * s_per_token / load.prefill_s_per_work
-            )
-            booked.prefill_work += booked.load_work
-        if (answer := estimate.answer) and cache.holds_answer(answer.serial):
-            booked.answer_tokens = answer.size / estimate.bytes_per_token
-            if self.lengths.turns.share > 0.5:
-                # Its blocks are part of the prompt now, and must not take room twice.
-                cache.remove_answer(answer.serial)
 
     def _count_demand(self, estimate: RequestEstimate, load: EndpointLoad, booked: LeaseLoad) -> None:
         tokens, matched = booked.prompt_tokens, booked.matched_tokens
@@ -392,7 +328,7 @@ class CostModel(Observer):
         if generated > 1:
             serial, self._next_answer = self._next_answer, self._next_answer + 1
             memory.cache.add_answer(serial, int(generated * bytes_per_token))
-            if completed and estimate.turns and booked.sequences == 1:
+            if completed and estimate.turns and estimate.hashes and booked.sequences == 1:
                 self.lengths.note_answer(lease, estimate, serial, generated)
         for hashes in estimate.hashes:
             memory.cache.unpin(hashes, prefilled and request.fills_cache)
@@ -416,7 +352,7 @@ class CostModel(Observer):
                 or booked.answer_tokens
                 or cached > 1.15 * matched
             ):
-                self._check_cache(load, [booked], tokens, matched, cached, sizes_tier=True)
+                self.caches.check(load, [booked], tokens, matched, cached, sizes_tier=True)
             self._check_hit(load, tokens, matched, cached)
         self._time(lease, load, booked, output_tokens, now)
 

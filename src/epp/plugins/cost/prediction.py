@@ -131,7 +131,7 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
     result = Forecast(matched_tokens, cached_tokens, copy_share, ttft_s, terms_s, costs_s)
     if model.timing_trust.value < 1:
         _fall_back_on_load(model, loads, result)
-    if model.has_tiers and best_cached and any(load_s := _cache_load_s(request, loads, cached_tokens)):
+    if model.caches.has_tiers and best_cached and any(load_s := _cache_load_s(request, loads, cached_tokens)):
         result.add_term("cache_load", load_s)
         result.ttft_s = list(map(add, ttft_s, load_s))
     if any_stale:

@@ -6,6 +6,8 @@ from epp.plugins.cost.prefill_queue import EarlierTurn
 
 _FIRST_GUESS, _LEAST_SHOWN, _MOST = 4.0, 1.1, 16.0
 """For a tier that metrics show but give no size for, as multiples of the device's cache."""
+_LEAST_UNSHOWN = 1.5
+"""A surprise or two is no reason to believe in a tier that no metric shows."""
 _SURPRISE, _CONFIRMED, _MISSED = 1.2, 1.005, 0.93
 """What each kind of evidence multiplies the size by. A request seldom lands on a hit that we do not know of, so
 surprises are rare, and confirmed hits must make the size grow too: until about one in fifteen is missed."""
@@ -31,7 +33,7 @@ class TierSize:
         if metrics.offload_tokens is not None:
             return metrics.offload_tokens
         if not metrics.offloads:
-            return 0.0 if self.shown else self.multiple * device_tokens
+            return 0.0 if self.shown or self.multiple < _LEAST_UNSHOWN else self.multiple * device_tokens
         if not self.shown:
             self.shown, self.multiple = True, max(self.multiple, _FIRST_GUESS)
         return max(_LEAST_SHOWN, self.multiple) * device_tokens
@@ -47,6 +49,8 @@ class TierSize:
         elif offloaded > margin:
             missed = (matched - actual) / offloaded
             self.multiple *= _MISSED ** min(1.0, missed) if matched - actual > margin else _CONFIRMED
+            if not self.shown and self.multiple < _LEAST_UNSHOWN:
+                self.multiple = 1.0
         self.multiple = min(_MOST, max(1.0, self.multiple))
 
 
