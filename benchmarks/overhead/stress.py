@@ -18,7 +18,7 @@ from epp.tools.sim.report import Table
 from epp.tools.testbed.process import free_port
 from epp.tools.testbed.stack import EPP, Stack, picker_flags, picker_health
 
-_CORES, _PERIOD_S = 0.05, 0.1
+_CORES, _PERIOD_S = 0.1, 0.1
 """The picker's CPU limit. With a whole core, Envoy and the clients could not offer it three times too much."""
 _WARM_UP_S, _SECONDS = 5.0, 8.0
 _PROBE_TIMEOUT_S = 1.0
@@ -81,7 +81,7 @@ async def _capacity(picker: Contender, shape: Shape, seed: int = 0) -> float:
 
     traffic = Traffic(picker.gateway, Prompts(seed=seed))
     with _limited(picker):
-        clients = [asyncio.create_task(client(2 + n / 80)) for n in range(160)]
+        clients = [asyncio.create_task(client(2 + n / 100)) for n in range(250)]
         await asyncio.sleep(2)
         rate = await _served_rate(picker, traffic)
     for task in clients:

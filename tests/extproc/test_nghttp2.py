@@ -245,18 +245,18 @@ def slow_readers(client, count):
     streams = [client.open() for _ in range(count)]
     for stream in streams:
         client.send(stream, framed(b"hi"))
-    offer_all(client, unsent := dict.fromkeys(streams, framed(bytes(200 * KIB)) * 2))
+    offer_all(client, unsent := dict.fromkeys(streams, framed(bytes(400 * KIB)) * 2))
     return unsent
 
 
 def test_slow_readers_are_pushed_back_within_the_budget_and_none_is_cut():
-    budget = Budget(4 * MIB)
+    budget = Budget(8 * MIB)
     with (
         Served(nghttp2.start, budget=budget, max_message_bytes=MIB) as served,
         Client(served.port, window=16 * KIB) as client,
     ):
-        unsent = slow_readers(client, 24)
-        assert 2 * MIB <= budget.total <= 4 * MIB
+        unsent = slow_readers(client, 20)
+        assert 4 * MIB <= budget.total <= 8 * MIB
         assert client.call(b"a token").messages == [b"a token"]
 
         client.gives_window = True
@@ -267,7 +267,7 @@ def test_slow_readers_are_pushed_back_within_the_budget_and_none_is_cut():
             offer_all(client, unsent)
         for stream in unsent:
             client.send(stream, b"", end=True)
-            assert client.result(stream).messages == [b"hi", *[bytes(200 * KIB)] * 2]
+            assert client.result(stream).messages == [b"hi", *[bytes(400 * KIB)] * 2]
         assert budget.total == 0
 
 
@@ -279,7 +279,7 @@ def test_a_call_that_reads_nothing_is_cut_once_another_has_waited_for_its_memory
         Client(served.port) as client,
     ):
         (hoarder,) = slow_readers(stalled, 1)
-        assert client.call(b"hi", bytes(200 * KIB)).messages == [b"hi", bytes(200 * KIB)]
+        assert client.call(b"hi", bytes(400 * KIB)).messages == [b"hi", bytes(400 * KIB)]
         assert stalled.result(hoarder).reset == ErrorCodes.ENHANCE_YOUR_CALM
 
 
