@@ -387,8 +387,8 @@ def test_a_later_release_may_add_fields_and_kinds():
     a, b = pair()
     a.route(to=1)
     batch = msgspec.msgpack.decode(a.outbox.take())
-    no_states = no_ranks = []
-    batch["events"] = [[99, {"new": "kind"}], [*batch["events"][0], no_states, no_ranks, "a new field"]]
+    omitted = [[], [], 0]  # Its states, ranks and session.
+    batch["events"] = [[99, {"new": "kind"}], [*batch["events"][0], *omitted, "a new field"]]
     b.mirror.apply(encode(batch | {"new": 1}), 0)
     assert b.inflight == [0, 1, 0] and not b.mirror.refused.total()
 
