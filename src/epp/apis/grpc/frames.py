@@ -3,8 +3,8 @@
 from struct import Struct
 
 PREFIX = Struct(">BI")
-MAX_MESSAGE_BYTES = 4 << 20
-"""gRPC's own default limit. Decoding a hostile message of this size holds other streams up for about 30 ms."""
+MAX_MESSAGE_BYTES = 2 << 20
+"""About 700,000 token ids. Decoding the worst message of this size holds other streams up for about 35 ms."""
 
 
 class FrameReader:
