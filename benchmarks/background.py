@@ -16,6 +16,7 @@ from aiohttp import web
 
 from benchmarks.overhead.compare import find_command
 from benchmarks.overhead.rig import cpu_seconds
+from benchmarks.peers import configs
 from epp.tools.sim.report import Table, print_table
 from epp.tools.testbed.process import Process, free_port
 from epp.tools.testbed.stack import EPP, Stack, picker_flags, picker_health
@@ -77,7 +78,8 @@ def _file(command: list[str], port: int) -> list[str]:
 
     with Stack() as stack:
         write(path := stack.directory / "endpoints.yaml", "a")
-        picker = _start(stack, command, f"--endpoints-file={path}")
+        config = json.dumps(configs.with_endpoints_file(configs.chart(), path))
+        picker = _start(stack, command, f"--config-text={config}")
         _watch(*picker, 10)
         idle_s, _ = _watch(*picker, 5)
         write(path, "b")
