@@ -17,6 +17,7 @@ from aiohttp import web
 from benchmarks.overhead.compare import find_command
 from benchmarks.overhead.rig import cpu_seconds
 from benchmarks.peers import configs
+from epp.core.errors import SetupError
 from epp.tools.sim.report import Table, print_table
 from epp.tools.testbed.process import Process, free_port
 from epp.tools.testbed.stack import EPP, Stack, picker_flags, picker_health
@@ -78,12 +79,15 @@ def _file(command: list[str], port: int) -> list[str]:
 
     with Stack() as stack:
         write(path := stack.directory / "endpoints.yaml", "a")
-        config = json.dumps(configs.with_endpoints_file(configs.chart(), path))
-        picker = _start(stack, command, f"--config-text={config}")
+        config = configs.with_endpoints_file(configs.chart(), path)
+        config["plugins"][-1]["parameters"]["watchFile"] = True
+        picker = _start(stack, command, f"--config-text={json.dumps(config)}")
         _watch(*picker, 10)
         idle_s, _ = _watch(*picker, 5)
         write(path, "b")
         cpu_s, stall_s = _watch(*picker, 5)
+        if f"Read {_ENDPOINTS} endpoints" not in picker[0].log():
+            raise SetupError("the picker did not read the changed file in time; is the machine overloaded?")
     return [f"{cpu_s - idle_s:.2f}", f"{1e3 * stall_s:.0f}"]
 
 

@@ -63,9 +63,9 @@ class UsageReader:
         for name in ("prompt_tokens_details", "input_tokens_details"):
             if isinstance(details := fields.get(name), dict):
                 fields["cached_tokens"] = details.get("cached_tokens")
-        for name in _COUNTS:
+        for name, n in fields.items():
             # Counts only grow, so a later zero is a placeholder.
-            if type(n := fields.get(name)) is int and 0 <= n < 1 << 31 and (n or name not in self._counts):
+            if name in _COUNTS and type(n) is int and 0 <= n < 1 << 31 and (n or name not in self._counts):
                 self._counts[name] = n
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from epp.core.datastore import Datastore
 from epp.core.events import Observer
@@ -17,6 +18,7 @@ _MAX_NAMES = 256
 _SIZE_MARGIN = 1.25
 """Code and most languages have more tokens to the byte than English has."""
 _ANY_ADAPTER = ""
+_MODELS = attrgetter("models")
 _LARGE_POOL, _COMPARE_S = 32, 0.25
 """A pool this large is looked through for new lists so often, and not at every pick."""
 
@@ -125,7 +127,7 @@ class Abilities(Observer):
         endpoints = self._store.endpoints
         if len(endpoints) < _LARGE_POOL or self._clock() >= self._compare_at:
             self._compare_at = self._clock() + _COMPARE_S
-            lists = [endpoint.models for endpoint in endpoints]
+            lists = list(map(_MODELS, endpoints))
             if lists != self._lists:
                 self._listings.clear()
             self._lists = lists

@@ -142,13 +142,17 @@ class Events:
         self.queue_cycled = self._fan_out("queue_cycled")
 
     def _fan_out(self, name: str, check: Hook | None = None) -> Hook:
-        """A function that calls the hook on every observer. One that raises cannot harm the request."""
+        """A function that calls the hook on every observer. One that raises cannot harm the request.
+
+        `check` wraps each plugin's hook, to undo an invalid change.
+        """
         default = getattr(RouterObserver, name)
         base = Observer if hasattr(Observer, name) else RouterObserver
         own = [Named(type(observer).__name__, type(observer).__name__, observer) for observer in self.own]
         hooks = [
-            (named, partial(check, getattr(named.plugin, name)) if check else getattr(named.plugin, name))
-            for named in (*self.plugins, *own)
+            (named, partial(checked, getattr(named.plugin, name)) if checked else getattr(named.plugin, name))
+            for observers, checked in ((self.plugins, check), (own, None))
+            for named in observers
             if isinstance(named.plugin, base) and getattr(type(named.plugin), name) is not default
         ]
         if name == "booked" and (stopwatch := self.guard.stopwatch):

@@ -108,7 +108,10 @@ def _add_scores(
     record: ProfileRun,
 ) -> list[float]:
     scores, weight = _clamped(scorer.plugin.score(request, endpoints), len(endpoints)), scorer.weight
-    totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
+    if record.columns or weight != 1:
+        totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
+    else:
+        totals = list(map(float, scores))
     record.columns.append(Column(scorer.name, weight, scores))
     return totals
 

@@ -1,5 +1,7 @@
 """Builds the reply that tells the proxy where a request goes, and the body that goes there."""
 
+from functools import lru_cache
+
 from epp.apis.forced_usage import UsageHider, asking_for_usage
 from epp.apis.rename import rewriting, setting_field
 from epp.apis.steps import Steps
@@ -52,9 +54,6 @@ def destination_reply(
     remove += filter(request.headers.__contains__, headers.CONTROL)
     if not request.headers.get("x-request-id"):
         fields["x-request-id"] = request.id
-    # Over HTTP/1.1, a length would rule out the trailers that follow.
-    if request.body_bytes and (end or "content-length" in request.headers):
-        fields["content-length"] = str(request.body_bytes)
     edits_response = request.target_model != request.model or UsageHider in request.state
     if edits_response or (not request.body_bytes and asks_for_models(request)):
         # A compressed response cannot be edited.
@@ -67,7 +66,24 @@ def destination_reply(
         metadata = replies.metadata(options.metadata_namespace, scores)
     else:
         metadata = replies.destination(options.metadata_namespace, key, destination)
+    # Over HTTP/1.1, a length would rule out the trailers that follow.
+    if request.body_bytes and (end or "content-length" in request.headers):
+        if usual and len(fields) == 1 and body is None and not options.emit_scores:
+            length = b"%d" % request.body_bytes
+            return length.join(_around_length(kind, destination, tuple(remove), metadata, len(length)))
+        fields["content-length"] = str(request.body_bytes)
     return replies.proceed(kind, fields, remove, body, metadata)
+
+
+@lru_cache(maxsize=4096)
+def _around_length(
+    kind: replies.MessageKind, destination: str, remove: tuple[str, ...], metadata: bytes, digits: int
+) -> list[bytes]:
+    """The usual reply, before and after the digits of its length. Protobuf is slow to build it for each request."""
+    fields = {headers.DESTINATION: destination, "content-length": "0" * digits}
+    reply = replies.proceed(kind, fields, remove, None, metadata)
+    at = reply.index(b"0", reply.index(b"content-length\x1a"))
+    return [reply[:at], reply[at + digits :]]
 
 
 def _scores(booking: Booking) -> dict[str, float]:

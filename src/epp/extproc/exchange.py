@@ -160,8 +160,9 @@ class Exchange:
         if kind == "response_headers":
             served = headers.served_endpoint(message)
             fields = headers.as_dict(message.response_headers.headers)
+            had_prompts = self._request is not None and self._request.prompts
             self._responding().headers(fields, served, message.response_headers.end_of_stream)
-            if self.phase is Phase.RESPONDING:
+            if had_prompts and self.phase is Phase.RESPONDING:
                 self._held.keep(self._request)
         elif kind == "response_body":
             self._responding().body(message.response_body.body, message.response_body.end_of_stream)
@@ -347,8 +348,9 @@ class Exchange:
             if self.phase is Phase.ECHOING and self._work is not None:
                 # The model server has answered early, and may still want the rest of the body.
                 finish(self._work)
+            if self.phase is not Phase.FORWARDED:
+                self._drop_request()
             self._enter(Phase.RESPONDING)
-            self._drop_request()
             self._response = new_response(
                 self._sink, self._response_mode, self._processor.router, self._booking
             )
@@ -386,13 +388,13 @@ class Exchange:
         self._held.drop_body()
 
     def _end(self) -> None:
-        phase = self.phase
-        self._enter(Phase.ENDED)
-        self._drop_request()
+        phase, self.phase = self.phase, Phase.ENDED
         self._held.keep(None)
         if self._response is not None:
             self._response.close()
-        elif phase is Phase.FORWARDED and self._booking is not None and self._booking.request.unseen:
+            return
+        self._drop_request()
+        if phase is Phase.FORWARDED and self._booking is not None and self._booking.request.unseen:
             booking, self._booking = self._booking, None
             self._processor.unseen.hold(booking)
         elif self._booking is not None:

@@ -110,8 +110,10 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
     low = data[at]
     if low < 0x80:
         return low, at + 1
-    value = low & 0x7F
-    for step in (1, 2, 3):
+    if (high := data[at + 1]) < 0x80:
+        return low - 0x80 + (high << 7), at + 2
+    value = low - 0x80 + (high - 0x80 << 7)
+    for step in (2, 3):
         byte = data[at + step]
         value |= (byte & 0x7F) << 7 * step
         if byte < 0x80:

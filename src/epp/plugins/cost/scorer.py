@@ -115,9 +115,6 @@ def _scores(result: Forecast, loads: list[EndpointLoad]) -> list[float]:
     """
     least_s = min(result.cost_s)
     near_s = least_s + _NEAR_TIE_S
-    scores = [least_s / cost_s if cost_s >= near_s else 1.0 for cost_s in result.cost_s]
-    if scores.count(1.0) == result.cost_s.count(least_s):
-        return scores
     running = loads[best := result.cost_s.index(least_s)].running
     enough_tokens = result.cached_tokens[best] - _NEAR_TIE_TOKENS / result.copy_share
     return [
