@@ -116,3 +116,20 @@ def test_a_rank_comes_after_the_fields_that_the_first_release_reads():
 
     data = messages.encode_event(messages.StoredResponse(1, ("127.0.0.1:8000", "uid"), 3))
     assert messages.msgspec.msgpack.decode(data, type=Released) == Released(1, ("127.0.0.1:8000", "uid"))
+
+
+def test_a_large_pool_finds_fallbacks_among_many_ranks():
+    a = ranked(16, 16, 16)
+    for k in range(20):
+        route = a.route(prompt(f"talk-{k}"), fallbacks=2).route
+        assert len(set(route.addresses())) == 3 and len({endpoint.rank for endpoint in route.targets}) == 1
+
+
+def test_all_the_ranks_of_a_port_that_fails_are_soon_left_out():
+    a, failures = ranked(4, 4, 4), []
+    for k in range(200):
+        booking = a.route(prompt(f"talk-{k}", 200))
+        failures.append(booking.lease.endpoint.port == 8000)
+        booking.respond(503 if failures[-1] else 200)
+        booking.release(complete=True)
+    assert sum(failures) <= 4 * 3 and not any(failures[100:])

@@ -40,9 +40,13 @@ def add_fallbacks(
     for endpoint in route.targets:
         scores.pop(endpoint, None)
     route.targets = [*route.targets, *nlargest(missing, scores, key=scores.__getitem__)]
-    if not (run and run.dropped) or len(scores) >= missing:
+    if not (run and (run.dropped or ranked)) or len(scores) >= missing:
         return
-    others = [endpoint for _, dropped in run.dropped for endpoint in dropped if (endpoint.rank or 0) == rank]
+    if ranked:
+        # A large pool scores only a few endpoints, and perhaps no other of this rank.
+        others = [endpoint for endpoint in candidates if (endpoint.rank or 0) == rank]
+    else:
+        others = [endpoint for _, dropped in run.dropped for endpoint in dropped]
     while missing := 1 + request.fallbacks - len(route.targets):
         others = [endpoint for endpoint in others if endpoint not in route.targets]
         if not (passed := scheduler.profiles[run.profile].passing(request, others, guard)):
