@@ -38,12 +38,15 @@ def test_a_recorded_trace_holds_no_text_and_replays_with_its_shared_prefixes(tmp
         Envoy(picker) as envoy,
     ):
         for i in range(40):
-            body = {"model": "hush-model", "prompt": "hush " * 4096 + f"question {i}", "max_tokens": 7}
+            body = {"model": "a-model", "prompt": "hush " * 4096 + f"question {i}", "max_tokens": 7}
             assert envoy.client.post(PATH, json=body).is_success
         envoy.client.get("/v1/models")
         stop(picker)
     header, first, *rest = rows(trace)
-    assert (header["format"], header["version"], len(rest)) == ("epp-trace", 1, 39)
+    assert (header["format"], header["version"], len(rest)) == ("epp-trace", 2, 39)
+    assert (first["model"], first["outcome"]) == ("a-model", "completed")
+    assert str(server.port) in first["endpoint"]
+    assert 0 <= first["queue_ms"] < first["duration_ms"]
     assert (first["input_length"], first["output_length"]) == (len(server.requests[0].body) // 4, 7)
     assert {tuple(row["hash_ids"][:10]) for row in rest} == {tuple(first["hash_ids"][:10])}
     assert len({row["hash_ids"][10] for row in rest}) == 39
@@ -84,6 +87,28 @@ def test_no_request_makes_a_trace_unreadable(tmp_path, size, max_tokens, usage, 
     recorder.finished(booking)
     recorder.close()
     assert [(r.input_length, r.output_length) for r in read_trace(path).records] == [lengths]
+
+
+@pytest.mark.parametrize(("status", "model"), [(200, "m" * 200), (503, None)])
+def test_a_line_has_times_from_arrival_and_only_a_model_that_was_served(tmp_path, status, model):
+    router, _ = make_router("127.0.0.1:1")
+    recorder = TraceRecorder(path := tmp_path / "trace", 1 << 20, router.clock)
+    booking = route(router, Request(api="chat", model="m" * 5000, prompts=[b"x" * 50]))
+    recorder.routed(booking)
+    booking.respond(status)
+    booking.release(complete=True, usage=Usage(12, 3, 0))
+    lease, arrived = booking.lease, booking.request.arrived
+    lease.started, lease.first_token_at, lease.ended_at = arrived + 0.25, arrived + 1, arrived + 3
+    recorder.finished(booking)
+    recorder.close()
+    row = rows(path)[1]
+    assert [row[key] for key in ("queue_ms", "ttft_ms", "duration_ms", "cached_tokens")] == [
+        250,
+        1000,
+        3000,
+        0,
+    ]
+    assert row.get("model") == model
 
 
 def test_a_trace_stops_at_its_cap_on_a_whole_line(tmp_path):

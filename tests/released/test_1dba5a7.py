@@ -125,4 +125,6 @@ def test_a_restart_adds_to_a_recorded_trace(tmp_path):
             assert picker.wait() == 0
     after = trace.read_text()
     assert after.startswith(before)
-    assert json.loads(after.splitlines()[-1])["input_bytes"] < 100
+    added = json.loads(after.splitlines()[-1])
+    assert added["input_bytes"] < 100
+    assert list(added) == list(json.loads(before.splitlines()[-1]))

@@ -113,5 +113,5 @@ def test_a_recorded_trace_shares_blocks_of_bytes_and_survives_a_cut_line(tmp_pat
     assert second.prompt.text().startswith(first.prompt.text())
     assert len(first.prompt.text()) == pytest.approx(4096, rel=0.1)
     assert "line 3 is cut short" in caplog.text
-    with pytest.raises(SetupError, match="version 2"):
-        trace_of(tmp_path, "\n".join(rows).replace('"version": 1', '"version": 2'))
+    with pytest.raises(SetupError, match="version 3"):
+        trace_of(tmp_path, "\n".join(rows).replace('"version": 1', '"version": 3'))

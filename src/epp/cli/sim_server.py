@@ -58,8 +58,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", type=list_of(str), action="extend", metavar="NAME,...", help="(default: serve any name)")
     add("--lora", type=list_of(str), action="extend", metavar="NAME,...", help="LoRA adapters to serve")
     engine = parser.add_mutually_exclusive_group().add_argument
-    engine("--engine", choices=ENGINES, default=DEFAULT_ENGINE, help="what to imitate (default: %(default)s)")
-    engine("--engine-file", metavar="FILE", help="an engine described in YAML, as for `epp simulate`")
+    engine(
+        "--engine", default=DEFAULT_ENGINE, help=f"{', '.join(ENGINES)} or a YAML file (default: %(default)s)"
+    )
+    engine("--engine-file", metavar="FILE", help="the same as --engine FILE")
     add(
         "--speed",
         type=list_of(speeds),

@@ -3,69 +3,62 @@
 import argparse
 import difflib
 import json
-import logging
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import NamedTuple, get_args
 
+from epp.cli.offline import between, duration, factor, first_of_each_message, show_progress
 from epp.core.errors import SetupError
-from epp.core.units import parse_duration
 from epp.tools.sim import report
-from epp.tools.sim.comparison import Comparison
-from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
-from epp.tools.sim.engine_file import find_engine
+from epp.tools.sim.comparison import Comparison, plots_by_size
+from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES, EngineModel
+from epp.tools.sim.engine_file import describe_engine, find_engine
 from epp.tools.sim.experiment import TARGET
 from epp.tools.sim.policies import POLICIES, find_policy
 from epp.tools.sim.selection import assign_labels, select
 from epp.tools.sim.setup import Responses, Setup, server_names
 from epp.tools.sim.traces import read_trace
-from epp.tools.sim.workloads import WORKLOADS, Job, Workload, generate
-
-N = TypeVar("N", int, float)
+from epp.tools.sim.workloads import WORKLOADS, Workload, generate
 
 _REPORT = Path("reports/simulate.html")
 _DEFAULT_WORKLOAD = "agent-sessions"
-_MAX_MESSAGES = 50
+_FEW_REQUESTS = 1000
 _TRACE_RATE = 0.4
 """Requests a second for each replica, where a search on a trace begins."""
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    logging.getLogger("epp").addHandler(handler := _FirstOfEach())
-    try:
-        comparison = _compare(args)
-    finally:
-        logging.getLogger("epp").removeHandler(handler)
-    notes = _notes(comparison)
+    with first_of_each_message():
+        comparisons = _compare(args)
+    notes, tables = _notes(comparisons, args.engine), [each.table() for each in comparisons]
     if args.json:
-        print(json.dumps(comparison.as_json(), indent=2))
+        runs = [each.as_json() | {"engine": args.engine} for each in comparisons]
+        print(json.dumps({"version": 1, "runs": runs} if runs[1:] else runs[0], indent=2))
     else:
-        report.print_table(comparison.table())
+        for table in tables:
+            report.print_table(table)
         print(*notes, sep="\n")
     if args.report or not args.json:
-        path, title = args.report or _REPORT, f"epp simulate: {comparison.workload.name}"
-        drawn = report.write_html(path, title, notes, [comparison.table()], comparison.plots())
+        path, title = args.report or _REPORT, f"epp simulate: {comparisons[0].workload.name}"
+        plots = plots_by_size(comparisons) if comparisons[1:] else comparisons[0].plots()
+        drawn = report.write_html(path, title, notes, tables, plots)
         print(f"Wrote {path}." + ("" if drawn else f" {report.NO_PLOTS}"), file=sys.stderr)
     return 0
 
 
-def _compare(args: argparse.Namespace) -> Comparison:
+def _compare(args: argparse.Namespace) -> list[Comparison]:
+    """One comparison for each size of pool. All get the same requests, by default those for the largest."""
     names = dict.fromkeys(filter(None, map(str.strip, args.policies.split(","))))
     if not names:
         raise SetupError(f"--policies names none; choose from {', '.join(POLICIES)}, or give config files")
-    if args.slow_replicas > args.replicas:
-        raise SetupError(f"--slow-replicas is more than the {args.replicas} replicas; lower it")
     contenders, engine = [find_policy(name) for name in names], find_engine(args.engine)
-    engines = [engine] * (args.replicas - args.slow_replicas) + [engine.slowed(2)] * args.slow_replicas
-    servers = server_names(args.replicas)
-    labels, failing = assign_labels(args.labels, servers), select("--failing", args.failing, servers)
-    setup = Setup(engines, args.responses, bypass=args.bypass, labels=labels, failing=failing)
+    setups = [_setup(args, engine, replicas) for replicas in args.replicas]
     # The workloads' rates are for each server of the default engine, so count the pool in those.
-    pool_size = sum(ENGINES[DEFAULT_ENGINE].prefill / each.prefill for each in engines)
+    pool_size = max(sum(ENGINES[DEFAULT_ENGINE].prefill / each.prefill for each in s.engines) for s in setups)
     workload, default_rate, busy_rate = _workload(args, pool_size)
     workload = replace(
         workload,
@@ -74,15 +67,32 @@ def _compare(args: argparse.Namespace) -> Comparison:
     )
     if args.priorities:
         workload = workload.with_priorities(args.priorities, args.seed)
-    comparison = Comparison(workload, setup, contenders, args.seed, _show_progress)
+    comparisons = [Comparison(workload, setup, contenders, args.seed, show_progress) for setup in setups]
     if args.goodput:
-        comparison.search(busy_rate)
-        capacity = max((rate for rate in comparison.goodputs.values() if rate < math.inf), default=0)
-        default_rate = 0.9 * capacity or default_rate or busy_rate
-    if not (rate := args.rate or default_rate):
-        raise SetupError(f"every request of {args.trace} has the same timestamp; give --rate")
-    comparison.measure(rate)
-    return comparison
+        for comparison in comparisons:
+            comparison.search(busy_rate * len(comparison.setup.engines) / max(args.replicas))
+        found = [rate for each in comparisons for rate in each.goodputs.values() if rate < math.inf]
+        if not args.rate:
+            default_rate = 0.9 * max(found, default=0) or default_rate or busy_rate
+    rate = default_rate
+    if args.rate:
+        rate = args.rate.value * ((default_rate or 0) if args.rate.relative else 1)
+    if not rate:
+        raise SetupError(
+            f"every request of {args.trace} has the same timestamp; give --rate in requests a second"
+        )
+    for comparison in comparisons:
+        comparison.measure(rate)
+    return comparisons
+
+
+def _setup(args: argparse.Namespace, engine: EngineModel, replicas: int) -> Setup:
+    if args.slow_replicas > replicas:
+        raise SetupError(f"--slow-replicas is more than the {replicas} replicas; lower it")
+    engines = [engine] * (replicas - args.slow_replicas) + [engine.slowed(2)] * args.slow_replicas
+    servers = server_names(replicas)
+    labels, failing = assign_labels(args.labels, servers), select("--failing", args.failing, servers)
+    return Setup(engines, args.responses, bypass=args.bypass, labels=labels, failing=failing)
 
 
 def _workload(args: argparse.Namespace, pool_size: float) -> tuple[Workload, float | None, float]:
@@ -96,19 +106,24 @@ def _workload(args: argparse.Namespace, pool_size: float) -> tuple[Workload, flo
         choices = ", ".join(difflib.get_close_matches(name, WORKLOADS, 1) or WORKLOADS)
         raise SetupError(f"unknown workload {args.workload!r}; try {choices}, or --trace FILE")
     rate = WORKLOADS[name].rate * pool_size
-    return generate(name, args.seed, count=args.requests, replicas=args.replicas), rate, rate
+    return generate(name, args.seed, count=args.requests, replicas=max(args.replicas)), rate, rate
 
 
-def _notes(comparison: Comparison) -> list[str]:
-    ttft, tpot = map(report.seconds, comparison.limits)
-    notes = [f"The limits are {ttft} to the first token (TTFT) and {tpot} for each later one (TPOT)."]
-    if goodputs := comparison.goodputs.values():
+def _notes(comparisons: Sequence[Comparison], engine: str) -> list[str]:
+    ttft, tpot = map(report.seconds, comparisons[0].limits)
+    notes = [
+        describe_engine(engine),
+        f"The limits are {ttft} to the first token (TTFT) and {tpot} for each later one (TPOT).",
+    ]
+    if (count := len(comparisons[0].workload.jobs)) < _FEW_REQUESTS:
+        notes.append(f"{count} requests are too few to show whether a queue keeps growing.")
+    if goodputs := [rate for each in comparisons for rate in each.goodputs.values()]:
         notes.append(f"Goodput is the highest rate at which {TARGET:.0%} of requests meet both.")
     if 0 in goodputs:
         notes.append("A goodput of 0 means that no rate was low enough: raise --ttft-limit or --tpot-limit.")
     if math.inf in goodputs:
         notes.append("A goodput of - means that no rate was too high: the workload needs more requests.")
-    for name, run in comparison.runs.items():
+    for name, run in (item for each in comparisons for item in each.runs.items()):
         notes += [
             f"In {name}, the plugin {plugin} failed in {calls:,} of its calls ({point}), so that row does not "
             "show the config as intended."
@@ -117,47 +132,19 @@ def _notes(comparison: Comparison) -> list[str]:
     return notes
 
 
-def _show_progress(jobs: Sequence[Job], label: str) -> Iterable[Job]:
-    if not sys.stderr.isatty():
-        print(label, file=sys.stderr, flush=True)
-        return jobs
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import track
-
-    return track(jobs, escape(label), console=Console(stderr=True), transient=True)
+class _Rate(NamedTuple):
+    value: float
+    relative: bool
+    """It multiplies the rate that would be used without it."""
 
 
-class _FirstOfEach(logging.StreamHandler):  # type: ignore[type-arg]
-    """Prints each message once, since what goes wrong for one simulated request goes wrong for thousands."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._seen: set[object] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        # An exception's own text may differ for each request, so only its type counts.
-        kind = record.getMessage(), record.exc_info and record.exc_info[0]
-        if kind not in self._seen and len(self._seen) < _MAX_MESSAGES:
-            self._seen.add(kind)
-            super().emit(record)
+def _rate(text: str) -> _Rate:
+    relative = text.lower().endswith("x")
+    return _Rate(factor(text) if relative else between(float, 0.001, 1_000_000)(text), relative)
 
 
-def _between(read: Callable[[str], N], low: N, high: N) -> Callable[[str], N]:
-    def check(text: str) -> N:
-        try:
-            if low <= (value := read(text)) <= high:
-                return value
-        except ValueError:
-            pass
-        kind = {int: "a whole number", float: "a number", _seconds: "a duration, in seconds,"}[read]
-        raise argparse.ArgumentTypeError(f"{text!r} is not {kind} from {low:,} to {high:,}")
-
-    return check
-
-
-def _seconds(text: str) -> float:
-    return parse_duration(text) if text[-1:].isalpha() else float(text)
+def _replicas(text: str) -> list[int]:
+    return list(dict.fromkeys(map(between(int, 1, 10_000), text.split(","))))
 
 
 def _priorities(text: str) -> dict[int, float]:
@@ -182,19 +169,23 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     source, add = parser.add_mutually_exclusive_group(), parser.add_argument
-    limit = _between(_seconds, 0.001, 86_400)
     source.add_argument("--workload", metavar="NAME", default=_DEFAULT_WORKLOAD, help="default: %(default)s")
     source.add_argument("--trace", metavar="FILE", type=Path, help="recorded requests, in Mooncake's format")
     add(
         "--rate",
-        type=_between(float, 0.001, 1_000_000),
-        help="requests a second for the whole pool (default: a busy pool, or a trace's own rate)",
+        type=_rate,
+        help="requests a second for the whole pool (default: a busy pool, or a trace's own rate), "
+        "or a multiple of that default, such as 2x",
     )
-    add("--requests", metavar="N", type=_between(int, 1, 1_000_000), help="send only so many")
-    add("--replicas", metavar="N", type=_between(int, 1, 10_000), default=8, help="default: %(default)s")
+    add("--requests", metavar="N", type=between(int, 1, 1_000_000), help="send only so many")
     add(
-        "--slow-replicas", metavar="N", type=_between(int, 0, 10_000), default=0, help="so many at half speed"
+        "--replicas",
+        metavar="N,...",
+        type=_replicas,
+        default=[8],
+        help="the sizes of pool to try (default: 8)",
     )
+    add("--slow-replicas", metavar="N", type=between(int, 0, 10_000), default=0, help="so many at half speed")
     add(
         "--labels",
         metavar="'N{KEY=VALUE,...}'",
@@ -220,8 +211,8 @@ def _parser() -> argparse.ArgumentParser:
         help=f"config files, or any of {', '.join(POLICIES)} (default: all of those)",
     )
     add("--goodput", action="store_true", help="search for the highest rate that meets the limits")
-    add("--ttft-limit", metavar="TIME", type=limit, help="default: 5s, or 2s for some workloads")
-    add("--tpot-limit", metavar="TIME", type=limit, help="default: 50ms")
+    add("--ttft-limit", metavar="TIME", type=duration, help="default: 5s, or 2s for some workloads")
+    add("--tpot-limit", metavar="TIME", type=duration, help="default: 50ms")
     add(
         "--responses",
         choices=get_args(Responses),
@@ -231,7 +222,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--bypass",
         metavar="SHARE",
-        type=_between(float, 0, 0.9),
+        type=between(float, 0, 0.9),
         default=0.0,
         help="the share of requests that other clients send straight to a quarter of the replicas",
     )

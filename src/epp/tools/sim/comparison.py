@@ -147,7 +147,8 @@ class Comparison:
         return summary
 
     def _run(self, contender: Contender, rate: float) -> SimulatedRun:
-        jobs = self.show_progress(self.workload.jobs, f"{contender.name} at {rate:.3g} requests a second")
+        label = f"{contender.name} at {rate:.3g} requests a second on {len(self.setup.engines)} replicas"
+        jobs = self.show_progress(self.workload.jobs, label)
         return experiment.simulate(jobs, rate, self.setup, contender, self.seed)
 
     def _distribution(
@@ -170,3 +171,21 @@ class Comparison:
             tails = [percentile(sorted(ttft for _, ttft in window), 0.9) for window in windows]
             lines[name] = [window[0][0] for window in windows], tails
         return lines
+
+
+def plots_by_size(comparisons: Sequence[Comparison]) -> list[Plot]:
+    """How each policy does as the pool grows."""
+    summaries = sorted((len(each.setup.engines), each.summaries()) for each in comparisons)
+
+    def plot(title: str, key: str, label: str, unit: float) -> Plot:
+        lines = {}
+        for name in comparisons[0].runs:
+            points = [(size, value) for size, of in summaries if (value := of[name][key]) is not None]
+            lines[name] = [size for size, _ in points], [unit * value for _, value in points]
+        return Plot(title, "replicas", label, lines)
+
+    return [
+        plot("Requests within the limits", "attainment", "%", 100),
+        plot("Time to first token", "ttft_p90", "p90, seconds", 1),
+        plot("Time per output token", "tpot_p90", "p90, ms", 1000),
+    ]

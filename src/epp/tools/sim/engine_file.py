@@ -40,11 +40,23 @@ class _EngineFile(BaseModel):
     shows_host_tokens: bool = False
 
 
+def _built_in(name: str) -> str | None:
+    return next((known for known in ENGINES if name.lower() in (known, known.rpartition("-")[2])), None)
+
+
+def describe_engine(name: str) -> str:
+    """A sentence for a report, which says what engine its figures assume."""
+    if known := _built_in(name):
+        return (
+            f"The engine is the built-in {known}, which is not your hardware: fit that with `epp calibrate`."
+        )
+    return f"The engine is the one in {name}."
+
+
 def find_engine(name: str) -> EngineModel:
-    """Takes a name, or the size at its end, such as `8b`."""
-    for known, model in ENGINES.items():
-        if name.lower() in (known, known.rpartition("-")[2]):
-            return model
+    """Takes a name, the size at its end, such as `8b`, or the path of a file."""
+    if known := _built_in(name):
+        return ENGINES[known]
     if not Path(name).exists():
         raise SetupError(f"unknown engine {name!r}; try {', '.join(ENGINES)}, or the path of a YAML file")
     fields = ", ".join(_EngineFile.model_fields)

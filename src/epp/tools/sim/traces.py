@@ -3,7 +3,7 @@
 import io
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -12,18 +12,21 @@ from typing import Annotated, Literal
 import msgspec
 
 from epp.core.errors import SetupError
-from epp.telemetry.recorder import MAX_TOKENS
+from epp.telemetry.recorder import MAX_TOKENS, VERSION
 from epp.tools.sim.text import Prompt
 from epp.tools.sim.workloads import Job, PromptWriter, Workload
 
 log = logging.getLogger(__name__)
 
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
+_Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 _BLOCK_SIZES = (512, 16, 32, 64, 128, 256, 1024, 2048, 4096)
 _EXAMPLE = '{"timestamp": 0, "input_length": 700, "output_length": 50, "hash_ids": [0, 1]}'
 
 
 class Record(msgspec.Struct, frozen=True):
+    """One request. Version 2 of our own format added the fields from `model` on."""
+
     timestamp: Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
     """Milliseconds."""
     input_length: _Tokens
@@ -31,6 +34,19 @@ class Record(msgspec.Struct, frozen=True):
     hash_ids: Sequence[int] | None = None
     input_bytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)] = 0
     priority: int = 0
+    model: str = ""
+    endpoint: str = ""
+    outcome: str = ""
+    queue_ms: _Milliseconds = 0.0
+    """From its arrival until the pick. The next two count from its arrival too."""
+    ttft_ms: _Milliseconds | None = None
+    duration_ms: _Milliseconds | None = None
+    cached_tokens: _Tokens | None = None
+    kv_tokens: int = 0
+    """The size of the endpoint's KV cache, if its metrics gave it."""
+    estimated: bool = False
+    """The response had no `usage`, so the lengths are estimates."""
+    split: bool = False
 
 
 class _Header(msgspec.Struct):
@@ -89,43 +105,64 @@ class Trace:
         return Workload(self.name, jobs)
 
 
-def read_trace(path: Path) -> Trace:
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise SetupError(f"cannot read the trace {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"the trace {path} is not UTF-8 text; unpack it if it is compressed") from None
-    decoder, records, block_bytes = msgspec.json.Decoder(Record, strict=False), [], 0
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+class TraceFile:
+    """Reads a trace a line at a time, so a file of any size takes little memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._block_bytes = 0
+
+    def __iter__(self) -> Iterator[Record]:
+        """Yields the requests in the file's order, which need not be that of time."""
         try:
-            # Files that were joined with `cat` each bring their own byte-order mark.
-            # Files that were joined have a byte-order mark at the start of each part.
-            if not (line := line.strip().removeprefix("\ufeff")):
-                continue
-            if '"epp-trace"' in line and '"timestamp"' not in line:
-                block_bytes = _read_header(line, path)
-            else:
-                records.append(decoder.decode(line))
-        except (msgspec.DecodeError, RecursionError) as error:
-            # A picker that is killed while recording leaves half a line.
-            if not (block_bytes and line.startswith("{") and not line.endswith("}")):
-                raise SetupError(
-                    f"{path}, line {number}: {error}; each line must be like {_EXAMPLE}"
-                ) from None
-            log.warning("%s, line %d is cut short, and is left out", path, number)
-    if not records:
-        raise SetupError(f"the trace {path} has no requests; each line must be like {_EXAMPLE}")
-    records.sort(key=lambda record: record.timestamp)
-    return Trace(path.stem, records, _block_tokens(records), block_bytes)
+            with self.path.open("rb") as file:
+                encoding = json.detect_encoding(file.peek(4))
+                yield from self._parse(io.TextIOWrapper(file, encoding))
+        except OSError as error:
+            raise SetupError(f"cannot read the trace {self.path}: {error.strerror}") from None
+        except UnicodeError:
+            raise SetupError(
+                f"the trace {self.path} is not UTF-8 text; unpack it if it is compressed"
+            ) from None
+
+    def excerpt(self, records: Sequence[Record]) -> Trace:
+        """A trace of some of the requests that have been read."""
+        ordered = sorted(records, key=lambda record: record.timestamp)
+        return Trace(self.path.stem, ordered, _block_tokens(ordered), self._block_bytes)
+
+    def _parse(self, lines: io.TextIOWrapper) -> Iterator[Record]:
+        decoder, path, empty = msgspec.json.Decoder(Record, strict=False), self.path, True
+        for number, line in enumerate(lines, 1):
+            try:
+                # Files that were joined have a byte-order mark at the start of each part.
+                if not (line := line.strip().removeprefix("\ufeff")):
+                    continue
+                if '"epp-trace"' in line and '"timestamp"' not in line:
+                    self._block_bytes = _read_header(line, path)
+                else:
+                    yield decoder.decode(line)
+                    empty = False
+            except (msgspec.DecodeError, RecursionError) as error:
+                # A picker that is killed while recording leaves half a line.
+                if not (self._block_bytes and line.startswith("{") and not line.endswith("}")):
+                    raise SetupError(
+                        f"{path}, line {number}: {error}; each line must be like {_EXAMPLE}"
+                    ) from None
+                log.warning("%s, line %d is cut short, and is left out", path, number)
+        if empty:
+            raise SetupError(f"the trace {path} has no requests; each line must be like {_EXAMPLE}")
+
+
+def read_trace(path: Path) -> Trace:
+    file = TraceFile(path)
+    return file.excerpt(list(file))
 
 
 def _read_header(line: str, path: Path) -> int:
     header = msgspec.json.decode(line, type=_Header, strict=False)
-    if header.version != 1:
+    if not 1 <= header.version <= VERSION:
         raise SetupError(
-            f"{path} is an epp-trace of version {header.version}, and this epp reads 1; upgrade it"
+            f"{path} is an epp-trace of version {header.version}, and this epp reads 1 to {VERSION}; upgrade it"
         )
     return header.block_bytes
 
