@@ -4,7 +4,7 @@ from struct import Struct
 
 PREFIX = Struct(">BI")
 MAX_MESSAGE_BYTES = 2 << 20
-"""About 700,000 token ids. Decoding the worst message of this size holds other streams up for about 35 ms."""
+"""About 700,000 token ids. Decoding the worst message of this size holds other streams up for under 50 ms."""
 
 
 class FrameReader:
