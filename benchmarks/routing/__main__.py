@@ -17,7 +17,7 @@ from benchmarks.routing import (
     targets_live,
     tiers,
 )
-from benchmarks.routing.lab import Lab
+from benchmarks.routing.lab import CASES, SEEDS, Lab
 from epp.tools.testbed.isolation import is_isolated, run_isolated
 
 SECTIONS = {
@@ -48,6 +48,8 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--trace", type=Path, help=f"Mooncake's conversation trace (default: {TRACE})")
     parser.add_argument("--requests", type=int, help="so many in every run, for a quick look")
+    parser.add_argument("--workloads", nargs="+", choices=CASES, help="only these (default: all)")
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS, help="for the sections on targets")
     parser.add_argument("--cache", type=Path, help="keep runs here; delete a policy's folders if it changes")
     parser.add_argument("--sim", type=program, metavar="PATH", help="llm-d-inference-sim, for targets-live")
     parser.add_argument(
@@ -64,6 +66,7 @@ def main():
     if not trace:
         print("Without --trace, the workloads that replay it are left out, and the means will differ.")
     lab = Lab(trace, args.cache, args.requests, args.sim, args.sidecar)
+    lab.cases, lab.seeds = [case for case in lab.cases if case in (args.workloads or CASES)], args.seeds
     return int(False in [SECTIONS[name](lab) for name in args.sections or SECTIONS])
 
 

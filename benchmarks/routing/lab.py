@@ -40,6 +40,7 @@ class Lab:
     def __init__(self, trace, cache=None, requests=None, sim=None, sidecar=None):
         self.trace, self.cache, self.requests = trace, cache, requests
         self.sim, self.sidecar = sim, sidecar
+        self.seeds = SEEDS
         self.cases = [case for case in CASES if trace or case in WORKLOADS]
         self.workload = lru_cache(3)(self._workload)
         self._results = {}

@@ -6,7 +6,7 @@ from functools import cache
 from statistics import fmean
 
 from benchmarks.routing.goodput import FIRST_RELEASE
-from benchmarks.routing.lab import ENGINE, SEEDS, TRACED, show
+from benchmarks.routing.lab import ENGINE, TRACED, show
 from epp.testkit import config
 from epp.tools.sim import experiment
 from epp.tools.sim.policies import POLICIES, from_config
@@ -47,7 +47,7 @@ def _goodput(lab, case, variant):
     """Searches on the share of misses, since a policy that knows the limits gathers requests just inside them."""
     found = [FIRST_RELEASE[case] if variant == "default" else _goodput(lab, case, "default")]
     found[0] *= WANTED.get(variant, {}).get(case, 1)
-    for seed in SEEDS:
+    for seed in lab.seeds:
 
         def misses_at(rate, seed=seed):
             missed = 1.0001 - _run(lab, case, variant, seed, rate)["attainment"]
@@ -66,7 +66,7 @@ def _compare(lab, title, variants):
                 continue
             rate = _goodput(lab, case, variant)
             met &= rate / before >= WANTED.get(variant, {}).get(case, _LEAST_SHARE)
-            run = _run(lab, case, variant, SEEDS[0], rate)
+            run = _run(lab, case, variant, lab.seeds[0], rate)
             tails = [run["ttft_p99"], f"{run['tpot_p99'] * 1000:.0f}"]
             shares = [f"{run[name]:.0%}" for name in ("long_attainment", "split")]
             rows.append([case, variant, rate, f"{rate / before:.3f}", *tails, *shares])
@@ -88,7 +88,9 @@ def shedding(lab):
     rows, met = [], True
     for case in (case for case in (*TRACED[:1], "prefill-heavy", "shared-prompts") if case in lab.cases):
         for load, variant in (2, "default"), (2, "shed"), (0.9, "shed"):
-            runs = [_run(lab, case, variant, seed, load * _goodput(lab, case, "default")) for seed in SEEDS]
+            runs = [
+                _run(lab, case, variant, seed, load * _goodput(lab, case, "default")) for seed in lab.seeds
+            ]
             in_time, long, ttft_s = (
                 fmean(run[name] for run in runs) for name in ("attainment", "long_attainment", "ttft_p99")
             )

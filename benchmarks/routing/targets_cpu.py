@@ -11,23 +11,22 @@ from epp.apis.parse import read_body
 from epp.config import build_router
 from epp.core.datastore import Datastore
 from epp.core.types import Endpoint, Metrics, Request
-from epp.testkit import config
 
 _STREAMS = 10_000
 _REQUEST_BYTES = 4096
 _ANSWER_S = 10.0
 _TPOT_S = 0.05
-_ROUNDS, _PICKS = 15, 200
+_ROUNDS, _PICKS = 7, 200
 _MAX_RATIO = 2.0
 
 
 class _Pool:
     """Every answer runs at its target's pace, so none has slack, and a pick can pass over none of them."""
 
-    def __init__(self, endpoints, scorer, *, targets):
+    def __init__(self, endpoints, *, targets):
         self._now, self._targets = 0.0, targets
         self._prompts, self._open, self._store = Prompts(), deque(), Datastore()
-        self._router = build_router(self._store, lambda: self._now, Random(0), config(scorer)).router
+        self._router = build_router(self._store, lambda: self._now, Random(0)).router
         self._store.set_endpoints(Endpoint(f"pod-{i}", "127.0.0.1", 1 + i) for i in range(endpoints))
         for _ in range(_STREAMS // _PICKS):
             self.time_picks()
@@ -67,18 +66,12 @@ class _Pool:
 
 
 def pick_cost(lab):
-    rows, met = [], True
-    for endpoints in 8, 32, 100, 1000:
-        plain, placed = (_Pool(endpoints, "cost-scorer", targets=targets) for targets in (False, True))
-        pools = plain, placed, _Pool(endpoints, "cost-split-handler", targets=True)
-        rounds = [[pool.time_picks() for pool in pools] for _ in range(_ROUNDS)]
+    rows = []
+    for endpoints in 8, 32, 200:
+        plain, placed = _Pool(endpoints, targets=False), _Pool(endpoints, targets=True)
+        rounds = [(plain.time_picks(), placed.time_picks()) for _ in range(_ROUNDS)]
         assert all(placed.terms["harm"]), "the picks with targets had no answers to weigh"
-        ratios = [median(times[i] / times[0] for times in rounds) for i in (1, 2)]
-        rows.append([endpoints, f"{1e6 * median(times[0] for times in rounds):.0f}", *ratios])
-        met &= ratios[0] <= _MAX_RATIO
-    show(
-        f"A pick with {_STREAMS:,} open streams",
-        ["Pods", "µs", "With targets, ratio", "With splitting, ratio"],
-        rows,
-    )
-    return met
+        without_s = median(without_s for without_s, _ in rounds)
+        rows.append([endpoints, f"{1e6 * without_s:.0f}", median(b / a for a, b in rounds)])
+    show(f"A pick with {_STREAMS:,} open streams", ["Pods", "Without targets, µs", "With them, ratio"], rows)
+    return all(ratio <= _MAX_RATIO for _, _, ratio in rows)

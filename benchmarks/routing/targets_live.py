@@ -14,7 +14,7 @@ import httpx
 
 from benchmarks.peers.engines import ENGINES, MODEL, PODS
 from benchmarks.peers.workloads import WARM_UP, WORKLOADS, Durations
-from benchmarks.routing.lab import SEEDS, show
+from benchmarks.routing.lab import show
 from epp.testkit import config
 from epp.tools.bench.client import Client, Target
 from epp.tools.sim.stats import attainment, percentile
@@ -67,8 +67,8 @@ def _start(stack, lab, workload, policy):
     return _Fleet(workload, policy, stack.envoy(picker).url, picker.metrics_port, engine_ports)
 
 
-async def _play(fleets):
-    plans = {f.workload: WORKLOADS[f.workload].requests(_ENGINE, SEEDS[0], _DURATIONS) for f in fleets}
+async def _play(fleets, seed):
+    plans = {f.workload: WORKLOADS[f.workload].requests(_ENGINE, seed, _DURATIONS) for f in fleets}
     start = time.perf_counter() + 1
 
     async def play(fleet):
@@ -106,7 +106,7 @@ def on_inference_sim(lab):
         fleets = [
             _start(stack, lab, workload, policy) for workload in ("chat", "unique") for policy in policies
         ]
-        played = asyncio.run(_play(fleets))
+        played = asyncio.run(_play(fleets, lab.seeds[0]))
         stack.check()
         for fleet, results in zip(fleets, played, strict=True):
             samples = [result.sample for result in results if result.stage != WARM_UP]
