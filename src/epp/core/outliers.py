@@ -219,7 +219,7 @@ class OutlierDetector(RouterObserver):
                 # While no response is read to its end anywhere, it says nothing about this endpoint.
                 if self._clock() - self._completed_at < _FORGET_S:
                     self._count_failure(record, blamed, attempt, "responses end early", False)
-                record.progress.abandon(blamed, lease.request.context_key or attempt.keys[0])
+                record.progress.abandon(blamed, lease.request.context_key or next(iter(attempt.keys), 0))
         for record, each in parts:
             if record.probe is each:
                 record.probe = None
