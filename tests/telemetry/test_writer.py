@@ -1,5 +1,8 @@
 import errno
+import json
 import os
+import subprocess
+import sys
 import threading
 
 from epp.telemetry.writer import Descriptor, LineWriter
@@ -46,3 +49,29 @@ def test_a_line_that_a_full_disk_cuts_spoils_no_other(monkeypatch):
         writer.put(line, len(line))
     writer.close()
     assert (disk, writer.dropped) == (b"one\ntw\nfour\n", 2)
+
+
+FLOOD = """
+import logging, sys, time
+from epp.telemetry import logs
+logs.configure(True, 2)
+log = logging.getLogger("epp")
+for _ in range(100):
+    log.info("x" * 100_000)
+print(logs.dropped_lines(), flush=True)
+while True:
+    before = logs.dropped_lines()
+    log.info("last")
+    if logs.dropped_lines() == before:
+        break
+    time.sleep(0.01)
+"""
+
+
+def test_logging_never_waits_for_its_reader_and_says_what_it_dropped():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", FLOOD], **pipes) as process:
+        dropped = int(process.stdout.readline())
+        *kept, last = map(json.loads, process.stderr)
+    assert dropped > 50 and len(kept) + dropped == 100
+    assert last["msg"] == "last" and last["lines_dropped"] >= dropped

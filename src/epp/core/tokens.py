@@ -40,7 +40,7 @@ def tokens_used(lease: Lease) -> Tokens:
 
 
 def streamed_tokens(lease: Lease) -> int:
-    """Estimates a stream's output. Engines usually send one event for each token, in any language."""
+    """Estimates a stream's output. Engines send one event for each token, unless a character takes several."""
     if not lease.output_bytes:
         return 0
     events = lease.output_events + lease.merged_events

@@ -141,7 +141,9 @@ class TenantQuotas(Observer):
             if not context.flow_control:
                 context.warn("weights have no effect without the flowControl feature gate", "tenants")
             elif not context.declared(*_WEIGHING):
-                context.warn(f"weights have no effect unless a band has {' or '.join(_WEIGHING)}", "tenants")
+                context.warn(
+                    f"weights have no effect unless a band has a policy such as {_WEIGHING[0]}", "tenants"
+                )
 
     def admit(self, request: Request, endpoints: Sequence[Endpoint]) -> None:
         """Runs before a request queues, and again after its wait, in which its tenant may have used more."""

@@ -93,10 +93,12 @@ class Outbox(RouterObserver):
     def finished(self, booking: Booking) -> None:
         lease, serial = booking.lease, self._open.pop(booking.request).event.serial
         usage, complete = lease.usage, lease.outcome is Outcome.COMPLETED
-        counts = map(plausible, (usage.prompt_tokens, usage.output_tokens, usage.cached_tokens))
+        prompt, output, cached = map(
+            plausible, (usage.prompt_tokens, usage.output_tokens, usage.cached_tokens)
+        )
         status = UNSEEN_STATUS if booking.request.unseen else plausible(lease.status) or 0
         streamed = 0 if complete and usage.output_tokens is not None else streamed_tokens(lease)
-        self._add(Ended(serial, complete, status, lease.chunks, *counts, streamed))
+        self._add(Ended(serial, complete, status, lease.chunks, prompt, output, cached, streamed))
 
     def response_stored(self, key: int, endpoint: Endpoint) -> None:
         self._add(StoredResponse(key, ref_of(endpoint), endpoint.rank))
