@@ -114,6 +114,20 @@ def test_with_a_queue_a_tenant_is_weighed_and_refused_before_it_waits():
     assert [t.request.tenant_weight for t in tickets if isinstance(t, Ticket)] == [2, 1]
 
 
+def test_twice_the_weight_is_twice_the_turns():
+    band = {"defaultPriorityBand": {"fairnessPolicyRef": "token-fairness-policy"}}
+    top = {"featureGates": ["flowControl"], "flowControl": band}
+    replica = Replica("a", with_quotas("token-fairness-policy", tenants={"b": {"weight": 2}}, top=top))
+    endpoints = list(replica.store.endpoints)
+    replica.store.set_endpoints([])
+    for tenant in "a" * 12 + "b" * 12:
+        send(replica, tenant)
+    replica.store.set_endpoints(endpoints)
+    for _ in range(12):
+        replica.router.flow.dispatch()
+    assert [booking.request.fairness_id for booking in replica.recorder.bookings[:12]].count("b") == 8
+
+
 def test_requests_that_waited_together_cannot_pass_the_cap_together():
     replica = Replica("a", with_quotas(default={"maxConcurrent": 2}, top={"featureGates": ["flowControl"]}))
     endpoints = list(replica.store.endpoints)
