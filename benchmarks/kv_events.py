@@ -7,6 +7,7 @@ process's, with libzmq's thread, less what those bookings take in the same run.
 
 import argparse
 import asyncio
+import logging
 import multiprocessing
 import sys
 import time
@@ -17,6 +18,7 @@ import msgspec
 import uvloop
 import zmq
 
+from epp.app.memory import manage_memory
 from epp.config import build_router
 from epp.config.resolved import KvEventSettings
 from epp.core.datastore import Datastore
@@ -85,7 +87,7 @@ def floods():
     return {
         "small messages": payload([removed(1)]),
         "many events": payload([["BlockRemoved", [n]] for n in range(most)]),
-        "many hashes": payload([["BlockStored", list(range(n * most, (n + 1) * most))] for n in range(12)]),
+        "many hashes": payload([["BlockStored", list(range(n << 14, n + 1 << 14))] for n in range(24)]),
         "many tokens": payload([stored([1], None, "", rng) | {"token_ids": [1] * (wire.MAX_BYTES - 300)}]),
         "malformed events": payload([0] * most),
     }
@@ -149,6 +151,7 @@ async def book_requests(router, began, steps, on_step):
 
 
 async def measure(pipe, seconds, steps):
+    manage_memory()
     ports, store = pipe.recv(), Datastore()
     configured = build_router(store, time.monotonic, Random(0))
     store.set_endpoints(
@@ -164,11 +167,13 @@ async def measure(pipe, seconds, steps):
 
     def mark(step, booking_s):
         if step >= WARM_UP_S * STEPS_PER_S:
-            marks.append((time.process_time() - booking_s, totals.messages))
+            marks.append(
+                (time.process_time() - booking_s, time.process_time() - time.thread_time(), totals.messages)
+            )
 
     await book_requests(configured.router, await asyncio.to_thread(pipe.recv), steps, mark)
     size = await asyncio.to_thread(pipe.recv)
-    cpu_s, messages = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
+    cpu_s, libzmq_s, messages = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
     anchors = configured.context.shared(CostModel, None).anchors.values()
     tied = min(each.tied_share for each in anchors)
     cores = cpu_s / messages * STEPS_PER_S * len(ports)
@@ -177,6 +182,7 @@ async def measure(pipe, seconds, steps):
         f"{len(ports)} pods, each with {STEPS_PER_S} messages and {tokens:,} new tokens a second, for {seconds} s"
     )
     print(f"  {cores:.3f} core: {1e6 * cpu_s / messages:.1f} µs for a message of {size:,.0f} bytes")
+    print(f"  {libzmq_s / cpu_s:.0%} of that in libzmq's own thread")
     print(f"  longest turn {1e3 * backlog.longest_s:.1f} ms of CPU; {tied:.0%} of requests anchored")
     sound = tied > 0.99 and not totals.dropped.total() and not totals.fallbacks.total()
 
@@ -190,7 +196,7 @@ async def measure(pipe, seconds, steps):
             f"  {name:17} {(time.process_time() - before) / FLOOD_S:.2f} core, longest turn "
             f"{1e3 * backlog.longest_s:.1f} ms of CPU, {totals.dropped['flood'] - shed:,} messages shed"
         )
-        await asyncio.sleep(1)
+        store.set_endpoints(store.endpoints[1:])
     task.cancel()
     await asyncio.wait([task])
     return sound and not configured.router.guard.faults.total()
@@ -201,6 +207,7 @@ def main():
     parser.add_argument("--pods", type=int, default=100, help="5 to 400 (default: %(default)s)")
     parser.add_argument("--seconds", type=int, default=20, help="after the warm-up (default: %(default)s)")
     args = parser.parse_args()
+    logging.disable(logging.WARNING)
     if not 5 <= args.pods <= 400 or args.seconds < 2:
         parser.error("give 5 to 400 --pods, and at least 2 --seconds")
     steps, (ours, theirs) = (WARM_UP_S + args.seconds) * STEPS_PER_S, multiprocessing.Pipe()

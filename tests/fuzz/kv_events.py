@@ -43,7 +43,8 @@ def kv_message(data):
         for sequence in range(4):
             feed.begin(sequence)
             for part in wire.decode(data)[1] if sequence else batch[1]:
-                feed.apply(part)
+                feed.add(part)
+            feed.flush()
             pool.serve(PROMPT, ttft=0.1, rest=0, usage=Usage(50, 1, 0))
             pool.now += 0.125
     cache = pool.model.loads[pool.endpoints[0]].memory.cache

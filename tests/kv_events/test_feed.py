@@ -32,7 +32,8 @@ class Listener(Observer):
         _, parts = wire.decode(data)
         self.feed.begin(self.sequence)
         for part in parts:
-            self.feed.apply(part)
+            self.feed.add(part)
+        self.feed.flush()
         return self.events
 
     def replay(self, *files, rank=0):

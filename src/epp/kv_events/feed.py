@@ -60,6 +60,7 @@ class Feed:
         self._clock = clock
         self._totals = totals
         self._sequence = -1
+        self._untold: list[KvEvent] = []
         self._group: int | None = None
         self._block_tokens = 0
         self._heard_at = self._fell_back_at = self._logged_at = -math.inf
@@ -91,11 +92,11 @@ class Feed:
         }
 
     def begin(self, sequence: int) -> None:
-        """A message came. Its events follow, through `apply`."""
+        """A message came. Its events follow, through `add`."""
         if sequence <= self._sequence:
             self._lost, self._group = False, None
             self.fall_back("restart")
-            self._store.events.kv_events(self.endpoint, [KvEvent("cleared")])
+            self._untold.append(KvEvent("cleared"))
         elif self.messages and sequence > self._sequence + 1 and not self._lost:
             self.fall_back("gap")
         self._sequence, self._heard_at = sequence, self._clock()
@@ -103,10 +104,9 @@ class Feed:
         self.messages += 1
         self._totals.messages += 1
 
-    def apply(self, events: Iterable[Event]) -> None:
-        """Tells observers of the events. Neighbours that continue one another are joined."""
-        found: list[KvEvent] = []
-        kind = tier = ""
+    def add(self, events: Iterable[Event]) -> None:
+        """Keeps the events for `flush`. Neighbours that continue one another are joined."""
+        found, kind, tier = self._untold, "", ""
         hashes: list[int | bytes] = []
         malformed = False
         for event in events:
@@ -145,11 +145,16 @@ class Feed:
                 self._block_tokens = size = event.block_size or self._block_tokens
                 kind, tier, hashes = "stored", medium, event.block_hashes
                 found.append(KvEvent("stored", tier, hashes, parent, size, session))
-        if found:
+        if kind:
             self._lost = False
-            self._store.events.kv_events(self.endpoint, found)
         if malformed:
             self.fall_back("malformed")
+
+    def flush(self) -> None:
+        """Tells observers of the events so far. One call for several messages costs less than one for each."""
+        if events := self._untold:
+            self._untold = []
+            self._store.events.kv_events(self.endpoint, events)
 
     def served(self, lease: Lease) -> None:
         """Notes a request that ended. An idle engine publishes nothing, so only these can show a silence."""
@@ -186,4 +191,5 @@ class Feed:
             self._logged_at = now
             extra = {"endpoint": self.endpoint.name, "why": CAUSES[cause]}
             log.warning("KV events were missed, so the endpoint's cache is estimated", extra=extra)
-        self._store.events.kv_events(self.endpoint, [KvEvent("lost")])
+        self._untold.append(KvEvent("lost"))
+        self.flush()

@@ -13,7 +13,6 @@ from epp.kv_events.wire import MAX_BYTES
 
 QUEUED_MESSAGES = 64
 """What libzmq holds from one publisher. Further messages wait in the publisher's queue, which then drops them."""
-_FRAMES = 3
 _OPTIONS = {
     zmq.LINGER: 0,
     zmq.RCVHWM: QUEUED_MESSAGES,
@@ -24,32 +23,27 @@ _OPTIONS = {
     zmq.TCP_KEEPALIVE: 1,
     zmq.TCP_KEEPALIVE_IDLE: 30,
 }
-_NOBLOCK = int(zmq.NOBLOCK)
+_NOBLOCK, _RCVMORE = int(zmq.NOBLOCK), int(zmq.RCVMORE)
 
 
 @dataclass(slots=True, eq=False)
 class Subscription:
     _socket: zmq.Socket[bytes]
     _in_message: bool = False
-    """The last `receive` stopped within a message that has too many frames."""
-
-    @property
-    def closed(self) -> bool:
-        return self._socket.closed
+    """The last `receive` stopped within a message, whose other frames are dropped."""
 
     def receive(self) -> list[bytes] | None:
-        """The next message's three frames, or an empty list if it has another shape. None if none waits."""
-        receive, frames, more = self._socket.recv, list[bytes](), True
+        """The next message's three frames, or an empty list for frames of another shape. None if none waits."""
+        socket, first = self._socket, None
         try:
-            while more and len(frames) < _FRAMES:
-                frame = receive(_NOBLOCK, copy=False)
-                frames.append(frame.bytes)
-                more = frame.more
+            first = socket.recv(_NOBLOCK)
+            # Asking after each frame whether more follow would treble the cost. A message with too few
+            # frames therefore takes the next one with it, which then shows as a gap.
+            frames = [] if self._in_message else [first, socket.recv(_NOBLOCK), socket.recv(_NOBLOCK)]
         except zmq.Again:
-            return None
-        whole = len(frames) == _FRAMES and not (more or self._in_message)
-        self._in_message = more
-        return frames if whole else []
+            return None if first is None else []
+        self._in_message = bool(socket.get(_RCVMORE))
+        return [] if self._in_message else frames
 
 
 class Sockets:

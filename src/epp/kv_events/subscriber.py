@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 SESSION_HEADER = "x-session-id"
 
-_ROUND_INTERVAL_S = 0.05
+_ROUND_INTERVAL_S = 0.1
 _SURVEY_INTERVAL_S = 0.25
 _RETRY_S = 15.0
 _MAX_SURVEYED = 32

@@ -16,7 +16,8 @@ MAX_BYTES = 2 << 20
 PART_BYTES = 32 << 10
 """A larger payload is decoded in parts of this size, so that tokens can pass between them."""
 _MAX_EVENTS = 1 << 15
-_MAX_HASHES = 1 << 15
+_MAX_HASHES = 1 << 14
+"""In one event: a prompt of 262,144 tokens, in blocks of 16."""
 _ERRORS = DecodeError, RecursionError, UnicodeDecodeError
 
 E = TypeVar("E")

@@ -79,7 +79,8 @@ class Anchors:
 
     def _forget_blocks(self) -> None:
         self._anchor_of: dict[int, Block] = {}
-        self._keys_of: dict[Block, list[int]] = {}
+        self._keys_of: dict[Block, tuple[int, ...]] = {}
+        """Tuples, since the garbage collector soon leaves those alone."""
         self._on_device: dict[Block, int] = {}
         """The copies of each block of a run, and of each anchor."""
         self._offloaded: dict[Block, int] = {}
@@ -96,6 +97,7 @@ class Anchors:
             del self._ended[0]
 
     def apply(self, events: Sequence[KvEvent], now: float) -> None:
+        moved: list[Block] = []
         for event in events:
             if event.kind == "stored":
                 if event.tier == "gpu":
@@ -104,9 +106,9 @@ class Anchors:
                     self._offload(event)
             elif event.kind == "removed":
                 if event.tier == "gpu":
-                    self._evict(event.hashes)
+                    self._evict(event.hashes, moved)
                 else:
-                    self._evict_offloaded(event)
+                    moved += self._evict_offloaded(event)
             elif event.kind == "lost":
                 self._forget_blocks()
             elif event.tier:
@@ -114,6 +116,8 @@ class Anchors:
             else:
                 self.restarted()
                 self._memory.cache.forget()
+        if moved:
+            self._correct(moved)
         if now >= self._next_settle_at:
             self._next_settle_at = now + _SETTLE_S
             self._ended = [request for request in self._ended if not self._settle(request, now)]
@@ -132,7 +136,9 @@ class Anchors:
         self._block_tokens = event.block_tokens or self._block_tokens
         if parent is None:
             run = _Run([], continues=False)
-        elif not (run := runs.pop((event.session, parent), None)):  # type: ignore[assignment]
+        elif (name := (event.session, parent)) in runs:
+            run = runs.pop(name)
+        else:
             run = _Run([parent], continues=True)
             copies[parent] = copies.get(parent) or 1
             self._run_blocks += 1
@@ -158,14 +164,12 @@ class Anchors:
             if offloaded:
                 offloaded.pop(block, None)
 
-    def _evict(self, blocks: Sequence[Block]) -> None:
-        copies, left = self._on_device, []
-        for block in filter(copies.get, blocks):
-            copies[block] -= 1
-            if block in self._keys_of and not copies[block]:
-                left.append(block)
-        if left:
-            self._correct(left)
+    def _evict(self, blocks: Sequence[Block], moved: list[Block]) -> None:
+        copies = self._on_device
+        for block in blocks:
+            if copies.get(block):
+                copies[block] -= 1
+                moved.append(block)
 
     def _clear_device(self) -> None:
         cache = self._memory.cache
@@ -193,7 +197,8 @@ class Anchors:
             tokens = _TIER_SLACK * self._block_tokens * max(self._tier_blocks.values())
             memory.heard_tier_tokens = max(tokens, memory.cache_limit_tokens + 1)
 
-    def _evict_offloaded(self, event: KvEvent) -> None:
+    def _evict_offloaded(self, event: KvEvent) -> list[Block]:
+        """Returns those of the blocks that are followed."""
         bit, offloaded, left = _TIER_BITS[event.tier], self._offloaded, []
         for block in filter(offloaded.get, event.hashes):
             if offloaded[block] & bit:
@@ -203,7 +208,7 @@ class Anchors:
         # Until a block goes whose store we saw, removals are of blocks that were never counted.
         if event.tier in self._full_tiers:
             self._tier_blocks[event.tier] -= min(len(event.hashes), self._tier_blocks[event.tier])
-        self._correct(left)
+        return left
 
     # What follows for our keys
 
@@ -236,7 +241,7 @@ class Anchors:
         if slower:
             cache.offload(slower)
 
-    def _unanchor(self, block: Block) -> list[int]:
+    def _unanchor(self, block: Block) -> tuple[int, ...]:
         keys = self._keys_of.pop(block)
         for key in keys:
             del self._anchor_of[key]
@@ -312,7 +317,7 @@ class Anchors:
                     gone.add(key)
                     continue
                 anchor_of[key] = block
-                self._keys_of.setdefault(block, []).append(key)
+                self._keys_of[block] = (*self._keys_of.get(block, ()), key)
             if not on_device.get(block):
                 slower.add(key)
         self._move(slower, gone)

@@ -29,7 +29,7 @@ class KvPublisher:
         self._serials = itertools.count(1)
         self._answers: dict[Hashable, list[int]] = {}
         """The engine keeps an answer as one entry. These are the blocks that were published for it."""
-        self._socket = zmq.Context.instance().socket(zmq.PUB)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
         self._socket.linger, self._socket.sndhwm, self._socket.ipv6 = 0, 100_000, ":" in host
         try:
             (self._socket.connect if connect else self._socket.bind)(f"tcp://{join_address(host, port)}")
