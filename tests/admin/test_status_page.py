@@ -132,6 +132,16 @@ async def test_names_stay_text_and_every_trouble_is_shown(browser):
         assert "SECRET" not in await page.js("document.body.innerHTML")
 
 
+async def test_it_says_whose_kv_events_were_missed(browser):
+    rig, detail = Rig(), "the engine restarted"
+    rig.kv_events[rig.endpoints[0]] = {"state": "live", "detail": None, "age_seconds": 2}
+    rig.kv_events[rig.endpoints[1]] = {"state": "fallback", "detail": detail, "age_seconds": None}
+    async with rig.serving() as url, browser.page(url) as page:
+        await page.shows(".banner", f"the cache is estimated on 1 endpoint. b: {detail}.")
+        assert await page.each("#endpoints .pill") == ["ok", "cache estimated", "ok"]
+        assert {"live", "fallback"} < set(await page.each("#sources .pill"))
+
+
 async def test_500_endpoints_can_be_searched_sorted_and_read_in_light_and_dark(browser):
     rig = Rig(f"vllm-qwen3-32b-7d9c6b5f48-{i}" for i in range(500))
     rig.scraped(rig.endpoints[321], waiting=9)

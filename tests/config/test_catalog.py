@@ -44,4 +44,10 @@ def test_the_default_config_imports_no_plugin_that_it_does_not_use():
     unused = ("sessions", "conformance", "identity", "attributes", "topology", "label_affinity", "reporter")
     assert "epp.plugins.cost.scorer" in imported
     assert not imported & {f"epp.plugins.{name}" for name in unused}
-    assert not imported & {"epp.scrape.dcgm", "epp.apis.grpc", "epp.extproc.reporting", "cel_expr_python"}
+    assert not imported & {
+        "epp.scrape.dcgm",
+        "epp.apis.grpc",
+        "epp.extproc.reporting",
+        "cel_expr_python",
+        "zmq",
+    }

@@ -21,7 +21,7 @@ from tests.support.routing import route
 class Rig:
     def __init__(self, names="abc", text=None, **limits):
         self.now, self.leader, self.watches, self.scrape_errors = 100.0, None, [], {}
-        self.sharing = None
+        self.sharing, self.kv_events = None, {}
         self.config = SimpleNamespace(source="built-in", generation=1, error=None)
         self.store = Datastore("pool", "default")
         self.store.set_endpoints(
@@ -72,7 +72,12 @@ class Rig:
         self.port = free_port()
         self.stop = await serve_admin(
             PoolView(
-                Settings(pool_name="pool"), *parts, lambda: self.watches, self.config, lambda: self.sharing
+                Settings(pool_name="pool"),
+                *parts,
+                lambda: self.watches,
+                self.config,
+                lambda: self.sharing,
+                self.kv_events.get,
             ),
             self.port,
         )

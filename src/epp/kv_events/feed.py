@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 STATES = "waiting", "live", "fallback"
 CAUSES = {
     "gap": "messages were lost on the way",
-    "restart": "the engine restarted",
+    "restart": "the engine restarted or slept",
     "silent": "it has served new prompts, and published nothing",
     "flood": "messages came faster than they could be read",
     "malformed": "a message could not be read",
@@ -76,7 +76,7 @@ class Feed:
 
     @property
     def state(self) -> str:
-        if self._lost or (self.cause != "silent" and self._clock() < self._fell_back_at + _SHOWN_S):
+        if self.silent or (self.cause != "silent" and self._clock() < self._fell_back_at + _SHOWN_S):
             return "fallback"
         return "live" if self.messages else "waiting"
 
@@ -94,8 +94,7 @@ class Feed:
     def begin(self, sequence: int) -> None:
         """A message came. Its events follow, through `add`."""
         if sequence <= self._sequence:
-            self._lost, self._group = False, None
-            self.fall_back("restart")
+            self.restarted()
             self._untold.append(KvEvent("cleared"))
         elif self.messages and sequence > self._sequence + 1 and not self._lost:
             self.fall_back("gap")
@@ -103,6 +102,12 @@ class Feed:
         self._lost, self._unheard = False, 0
         self.messages += 1
         self._totals.messages += 1
+
+    def restarted(self) -> None:
+        """A scrape and the sequence may both show one restart, in either order. It counts once."""
+        if not (self.cause == "restart" and self.state == "fallback"):
+            self._lost, self._group = False, None
+            self.fall_back("restart")
 
     def add(self, events: Iterable[Event]) -> None:
         """Keeps the events for `flush`. Neighbours that continue one another are joined."""

@@ -166,6 +166,9 @@ class Subscriber(RouterObserver):
         )
 
     async def _dial(self, endpoint: Endpoint) -> None:
+        before = self._asked.get(endpoint)
+        if before and before.engine[0] != endpoint.metrics.cache_resets and endpoint in self._feeds:
+            self._feeds[endpoint].restarted()
         asked = self._asked[endpoint] = _Asked(
             self._clock(), (endpoint.metrics.cache_resets, endpoint.rank), failed=False
         )
@@ -175,9 +178,7 @@ class Subscriber(RouterObserver):
             if endpoint not in self._store.endpoints:
                 return
             if port is None:
-                if feed := self._feeds.get(endpoint):
-                    feed.fall_back("restart")
-                    self.endpoint_removed(endpoint)
+                self.endpoint_removed(endpoint)
                 return
             feed = self._feed(endpoint)
             if feed.port != port or feed.silent or endpoint not in self._dialled:

@@ -107,6 +107,13 @@ def test_with_no_session_in_events_runs_are_found_by_order_and_length(reports):
     assert [engine.held(text) for text in texts] == [0, 0, 799]
 
 
+def test_a_prompt_is_no_use_past_a_block_that_is_gone():
+    engine = Engine()
+    engine.compute(text := engine.text(6400), range(100))
+    engine.publish(removed(range(6, 14)))
+    assert 0 < engine.held(text) <= 16 * 6
+
+
 def test_a_hit_does_not_take_another_clients_run():
     engine = Engine()
     engine.compute(text := engine.text(6400), range(100))

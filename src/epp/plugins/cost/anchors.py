@@ -79,6 +79,8 @@ class Anchors:
 
     def _forget_blocks(self) -> None:
         self._anchor_of: dict[int, Block] = {}
+        self._prompt_of: dict[int, list[int]] = {}
+        """For each anchored key, all the keys of the latest prompt that had it."""
         self._keys_of: dict[Block, tuple[int, ...]] = {}
         """Tuples, since the garbage collector soon leaves those alone."""
         self._on_device: dict[Block, int] = {}
@@ -241,10 +243,13 @@ class Anchors:
         if slower:
             cache.offload(slower)
 
-    def _unanchor(self, block: Block) -> tuple[int, ...]:
-        keys = self._keys_of.pop(block)
-        for key in keys:
+    def _unanchor(self, block: Block) -> list[int]:
+        """Returns its keys and those after them. vLLM's host tier evicts a prompt from its head, and the rest is no use."""
+        keys = []
+        for key in self._keys_of.pop(block):
             del self._anchor_of[key]
+            prompt = self._prompt_of.pop(key)
+            keys += prompt[prompt.index(key) :]
         self._unfollow([block])
         return keys
 
@@ -314,10 +319,11 @@ class Anchors:
                 if self._tier_blocks and place * size < request.cached_tokens and block not in offloaded:
                     offloaded[block] = _PRESUMED
                 if not (on_device[block] or offloaded.get(block)):
-                    gone.add(key)
-                    continue
+                    gone.update(hashes.keys[hashes.keys.index(key) :])
+                    break
                 anchor_of[key] = block
                 self._keys_of[block] = (*self._keys_of.get(block, ()), key)
+            self._prompt_of[key] = hashes.keys
             if not on_device.get(block):
                 slower.add(key)
         self._move(slower, gone)
