@@ -31,19 +31,22 @@ def test_another_clients_evictions_and_a_restart_are_heard_of(direction):
         def cached(name):
             return ask(admin, f"decisions/{send(name).headers['x-request-id']}")["cached_tokens"]
 
+        def feed():
+            return ask(admin, "pool")["endpoints"][0]["kv_events"] or {}
+
         def feed_after_a_request():
             send(f"other-{next(numbers)}", f"http://127.0.0.1:{port}", 200)
-            return ask(admin, "pool")["endpoints"][0]["kv_events"] or {}
+            return feed()
 
         until(lambda: feed_after_a_request().get("state") == "live", "the first events")
         send("old")
         for number in range(3):
             send(f"large-{number}", f"http://127.0.0.1:{port}", 12_000)
         send("new")
-        # The tie waits for late stores, and is made when the next message comes.
-        messages = feed_after_a_request()["messages"]
-        for _ in range(5):
-            messages = until(lambda m=messages: (n := feed_after_a_request()["messages"]) > m and n, "events")
+        # The tie waits for late stores, and is made by the time that a later message has been read.
+        until(lambda: feed()["age_seconds"] > 0.6, "a pause")
+        messages = feed()["messages"]
+        until(lambda: feed_after_a_request()["messages"] > messages, "a later message")
         assert min(cached("new").values()) > 900
         assert cached("old") == {"predicted": 0, "actual": 0}
         assert "KV events arrive from 1 of 1" in Report(port=admin).said("ok", "kv-events")

@@ -128,6 +128,14 @@ def test_a_next_turn_finds_the_answer_that_it_quotes(pool):
     assert pool.cached(first + pool.text(2400))[0] == TOKENS, "plain text may go on in any way"
 
 
+@pytest.mark.parametrize("counted", [700, 1900])
+def test_a_next_turn_is_as_long_as_the_engine_counted_the_turn_before(pool, counted):
+    for _ in range(50):
+        pool.serve(pool.text(4096), usage=Usage(1024, 10))
+    pool.serve(first := pool.text(4096), usage=Usage(counted, 10), on=pool.endpoints[0], api="chat")
+    assert pool.cached(first + pool.text(400), api="chat")[0] == approx(counted + 10, abs=15)
+
+
 def test_answers_stop_counting_where_templates_drop_them(pool):
     for _ in range(6):
         pool.serve(first := pool.text(SIZE), on=pool.endpoints[0], api="chat", usage=Usage(TOKENS, 500, 0))

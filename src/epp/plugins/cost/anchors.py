@@ -120,9 +120,13 @@ class Anchors:
                 self._memory.cache.forget()
         if moved:
             self._correct(moved)
+        self.settle(now)
+
+    def settle(self, now: float) -> None:
+        """Anchors the requests that ended a moment ago."""
         if now >= self._next_settle_at:
             self._next_settle_at = now + _SETTLE_S
-            self._ended = [request for request in self._ended if not self._settle(request, now)]
+            self._ended = [request for request in self._ended if not self._tie(request, now)]
             self._trim(now)
 
     def restarted(self) -> None:
@@ -243,13 +247,14 @@ class Anchors:
         if slower:
             cache.offload(slower)
 
-    def _unanchor(self, block: Block) -> list[int]:
+    def _unanchor(self, block: Block) -> set[int]:
         """Returns its keys and those after them. vLLM's host tier evicts a prompt from its head, and the rest is no use."""
-        keys = []
+        keys: set[int] = set()
         for key in self._keys_of.pop(block):
             del self._anchor_of[key]
             prompt = self._prompt_of.pop(key)
-            keys += prompt[prompt.index(key) :]
+            if key not in keys:
+                keys.update(prompt[prompt.index(key) :])
         self._unfollow([block])
         return keys
 
@@ -262,7 +267,7 @@ class Anchors:
 
     # Tying a request to its run
 
-    def _settle(self, request: Served, now: float) -> bool:
+    def _tie(self, request: Served, now: float) -> bool:
         """Anchors the request's keys. Returns False to be asked again later."""
         if now < request.ended + _SETTLE_S:
             return False

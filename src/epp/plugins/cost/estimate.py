@@ -48,6 +48,8 @@ class RequestEstimate:
     """Those of its own text, if `hashes` stand for a stored response and that text."""
     answer: Answer | None = None
     """The earlier answer that its prompt probably contains, as of the last `match`."""
+    counted_extra_tokens: float = 0.0
+    """How many more tokens the engine counted in the turn before than its bytes suggest. It may be negative."""
     destination: tuple[EndpointLoad, LeaseLoad] | None = None
     """Where its answer is booked, once it is."""
     holders: int = 0
@@ -73,9 +75,13 @@ class RequestEstimate:
             cached = [size + round(media_tokens * ratio) if size == best else size for size in cached]
         if self.turns and (answer := self.turns.quoted(self.prefix, self.prompt_bytes)):
             self.answer, best = answer, max(cached)
-            with_answer = best + round(answer.size * self.turns.share)
+            if answer.prompt_tokens and not self.counted_extra_tokens:
+                self.counted_extra_tokens = answer.prompt_tokens - answer.prompt_bytes / ratio
+                self.prompt_tokens += self.counted_extra_tokens
+            scale = 1 + self.counted_extra_tokens * ratio / answer.prompt_bytes
+            with_answer = round(best * scale + answer.size * self.turns.share)
             cached = [
-                with_answer if size == best and cache.holds_answer(answer.serial) else size
+                with_answer if size == best and cache.holds_answer(answer.serial) else round(size * scale)
                 for size, cache in zip(cached, caches, strict=True)
             ]
         # An engine always computes the last token.
@@ -86,6 +92,15 @@ class RequestEstimate:
     def prefix(self) -> int | None:
         """Names the longest match that was found for its prompt, or for the first of a batch."""
         return self.hashes[0].matched_key if self.hashes else None
+
+    def bytes_of(self, cached_tokens: float) -> int:
+        """The length in the prompt of a match."""
+        share_of_turn = (
+            min(1.0, cached_tokens / self.answer.prompt_tokens)
+            if self.answer and self.answer.prompt_tokens
+            else 0.0
+        )
+        return round((cached_tokens - share_of_turn * self.counted_extra_tokens) * self.bytes_per_token)
 
     def offloaded_share(self, load: EndpointLoad) -> float:
         """The part of its match that the endpoint must load from a slower tier. A batch goes by its first prompt."""
@@ -208,7 +223,10 @@ class Lengths:
         """Remembers a finished answer, for the turn that will contain it or name it."""
         hashes = estimate.hashes[0]
         if (key := hashes.end_key) is not None:
-            self.turns.add(key, Answer(serial, int(tokens * self.bytes_per_token), estimate.prompt_bytes))
+            size, counted = estimate.prompt_bytes, plausible(lease.usage.prompt_tokens)
+            if estimate.media_tokens or not (counted and 1 <= size / counted <= 12):
+                counted = None
+            self.turns.add(key, Answer(serial, int(tokens * self.bytes_per_token), size, counted))
         if lease.response_id:
             tokens += plausible(lease.usage.prompt_tokens) or estimate.prompt_tokens
             history = PromptHashes.from_keys(hashes.keys, hashes.sizes)

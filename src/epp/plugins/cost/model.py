@@ -104,7 +104,7 @@ class CostModel(Observer):
         if load is None or not estimate.prompt_bytes:
             return None
         tokens = estimate.cached_tokens(load) * load.hit_trust
-        size = min(estimate.prompt_bytes, round(tokens * estimate.bytes_per_token))
+        size = min(estimate.prompt_bytes, estimate.bytes_of(tokens))
         offloaded = tokens * estimate.offloaded_share(load)
         tiers = {"gpu": tokens - offloaded, "cpu": offloaded} if offloaded else {"gpu": tokens}
         return CacheMatch(tiers, size, size / estimate.prompt_bytes)
@@ -127,9 +127,7 @@ class CostModel(Observer):
             "media_items": request.media_items,
             "prefills": request.prefills,
             "hashes": [(hashes.keys, hashes.sizes) for hashes in estimate.hashes],
-            "cached_bytes": [
-                None if tokens is None else round(tokens * estimate.bytes_per_token) for tokens in matches
-            ],
+            "cached_bytes": [None if tokens is None else estimate.bytes_of(tokens) for tokens in matches],
         }
         if request.has_targets:
             data["targets_s"] = request.ttft_target_s, request.tpot_target_s
@@ -180,6 +178,8 @@ class CostModel(Observer):
             if not load.reports_hits:
                 self.caches.check(load, load.hit_counters.counted, *counted, sizes_tier=metrics.offloads)
             self._check_hit(load, *counted)
+        if anchors := self.anchors.get(load):
+            anchors.settle(now)
         self._learn_slots(load)
         load.memory.evict_for_old_offers(now, bytes_per_token)
         load.reconcile(metrics, bytes_per_token)

@@ -27,6 +27,8 @@ class Answer:
     size: int
     prompt_bytes: int
     """Of the prompt that it followed."""
+    prompt_tokens: int | None
+    """The same, as the engine counted it."""
 
 
 class StoredResponse(NamedTuple):
