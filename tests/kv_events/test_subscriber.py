@@ -3,8 +3,6 @@
 import asyncio
 import json
 import logging
-import subprocess
-import sys
 import time
 from contextlib import asynccontextmanager
 from itertools import count
