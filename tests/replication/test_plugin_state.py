@@ -170,3 +170,11 @@ def test_a_request_that_moves_after_a_reload_is_described_by_the_plugins_that_ro
     booking.respond(200, "127.0.0.1:8002")
     b.hear(a)
     assert b.inflight == [0, 0, 1] and plugin(b).open == {"blue": 1}
+
+
+def test_another_replica_protects_a_requests_targets(a):
+    b = Replica("b", CONFIG)
+    a.route(to=0, ttft_target_s=5, tpot_target_s=0.05)
+    b.hear(a)
+    scores = b.route(prompt("long", 40_000), tpot_target_s=0.05, to=0).decision.runs[0].columns[0].scores
+    assert scores.terms["harm"][0] > 0

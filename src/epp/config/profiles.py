@@ -35,6 +35,9 @@ def build_scheduler(document: Document, plugins: Plugins, report: Report) -> Sch
         return None
     name = handlers[0] if handlers else "single-profile-handler"
     handler = _default(name, plugins, ProfileHandler, "a profile handler")
+    scorers = [scorer.plugin for profile in profiles.values() for scorer in profile.scorers]
+    if isinstance(handler.plugin, Scorer) and not any(scorer is handler.plugin for scorer in scorers):
+        report.note(plugins.declared[name].location, f"{name!r} scores nothing: no profile lists it")
     if handler.type == "single-profile-handler" and not plugins.emits_scores:
         profiles = {name: _with_shortlist(profile, plugins) for name, profile in profiles.items()}
     return Scheduler(profiles, handler)

@@ -36,7 +36,7 @@ class Params(BaseModel):
 Duration = Annotated[
     float,
     BeforeValidator(lambda value: parse_duration(str(value))),
-    PlainSerializer(lambda seconds: f"{seconds:g}s"),
+    PlainSerializer(lambda seconds: f"{seconds:.9f}".rstrip("0").rstrip(".") + "s"),
     WithJsonSchema({"type": "string"}),
 ]
 """A parameter that is written as in `200ms`, and read as seconds."""

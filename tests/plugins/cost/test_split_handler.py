@@ -102,3 +102,9 @@ def test_the_link_speed_settles_on_the_truth_and_later_fades():
         links.learn(10_000, 1.0, 1.8, now)
     assert links.s_per_token(100) == pytest.approx(80e-6, rel=0.05)
     assert links.s_per_token(100 + 86_400) == pytest.approx(10e-6)
+
+
+def test_a_handler_that_the_profile_leaves_out_is_noted():
+    profiles = [{"name": "default", "plugins": [{"pluginRef": "queue-scorer"}]}]
+    pool = Pool(config(HANDLER, "queue-scorer", schedulingProfiles=profiles))
+    assert "no profile lists it" in pool.notes[0] and pool.send().endpoint

@@ -203,3 +203,13 @@ def test_more_simulated_requests_are_in_time(scorer, rate, gain, caplog):
         for text in (None, config(rules({"ttft": "5s", "tpot": "50ms"}), scorer))
     )
     assert with_targets > without + gain
+
+
+def test_the_queue_orders_by_a_rules_target():
+    ordering = "slo-deadline-ordering-policy"
+    flow = {"defaultPriorityBand": {"orderingPolicyRef": ordering}}
+    entries = {"model": "urgent", "ttft": "1s"}, {"ttft": "9s"}
+    text = config(rules(*entries), ordering, "cost-scorer", featureGates=["flowControl"], flowControl=flow)
+    pool = KitPool(text, endpoints=0)
+    patient, urgent = pool.send(), pool.send(model="urgent")
+    assert urgent._ticket.order < patient._ticket.order

@@ -23,6 +23,9 @@ class SloDeadline:
     """Serves first the request whose TTFT objective falls due first. One with no objective goes last."""
 
     def rank(self, ticket: Ticket) -> float:
+        if target_s := ticket.request.ttft_target_s:
+            return ticket.request.arrived + target_s
+        # Zero is no target, but as upstream it is a deadline.
         headers = ticket.request.headers
         try:
             slo_ms = float(headers.get("x-llm-d-slo-ttft-ms") or headers.get("x-slo-ttft-ms", ""))
