@@ -35,7 +35,7 @@ async def test_requests_past_its_capacity_get_503_and_are_counted(transport):
         envoy.async_client() as client,
     ):
         sent = []
-        while len(sent) < 600 and not any(each.done() and each.result().is_error for each in sent):
+        while len(sent) < 300 and not any(each.done() and each.result().is_error for each in sent):
             sent.append(asyncio.create_task(client.post(PATH, json=BODY)))
             await asyncio.sleep(0.015)
         responses = await asyncio.gather(*sent)

@@ -1,6 +1,5 @@
 """Shedding the picker's own overload, on a clock that only work moves."""
 
-import math
 from collections import deque
 from dataclasses import dataclass
 
@@ -104,7 +103,6 @@ def waiting_proxy():
     backlog = Backlog((turns := []).append)
     proxy = Proxy(backlog=backlog)
     proxy.processor.arrivals = Arrivals(backlog, proxy.router.clock, 1.0)
-    proxy.processor.arrivals._unqueued_until = math.inf
     return proxy, turns
 
 
@@ -172,10 +170,30 @@ def test_a_request_that_may_outrank_a_full_line_is_read_and_joins_it(headers, mo
 
 def test_with_time_to_spare_a_request_is_routed_at_once_but_a_burst_waits_for_turns():
     loop = Loop(pick_s=0.0005)
-    for _ in range(100):
+    loop.arrivals.count_sleeps = lambda: sleeps
+    for sleeps in range(1, 101):  # noqa: B007
         loop.now += 0.002
         loop.arrivals.add(Visit(loop, loop.now, 0), 0)
     assert len(loop.served) == 100
     for _ in range(100):
         loop.arrivals.add(Visit(loop, loop.now, 0), 0)
     assert len(loop.arrivals.waiting) >= 95
+
+
+def test_requests_wait_for_turns_while_tokens_keep_the_loop_from_sleeping():
+    loop = Loop(pick_s=0.0005)
+    loop.arrivals.count_sleeps = lambda: 1
+    for _ in range(100):
+        loop.arrivals.add(Visit(loop, loop.now, 0), 0)
+        loop.now += 0.01
+    assert len(loop.served) == 1
+
+
+@pytest.mark.parametrize(("tokens_s", "started"), [(0.001, 7), (0.02, 1)])
+def test_a_turn_starts_fewer_requests_when_tokens_took_long(tokens_s, started):
+    loop = Loop(pick_s=0.0003)
+    for _ in range(100):
+        loop.arrivals.add(Visit(loop, loop.now, 0), 0)
+    loop.now += tokens_s
+    loop._turns.pop()()
+    assert len(loop.served) == started

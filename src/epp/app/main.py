@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 import socket
 from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack
@@ -127,6 +128,9 @@ class _Server:
             from epp.extproc.transport.grpcio import after_traffic
 
             self.components.backlog.defer = after_traffic
+        else:
+            # On grpcio, this count of voluntary context switches would also grow with each wait for the GIL.
+            self.components.arrivals.count_sleeps = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
         health = health_methods(self.ready, strict_names=settings.ha_enable_leader_election)
         limit = settings.grpc_max_recv_msg_size or settings.max_request_bytes + _ENVELOPE_BYTES
         methods: Methods = {PROCESS: self.components.processor, **health}

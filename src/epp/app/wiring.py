@@ -55,7 +55,7 @@ class Components:
         store = self.store = Datastore(settings.pool_name or "default", settings.pool_namespace)
         loop = asyncio.get_running_loop()
         self.backlog = Backlog(loop.call_soon)
-        self._arrivals = Arrivals(self.backlog, clock, settings.max_loop_lag)
+        self.arrivals = Arrivals(self.backlog, clock, settings.max_loop_lag)
         self._lag = new_histogram("loop_lag")
 
         def call_at(at: float, action: Callable[[], None]) -> None:
@@ -129,7 +129,7 @@ class Components:
             destination_key=settings.destination_endpoint_hint_key,
             metadata_namespace=settings.destination_endpoint_hint_metadata_namespace,
             backlog=self.backlog,
-            arrivals=self._arrivals,
+            arrivals=self.arrivals,
         )
         self._supply_metrics()
 
@@ -198,7 +198,7 @@ class Components:
         while True:
             due = time.monotonic() + _LAG_INTERVAL_S
             await asyncio.sleep(_LAG_INTERVAL_S)
-            self._lag.observe(max(time.monotonic() - due, self._arrivals.lag_s()))
+            self._lag.observe(max(time.monotonic() - due, self.arrivals.lag_s()))
 
     def _supply_metrics(self) -> None:
         self.telemetry.watch(self.router)
@@ -216,7 +216,7 @@ class Components:
                 "buffered_bytes": lambda: self.processor.buffered_bytes,
                 "held_bytes": self.processor.budget.by_kind,
                 "loop_lag": lambda: [({}, self._lag)],
-                "shed": lambda: {str(priority): n for priority, n in self._arrivals.refused.items()},
+                "shed": lambda: {str(priority): n for priority, n in self.arrivals.refused.items()},
                 "open_streams": lambda: self.processor.open_streams,
                 "leader": self.gateway.leader,
                 "bypassed": self.gateway.bypassed_seconds,

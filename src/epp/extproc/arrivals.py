@@ -10,7 +10,7 @@ to keep the CPU busy, and the rest are refused quickly, lowest priority first.
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -28,7 +28,7 @@ OVERLOADED = Rejected.for_now(Code.UNAVAILABLE, "the picker is out of CPU; see -
 _decode_model = msgspec.json.Decoder(msgspec.defstruct("Named", [("model", str)])).decode
 _REQUEST_HEADERS_TAG = b"\x12"
 _SAMPLE_INTERVAL_S = 1.0
-_SLICE_S = 0.002
+_SLICE_S, _LONG_PASS_S = 0.002, 0.01
 # These are shares of the bound on lag.
 _WINDOW = 0.25
 """Arrivals and starts are counted over this long."""
@@ -61,20 +61,21 @@ class Arrivals:
         self._due = False
         self._now = self._window_began = 0.0
         """The time, without the process's pauses."""
-        self._ticked_at = clock()
+        self._ticked_at = self._turn_ended = clock()
         self._added = self._started = 0
         self._growing = False
         self._room = 1
         self._overloaded_until = self._sampled_at = -math.inf
-        self._unqueued_until = -math.inf
-        """When the requests that skipped the line will have been paid for."""
+        self.count_sleeps: Callable[[], int] = int
+        """How often the loop has found nothing to do. Unless it is set, every request waits for a turn."""
+        self._sleeps, self._woke_at = 0, -math.inf
 
     def add(self, arrival: Arrival, priority: int) -> None:
-        if not self.waiting and (now := self._clock()) > self._unqueued_until - _SLICE_S:
-            # With time to spare, a request is routed at once, which saves it two turns of the loop. Its time
-            # counts double, so that in a burst the line takes over within a slice.
+        if not self.waiting and self._has_time_to_spare():
+            # This saves it two passes of the loop.
             arrival.start()
-            self._unqueued_until = max(self._unqueued_until, now) + 2 * (self._clock() - now)
+            # A plugin that blocks is no sign of spare time.
+            self._sleeps = self.count_sleeps()
             return
         self._tick()
         self._added += 1
@@ -115,6 +116,12 @@ class Arrivals:
         """How long the oldest request has waited."""
         return max(map(self._wait_s, self._lines), default=0.0)
 
+    def _has_time_to_spare(self) -> bool:
+        """Whether the loop slept just now. One that tokens keep busy does not, however few requests come."""
+        if (sleeps := self.count_sleeps()) != self._sleeps:
+            self._sleeps, self._woke_at = sleeps, self._clock()
+        return self._clock() < self._woke_at + _SLICE_S
+
     def _ask_for_turn(self) -> None:
         if self.waiting and not self._due:
             self._due = True
@@ -128,12 +135,14 @@ class Arrivals:
             self._overloaded_until = self._ticked_at + self._bound_s
         while self._shed_one() and self._clock() < until:
             pass
-        until = self._clock() + _SLICE_S
+        # Each new stream adds tokens, so while those alone keep the loop busy, a turn starts just one.
+        until = self._clock() + (_SLICE_S if self._ticked_at - self._turn_ended < _LONG_PASS_S else 0)
         while self._lines:
             self._started += 1
             self._pop(max(self._lines)).start()
             if self._clock() >= until:
                 break
+        self._turn_ended = self._clock()
         self._ask_for_turn()
 
     def _shed_one(self) -> bool:

@@ -33,18 +33,14 @@ def after_traffic(action: Callable[[], None]) -> None:
     """
     loop, began = asyncio.get_running_loop(), time.process_time()
 
-    def rest() -> None:
-        loop.call_later(_REST_S, rested, time.process_time())
-
     def rested(cpu_before: float) -> None:
         cpu = time.process_time()
         if cpu - cpu_before > _REST_S / 2 and cpu - began < _MAX_REST_S:
-            rest()
+            loop.call_later(_REST_S, rested, cpu)
         else:
             action()
 
-    # A timer counts from the start of the loop's pass, which may be long ago.
-    loop.call_soon(rest)
+    loop.call_later(_REST_S, rested, began)
 
 
 class _Stream:
