@@ -215,7 +215,7 @@ async def test_a_config_that_reads_no_events_subscribes_to_none(caplog):
 
 
 def vllm(*ports):
-    return {str(rank): {"endpoint": f"tcp://elsewhere.invalid:{port}"} for rank, port in ports}
+    return {str(rank): {"endpoint": f"tcp://127.0.0.9:{port}"} for rank, port in ports}
 
 
 @pytest.mark.parametrize(
@@ -229,6 +229,8 @@ def vllm(*ports):
         ("vllm", vllm((0, 70000)), None, None),
         ("vllm", {"0": {"endpoint": "ipc:///tmp/events"}}, None, None),
         ("vllm", {}, None, None),
+        ("vllm", {"0": {"endpoint": "tcp://localhost:5557"}}, None, None),
+        ("vllm", {"0": {"endpoint": "tcp://[::1]:5557"}}, None, 5557),
         ("vllm", "Hello", None, None),
         ("sglang", {"kv_events": {"endpoint_host": "*", "endpoint_port_base": 5557}}, 2, 5559),
         ("sglang", {"kv_events": None}, None, None),

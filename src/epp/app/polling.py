@@ -9,6 +9,7 @@ from epp.config.resolved import DcgmSettings, Resolved
 from epp.core.datastore import Datastore
 from epp.core.types import Clock, Endpoint
 from epp.scrape import Scraper
+from epp.scrape.client import tls_context
 from epp.scrape.event_port import find_event_port
 from epp.scrape.models import API_KEY_VARIABLE, ModelLister
 
@@ -33,7 +34,7 @@ class Polling:
             ModelLister(self._store, config.models, Random(), self._api_key),
             _dcgm_poller(self._store, config.dcgm) if config.dcgm else None,
         )
-        self._models = config.models
+        self._models = config.models.port, tls_context(config.models)
         self._changed.set()
 
     async def run(self) -> None:
@@ -48,7 +49,7 @@ class Polling:
 
     async def event_port(self, endpoint: Endpoint) -> int | None:
         """Asks where the engine publishes KV events, in the way that its list of models is asked for."""
-        return await find_event_port(endpoint, self._models, self._api_key)
+        return await find_event_port(endpoint, *self._models, self._api_key)
 
     def last_error(self, endpoint: Endpoint) -> str | None:
         return self.scraper.last_error(endpoint)

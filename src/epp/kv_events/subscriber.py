@@ -7,6 +7,7 @@ import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from epp.apis.steps import Steps
@@ -175,6 +176,9 @@ class Subscriber(RouterObserver):
         try:
             base = self._settings.port
             port = base + _rank_in_pod(endpoint) if base else await self._find_port(endpoint)
+            if port and self._reader is None:
+                # Importing pyzmq would hold up tokens for tens of milliseconds.
+                await asyncio.to_thread(import_module, "epp.kv_events.reader")
             if endpoint not in self._store.endpoints:
                 return
             if port is None:
@@ -234,7 +238,11 @@ class Subscriber(RouterObserver):
         while True:
             await asyncio.sleep(_ROUND_INTERVAL_S)
             if reader.has_work():
-                await self._in_turns(reader.round())
+                try:
+                    await self._in_turns(reader.round())
+                except Exception:
+                    # Routing does without events, so a fault here must not end the process and its streams.
+                    log.exception("reading KV events failed")
 
 
 def _rank_in_pod(endpoint: Endpoint) -> int:

@@ -1,20 +1,23 @@
 """Asks an engine for the port on which it publishes KV events."""
 
+import ssl
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from epp.config.resolved import ScrapeSettings
 from epp.core.types import Endpoint
-from epp.scrape.client import Client, ScrapeError, tls_context
+from epp.scrape.client import Client, ScrapeError
 
 _TIMEOUT_S = 2.0
 _PATHS = {"vllm": "/kv_event_sources", "sglang": "/server_info"}
 
 
 class _VllmSource(Struct):
-    endpoint: Annotated[str, Meta(pattern=r"^tcp://.*:[0-9]{1,5}\Z", max_length=512)]
+    endpoint: Annotated[
+        str, Meta(pattern=r"^tcp://(\*|[0-9.]+|\[[0-9a-fA-F:.]*\]):[0-9]{1,5}\Z", max_length=512)
+    ]
+    """With a host name here, the engine connects to some subscriber, and has no port of its own."""
 
 
 class _SglangSource(Struct):
@@ -25,11 +28,13 @@ class _SglangInfo(Struct):
     kv_events: _SglangSource
 
 
-async def find_event_port(endpoint: Endpoint, settings: ScrapeSettings, api_key: str = "") -> int | None:
+async def find_event_port(
+    endpoint: Endpoint, port: int | None, tls: ssl.SSLContext | None, api_key: str
+) -> int | None:
     """None if the engine publishes nothing, or does not say. Raises `OSError` if it gives no answer."""
     if (path := _PATHS.get(engine := endpoint.metrics.engine)) is None:
         return None
-    client = Client(endpoint.host, settings.port or endpoint.port, tls_context(settings), _TIMEOUT_S)
+    client = Client(endpoint.host, port or endpoint.port, tls, _TIMEOUT_S)
     try:
         status, page = await client.get(path)
         if status in (401, 403) and api_key:
