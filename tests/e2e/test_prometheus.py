@@ -115,7 +115,9 @@ def test_the_documented_series_are_those_exported(rig):
     prefixes = r"^(inference_(objective|model|pool|extension)|llm_d_epp)_"
     assert [name for name in exported if not {name, re.sub(prefixes, "", name)} & documented] == []
     # This picker shares no state and records no trace. The test of the metrics table covers those series.
-    expected = {name for name in documented if re.match(r"epp_(?!sharing_|trace_|plugin_$|$)", name)}
+    expected = {
+        name for name in documented if re.match(r"epp_(?!sharing_|trace_|shadow_|canary_|plugin_$|$)", name)
+    }
     assert expected - set(exported) == set()
 
 

@@ -51,6 +51,8 @@ async def busy_page(schemes, handler, folder):
         ],
     )
     flags = f"--metric-names={schemes} --record-trace={folder}/trace --shared-state-url=redis://127.0.0.1:1"
+    (trial := folder / "trial.yaml").write_text(config("cost-scorer"))
+    flags += f" --shadow-config-file={trial} --canary-config-file={trial} --canary-share=0"
     async with AsyncExitStack() as resources:
         picker = Components(parse([*flags.split(), "--config-text", text], {}), (), lambda: True, resources)
         picker.telemetry.supply(NEED_A_PEER)

@@ -69,6 +69,9 @@ def summary(entry: Entry, now: float) -> Json:
         "prompt_tokens": entry.prompt_tokens,
         "output_tokens": entry.output_tokens,
         "plugin_faults": list(entry.faults),
+        "config": "main",
+        "shadow": None,
+        **(entry.trial or {}),
     }
 
 

@@ -2,7 +2,7 @@
 
 import struct
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -59,6 +59,7 @@ class Entry(Struct, eq=False):
     pool: Sequence[Endpoint]
     """The whole pool, if the gateway's subset hint allowed only some of it."""
     excluded: Sequence[tuple[str, Sequence[Endpoint]]]
+    trial: Mapping[str, object] | None = None
     runs: list[Run] | None = None
     """None once they have been dropped to make room for newer entries."""
     size: int = 0
@@ -194,6 +195,7 @@ class History(RouterObserver):
             [call.name for call in decision.faults] if decision.faults else (),
             () if request.subset is None else self._store.endpoints,
             decision.excluded or (),
+            decision.trial,
         )
 
     def _store_entry(self, entry: Entry, decision: Decision) -> None:

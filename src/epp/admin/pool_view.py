@@ -55,6 +55,7 @@ class PoolView:
     sharing: Callable[[], Json | None] = lambda: None
     """How bookings are being shared with other replicas, if they are."""
     kv_events: Callable[[Endpoint], Json | None] = lambda endpoint: None
+    trials: Callable[[], Json] | None = None
 
     def pool(self) -> Json:
         """The document at /api/pool. Its long lists are iterators, which must be read in order."""
@@ -76,6 +77,7 @@ class PoolView:
             },
             "gateway": self.gateway.report(),
             "config": {"source": config.source, "generation": config.generation, "error": config.error},
+            **(self.trials() if self.trials else {"shadow": None, "canary": None}),
             "queues": self._queues(now),
             "endpoints": self._endpoints(served),
             "draining": ({"name": name, "inflight": count} for name, count in store.draining().items()),

@@ -94,13 +94,16 @@ def _overview(decision: Json) -> Iterator[str]:
     prompt_tokens = decision["prompt_tokens"]
     lines = {
         "Request": decision["id"],
-        "Time": f"{datetime.fromtimestamp(decision['time'], UTC):%Y-%m-%decision %H:%M:%S} UTC",
+        "Time": f"{datetime.fromtimestamp(decision['time'], UTC):%Y-%m-%d %H:%M:%S} UTC",
         "Path": decision["path"],
         "Model": decision["model"] + rewrite + (f", by {decision['rule']}" if decision["rule"] else ""),
         "Priority": str(decision["priority"]),
         "Sent to": _name_and_address(decision["endpoint"]) if decision["endpoint"] else "nowhere",
         **{stage.capitalize(): _name_and_address(endpoint) for stage, endpoint in decision["stages"].items()},
         "Served by": decision["moved"] and f"{decision['served']}, by the gateway's choice",
+        "Config": decision.get("config") == "canary" and "canary",
+        "Shadow": (shadow := decision.get("shadow"))
+        and f"{shadow['endpoint'] or 'nowhere'} ({shadow['result']})",
         "Result": result,
         "Error": decision["error"],
         "Failed plugins": ", ".join(decision["plugin_faults"]),

@@ -105,6 +105,12 @@ class Components:
             *observers,
         ]:
             store.subscribe(observer)
+        self.trials = None
+        if settings.shadow_config_file or settings.canary_config_file:
+            from epp.app.trials import Trials
+
+            self.trials = Trials(router, settings)
+            self.telemetry.supply(self.trials.metrics())
         if outbox:
             self.sharing = Sharing(settings, router, outbox)
         self.kv_events = Subscriber(
@@ -146,6 +152,8 @@ class Components:
             yield self.sharing.run()
         if self._settings.config_file and self._settings.config_file.is_file():
             yield self.config.follow(self._prepare_reload)
+        for trial in self.trials.trials.values() if self.trials else ():
+            yield trial.reloader.follow(trial.note_unused)
 
     def _tracers(self, resources: AsyncExitStack) -> Iterator[RouterObserver]:
         """The observers behind `--tracing`, `--request-log` and `--record-trace`."""

@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from epp.cli.goflags import Flag, boolean
@@ -49,6 +50,13 @@ def _positive(convert: Callable[[str], float]) -> Callable[[str], float]:
         return value
 
     return checked
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (share := float(text[:-1]) / 100 if text.endswith("%") else float(text)) <= 1:
+            return share
+    raise ValueError(f"{text!r} is not a share; write it from 0 to 1, or as in 5%")
 
 
 def _path(text: str) -> Path | None:
@@ -125,6 +133,10 @@ GROUPS: dict[str, list[Flag]] = {
     "Routing": [
         Flag("config-file", _path, "FILE: an EndpointPickerConfig (built-in policy)", "configFile"),
         Flag("config-text", _optional, "YAML: the same, inline", "configText"),
+        Flag("shadow-config-file", _path, "FILE: a config that picks for live requests but routes none"),
+        Flag("shadow-sample", _share, "SHARE: of requests that it picks for (1)"),
+        Flag("canary-config-file", _path, "FILE: a config that routes a share of sessions"),
+        Flag("canary-share", _share, "SHARE: of sessions that it routes (0.05)"),
         Flag("max-request-bytes", _size, "SIZE: larger bodies get 413 (64Mi)"),
         Flag("max-buffered-bytes", _size),
         Flag("max-loop-lag", parse_duration),

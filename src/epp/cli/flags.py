@@ -30,6 +30,8 @@ _UNUSED_VARIABLES: dict[tuple[str, ...], str] = {
     ("ENABLE_EXPERIMENTAL_DATALAYER_V2",): "there is only one scraper",
 }
 _NEEDS = {
+    "shadow-sample": "shadow-config-file",
+    "canary-share": "canary-config-file",
     "record-trace-max-bytes": "record-trace",
     "endpoint-selector": "endpoint-target-ports",
     "metrics-client-ca-file": "metrics-cert-dir",

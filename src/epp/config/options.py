@@ -20,6 +20,10 @@ class Settings:
 
     config_file: Path | None = None
     config_text: str | None = None
+    shadow_config_file: Path | None = None
+    shadow_sample: float = 1.0
+    canary_config_file: Path | None = None
+    canary_share: float = 0.05
 
     bind_address: str = ""
     grpc_port: int = 9002

@@ -117,8 +117,10 @@ class Events:
         self.own = own
         self.policy = policy
         """The policy that `plugins` belong to. It is torn down once nothing refers to it."""
-        modules = [type(observer).__module__ for observer in (*(named.plugin for named in plugins), *own)]
-        self.may_read_prompts = not all(module.startswith("epp.") for module in modules)
+        self.may_read_prompts = any(
+            getattr(each, "may_read_prompts", not type(each).__module__.startswith("epp."))
+            for each in (*(named.plugin for named in plugins), *own)
+        )
         """Some observer is a third party's, and may read a request's prompts until its response begins."""
         self.endpoint_added = self._fan_out("endpoint_added")
         self.endpoint_removed = self._fan_out("endpoint_removed")

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from random import Random
+from typing import Protocol
 
 from epp.core.booking import Booking
 from epp.core.candidates import Candidates
@@ -18,10 +19,23 @@ from epp.core.outliers import OutlierDetector
 from epp.core.policy import Policy
 from epp.core.ranks import RankNamer, of_clients_rank
 from epp.core.roles import SaturationDetector
+from epp.core.scheduler import Scheduler
 from epp.core.served_models import StoredResponses
 from epp.core.types import Clock, Decision, Endpoint, Request, Route, Ticket
 
 log = logging.getLogger(__name__)
+
+
+class Trials(Protocol):
+    """Other configs that are tried beside the one in force."""
+
+    observers: list[Named[Observer]]
+
+    def scheduler(self, request: Request, decision: Decision) -> Scheduler: ...
+
+    def compare(
+        self, request: Request, endpoints: Sequence[Endpoint], live: Endpoint, decision: Decision
+    ) -> None: ...
 
 
 class Router:
@@ -47,6 +61,7 @@ class Router:
         self.flow = FlowControl(self, call_at)
         self.candidates = Candidates(store, clock, self.responses, outliers, self.flow.waiting_for)
         self.policy = Policy(policy.scheduler, policy.detector)
+        self.trials: Trials | None = None
         self._rng = rng
         store.wake_queue = self.flow.dispatch
         self.adopt(policy)
@@ -95,7 +110,7 @@ class Router:
 
         Updates come in batches, so the caller wakes the queue once it has applied them all.
         """
-        return Booking(request, route, Decision(), self.store, self._plugin_events, self.clock, lambda: None)
+        return Booking(request, route, Decision(), self.store, self.plugin_events, self.clock, lambda: None)
 
     def saturation(self, endpoints: Sequence[Endpoint]) -> float:
         """How full the endpoints are. A detector that fails holds nothing back."""
@@ -116,8 +131,9 @@ class Router:
             guard.declare("Observer", observer)
         guard.declare("SaturationDetector", policy.detector)
         self.policy = policy
-        self.store.events = Events(guard, policy.observers, self.store.events.own, policy)
-        self._plugin_events = Events(guard, policy.observers, (), policy)
+        observers = [*policy.observers, *self.trials.observers] if self.trials else policy.observers
+        self.store.events = Events(guard, observers, self.store.events.own, policy)
+        self.plugin_events = Events(guard, observers, (), policy)
         self.flow.configure(policy.flow)
 
     def _refusal_on_arrival(self, request: Request) -> Rejected | None:
@@ -143,8 +159,11 @@ class Router:
             decision.excluded.append(("held-for-queue", [e for e in endpoints if e in held]))
             endpoints = free
         self._admit(request, endpoints, decision)
-        route = self._schedule(request, endpoints, decision)
+        scheduler = self.trials.scheduler(request, decision) if self.trials else self.policy.scheduler
+        route = self._schedule(scheduler, request, endpoints, decision)
         if route.targets:
+            if self.trials:
+                self.trials.compare(request, endpoints, route.targets[0], decision)
             if "prefer" in request.headers:
                 check_available(request, route.targets[0], self.policy, self.guard)
             picks = {run.profile: run.picked for run in decision.runs if run.picked}
@@ -154,7 +173,7 @@ class Router:
         if ranked := self.store.has_ranks:
             self._rank_namer.name_rank(request, route)
         if request.fallbacks:
-            add_fallbacks(request, route, decision, endpoints, self.policy.scheduler, self.guard, ranked)
+            add_fallbacks(request, route, decision, endpoints, scheduler, self.guard, ranked)
         return route
 
     def _admit(self, request: Request, endpoints: Sequence[Endpoint], decision: Decision) -> None:
@@ -165,27 +184,28 @@ class Router:
         for each in self.policy.admitters:
             self.guard.call("Admission", each, each.plugin.admit, (request, endpoints), decision=decision)
 
-    def _schedule(self, request: Request, preferred: Sequence[Endpoint], decision: Decision) -> Route:
+    def _schedule(
+        self, scheduler: Scheduler, request: Request, preferred: Sequence[Endpoint], decision: Decision
+    ) -> Route:
         """Runs the profiles. If their filters pass no preferred endpoint, tries the less preferred ones.
 
         That does not apply when the preferred endpoints are only full: the request is then refused.
         """
-        scheduler = self.policy.scheduler
         route = scheduler.schedule(request, preferred, decision, self.guard)
         if route.targets or not decision.excluded:
             return route
         for endpoints, excluded in self.candidates.widened(request, preferred):
-            if route.targets or self._filtered_for_load(decision):
+            if route.targets or self._filtered_for_load(scheduler, decision):
                 break
             decision.excluded, decision.runs = excluded, []
             route = scheduler.schedule(request, endpoints, decision, self.guard)
         return route
 
-    def _filtered_for_load(self, decision: Decision) -> bool:
+    def _filtered_for_load(self, scheduler: Scheduler, decision: Decision) -> bool:
         """Whether a saturation detector, used as a filter, helped to empty the last profile that was empty."""
         if (run := next((run for run in reversed(decision.runs) if not run.scored), None)) is None:
             return False
-        dropped, filters = dict(run.dropped), self.policy.scheduler.profiles[run.profile].filters
+        dropped, filters = dict(run.dropped), scheduler.profiles[run.profile].filters
         return any(f.name in dropped and isinstance(f.plugin, SaturationDetector) for f in filters)
 
     def _last_resort(self, request: Request, endpoints: Sequence[Endpoint], decision: Decision) -> Route:

@@ -408,6 +408,8 @@ class Decision:
     """The calls that raised, or returned something invalid."""
     seconds: float = 0.0
     request_id: str = ""
+    trial: Mapping[str, object] | None = None
+    """Whether a canary config made it, and what a shadow config would have done."""
 
     def predicted(self) -> tuple[float | None, float | None]:
         """The TTFT and the cached tokens that the scorers predicted for the destination."""
