@@ -13,6 +13,8 @@ COMMANDS = {
     "doctor": "check a deployment, and give the fix for each fault",
     "explain": "say why a request went where it did",
     "simulate": "try policies on a simulated pool, in virtual time",
+    "calibrate": "fit an engine model to a recorded trace",
+    "plan": "find the fewest replicas that serve a recorded trace within latency limits",
     "bench": "send a workload over HTTP and measure it",
     "sim-server": "run a simulated model server",
 }

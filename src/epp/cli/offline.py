@@ -5,14 +5,34 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 from epp.core.units import parse_duration
+from epp.tools.sim.capacity.windows import Recording
+from epp.tools.sim.traces import TraceFile
 from epp.tools.sim.workloads import Job
 
 N = TypeVar("N", int, float)
 
 _MAX_MESSAGES = 50
+
+
+def add_recording_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trace", metavar="FILE", type=Path, required=True, help="from --record-trace")
+    parser.add_argument(
+        "--model", metavar="NAME,...", default="", help="only these models' requests (default: all)"
+    )
+
+
+def open_recording(args: argparse.Namespace) -> Recording:
+    return Recording(TraceFile(args.trace), [*filter(None, map(str.strip, args.model.split(",")))], say)
+
+
+def print_notes(assumptions: Sequence[str], warnings: Sequence[str]) -> None:
+    print("Assumptions:", *(f"- {text}" for text in assumptions), "", sep="\n")
+    for text in warnings:
+        print(f"Warning: {text}", end="\n\n")
 
 
 @contextmanager

@@ -62,6 +62,8 @@ class EngineModel:
     """Seconds to load one token from that tier. They lengthen a step."""
     shows_host_tokens: bool = False
     """Its metrics give that tier's size, and not only that there is one."""
+    delay: float = 0.0
+    """Seconds before a request reaches the scheduler, for the network and the tokenizer. They stall nobody else."""
 
     @property
     def context_tokens(self) -> int:
@@ -75,7 +77,7 @@ class EngineModel:
     def slowed(self, factor: float) -> "EngineModel":
         """The same engine with every step `factor` times as long."""
         times = ("base", "prefill", "attention", "decode", "read", "adapter_load_s", "overhead", "host_load")
-        return replace(self, **{name: getattr(self, name) * factor for name in times})
+        return replace(self, **{name: getattr(self, name) * factor for name in (*times, "delay")})
 
 
 ENGINES = {
@@ -121,6 +123,8 @@ class Generation:
     """Known once the request is admitted."""
     loaded_tokens: int = field(default=0, init=False)
     """The part of those that came from host memory."""
+    known_hit: int | None = field(default=None, init=False)
+    """The cached tokens that a real engine reported for it, which a replay uses in place of the simulated hit."""
     first_token_at: float | None = None
     done: bool = False
     _made: int = field(default=0, init=False)
@@ -283,6 +287,8 @@ class Engine(ABC):
             return None
         self._evict()
         generation._computed = min(self.cached(generation.blocks), size - 1)
+        if generation.known_hit is not None and generation.first_token_at is None:
+            generation._computed = min(generation.known_hit, size - 1)
         if self.listener:
             self.listener.stored(
                 generation, self.cached(generation.blocks, or_host=False) // model.block_tokens

@@ -38,6 +38,7 @@ class _EngineFile(BaseModel):
     host_tokens: int = Field(0, ge=0, le=10**10)
     host_load: float = Field(_DEFAULT.host_load, ge=0, le=1)
     shows_host_tokens: bool = False
+    delay: float = Field(0, ge=0, le=10)
 
 
 def _built_in(name: str) -> str | None:

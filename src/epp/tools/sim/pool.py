@@ -145,7 +145,9 @@ class SimulatedPool:
 
     def _dispatch(self, exchange: Exchange, destination: Server) -> None:
         exchange.destination = destination
-        self.call_at(self.now + _NETWORK_DELAY_S, self._arrive, exchange)
+        self.call_at(
+            self.now + max(_NETWORK_DELAY_S, exchange.server.engine.model.delay), self._arrive, exchange
+        )
         if self.setup.timeout_s < math.inf:
             self.call_at(max(self.now, exchange.sample.sent + self.setup.timeout_s), self._time_out, exchange)
 

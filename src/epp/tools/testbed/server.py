@@ -207,6 +207,8 @@ class _Server:
         interval = self._spec.stream_interval
         stream = _Stream(reply, generation, request, interval) if body.get("stream") else None
         session_id = request.headers.get("x-session-id", "").encode(errors="replace").decode()
+        if self._spec.engine.delay:
+            await asyncio.sleep(self._spec.engine.delay)
         engine = self._rank_for(request)
         ended = engine.submit(generation, adapter, stream.progress if stream else None, session_id)
         try:
