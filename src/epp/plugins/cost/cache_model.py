@@ -88,6 +88,8 @@ class PromptHashes:
             last, after = keys[depth - 1], keys[depth] if depth < blocks else None
             if last in pins and after not in pins and after not in free:
                 cached[i] = pinned[i] = _ENDS[depth]
+            elif first not in pins and last in free and after not in free:
+                cached[i] = _ENDS[depth]
             else:
                 held = self._depth(pins, 0, depth)
                 depth = self._depth(free, held, depth)
