@@ -465,3 +465,15 @@ def test_sessions_and_streams_are_freed(served):
     # A session alone takes over 20 KiB.
     assert native_bytes() - before < 100 * 2 * KIB
     assert not held_by(served, Connection)
+
+
+def test_repeated_headers_and_a_table_that_changes_size_are_read_and_written_right(client):
+    for table_bytes in (4096, 0, 100, 0):
+        client.h2.update_settings({1: table_bytes})
+        client.sync()
+        for method, status in (("POST", "200"), ("PUT", "405"), ("POST", "200")):
+            for _ in range(3):
+                reply = client.call(b"again", headers={":method": method})
+                assert reply.headers[":status"] == status
+        assert (reply.headers["content-type"], reply.messages) == ("application/grpc", [b"again"])
+        assert (reply.headers["grpc-accept-encoding"], reply.status) == ("identity", Status.OK)

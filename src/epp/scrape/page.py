@@ -13,6 +13,7 @@ _MAX_SERIES = 4096
 """Bounds the time that one page can hold the event loop."""
 _MAX_DRIFT_BYTES = 48
 """How far longer or shorter numbers may move a line. Less than a new series adds to a large page."""
+_ABSENT = 0, 0, 0
 
 _LABEL = re.compile(rb'[ \t]*(\w+)[ \t]*=[ \t]*"([^"\\]*(?:\\.[^"\\]*)*)"[ \t]*(?:,[ \t]*|\Z)')
 _ESCAPE = re.compile(r'\\([\\"n])')
@@ -50,6 +51,8 @@ class Page:
 
     def find(self, spec: MetricSpec) -> list[Sample]:
         """The finite samples of exactly that name that carry the spec's labels. Broken lines are skipped."""
+        if self._places.get(spec.name) is _ABSENT:
+            return []
         return [sample for line in self._lines(spec.name)[:_MAX_SERIES] if (sample := _sample(line, spec))]
 
     def find_largest(self, spec: MetricSpec) -> Sample | None:
@@ -73,7 +76,7 @@ class Page:
             ):
                 return lines
         if (first := text.find(needle)) < 0:
-            self._places[name] = 0, 0, 0
+            self._places[name] = _ABSENT
             return []
         start, last = text.rfind(b"\n", 0, first) + 1, text.rfind(needle)
         end = text.find(b"\n", last)

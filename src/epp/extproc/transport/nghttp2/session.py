@@ -28,9 +28,11 @@ class SessionError(Exception):
 class Fields:
     """Header fields in the library's form."""
 
-    __slots__ = ("_texts", "array", "count")
+    __slots__ = ("_texts", "array", "count", "literal")
 
-    def __init__(self, fields: dict[bytes, bytes]) -> None:
+    def __init__(self, fields: dict[bytes, bytes], literal: bytes = b"") -> None:
+        """`literal` is the same fields in HPACK, with no use of its dynamic table."""
+        self.literal = literal
         ffi, _ = load()
         # The array does not own what it points at.
         self._texts = [(ffi.from_buffer(name), ffi.from_buffer(value)) for name, value in fields.items()]
@@ -54,6 +56,10 @@ class Session:
         self.headers: dict[bytes, bytes] = {}
         self.header_bytes = 0
         """The size of the latest block of headers, as HTTP/2 counts it."""
+        self._repeatable = b""
+        """That block, if it would mean the same when it came again."""
+        self._table_announced = False
+        """The library has sent a block since the client's last SETTINGS, and with it any new size of its table."""
         self.closed: list[int] = []
         """Streams that have closed. The caller empties it."""
         self._callbacks = {
@@ -80,13 +86,22 @@ class Session:
         result = self._lib.nghttp2_session_mem_recv(self._session, frame, len(frame))
         if result < 0 or not self._accepted or frame[3] not in _UNANSWERED:
             self._ending |= frame[3] == frames.GOAWAY
+            if frame[3] == frames.SETTINGS:
+                self._repeatable, self._table_announced = b"", False
             self._emit(result)
         return self._accepted
 
     def receive_headers(self, frame: bytes) -> bool:
         """Like `receive`, for the HEADERS frame that begins a block. The block's fields go to `headers`."""
+        is_whole = frame[4] & ~frames.END_STREAM == frames.END_HEADERS
+        block = frame[frames.HEADER.size :] if is_whole else b""
+        if block and block == self._repeatable:
+            # A proxy begins call after call with the same bytes. `headers` has their fields already.
+            return self.receive(bytes(3) + frame[3 : frames.HEADER.size])
         self.headers, self.header_bytes = {}, 0
-        return self.receive(frame)
+        accepted = self.receive(frame)
+        self._repeatable = block if accepted and _leaves_table_alone(block) else b""
+        return accepted
 
     def alive(self) -> bool:
         """False after a protocol error, or once a GOAWAY has passed and no stream is left."""
@@ -99,6 +114,13 @@ class Session:
         return int(self._lib.nghttp2_session_get_remote_settings(self._session, frames.INITIAL_WINDOW_SIZE))
 
     def send_headers(self, stream_id: int, fields: Fields, flags: int = 0) -> None:
+        if fields.literal and self._table_announced and not flags:
+            # The library need not know of a block that changes neither its table nor the stream's state.
+            head = frames.HEADER.pack(
+                len(fields.literal) << 8 | frames.HEADERS, frames.END_HEADERS, stream_id
+            )
+            self._out.append(head + fields.literal)
+            return
         submit = self._lib.nghttp2_submit_headers
         self._emit(submit(self._session, flags, stream_id, 0, fields.array, fields.count, 0))
 
@@ -126,6 +148,7 @@ class Session:
             while (result := self._lib.nghttp2_session_mem_send(self._session, self._frame)) > 0:
                 self._out.append(frame := self._ffi.buffer(self._frame[0], result)[:])
                 self._ending |= frame[3] == frames.GOAWAY
+                self._table_announced |= frame[3] == frames.HEADERS
         if result < 0:
             self._failure = self._failure or result
 
@@ -145,6 +168,19 @@ class Session:
     def _on_stream_close(self, _: int, stream_id: int, __: int, ___: int) -> int:
         self.closed.append(stream_id)
         return 0
+
+
+def _leaves_table_alone(block: bytes) -> bool:
+    """Whether a valid block has only HPACK's indexed fields, and short literals that are not to be indexed."""
+    at = 0
+    while at < len(block):
+        if 0x80 <= block[at] < 0xFF:
+            at += 1
+        elif 0 < block[at] & 0xEF < 0x0F and (length := block[at + 1] & 0x7F) < 0x7F:
+            at += 2 + length
+        else:
+            return False
+    return True
 
 
 def _report(kind: Any, error: Any, traceback: Any) -> None:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from epp.extproc.transport.nghttp2.connection import Connection
 
 RESPONSE = {b":status": b"200", b"content-type": b"application/grpc", b"grpc-accept-encoding": b"identity"}
+_RESPONSE_HPACK = b"\x88\x0f\x10\x10application/grpc\x00\x14grpc-accept-encoding\x08identity"
 _READ_BYTES = 1 << 20
 
 
@@ -33,5 +34,5 @@ class ServerState:
         # Slicing `buffer` copies to bytes; slicing `view` does not copy.
         self.buffer = mmap.mmap(-1, _READ_BYTES, flags=mmap.MAP_PRIVATE)
         self.view = memoryview(self.buffer)
-        self.response = Fields(RESPONSE)
+        self.response = Fields(RESPONSE, _RESPONSE_HPACK)
         self.success = Fields({b"grpc-status": b"0"})
