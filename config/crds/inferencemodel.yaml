@@ -54,7 +54,7 @@ spec:
                     required: [name]
                     properties:
                       name: {type: string, maxLength: 253}
-                      weight: {type: integer, format: int32, minimum: 1, maximum: 1000000}
+                      weight: {type: integer, format: int32, minimum: 0, maximum: 1000000}
                   x-kubernetes-validations:
                     - rule: self.all(t, has(t.weight) == has(self[0].weight))
                       message: give every target a weight, or none

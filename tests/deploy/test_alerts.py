@@ -24,6 +24,9 @@ HEALTHY = {
     'epp_informer_age_seconds{kind="Pod"}': "40+0",
     'epp_plugin_faults_total{plugin_name="p"}': "3+0",
     "epp_stale_endpoints{}": "0+0",
+    'inference_model_ready{model_name="m"}': "1+0",
+    'epp_endpoint_error_ratio{endpoint_name="e"}': "0.3+0",
+    'epp_endpoint_speed_ratio{endpoint_name="e"}': "0.5+0",
     "epp_bypassed_seconds{}": "0+0",
     "epp_config_refused{}": "0+0",
     "epp_sharing_up{}": "1+0",
@@ -51,7 +54,13 @@ CASES = [
     (None, {ERRORS("BadRequest"): "0+500"}),
     (None, {"epp_leader{}": None, 'epp_leader{instance="standby"}': None}),
     ("EppUnreachable", {"up{}": "0+0", "inference_extension_info{}": "1 stale"}),
-    ("EppNoEndpoints", {"inference_pool_ready_pods{}": "0+0"}),
+    (
+        "EppNoEndpoints",
+        {"inference_pool_ready_pods{}": "0+0", 'inference_model_ready{model_name="m"}': "0+0"},
+    ),
+    ("EppModelNotReady", {'inference_model_ready{model_name="m"}': "0+0"}),
+    ("EppEndpointFailing", {'epp_endpoint_error_ratio{endpoint_name="e"}': "0.6+0"}),
+    ("EppSlowEndpoint", {'epp_endpoint_speed_ratio{endpoint_name="e"}': "0.3+0"}),
     ("EppStaleEndpoints", {"inference_pool_ready_pods{}": "0+0", "epp_stale_endpoints{}": "3+0"}),
     ("EppHighErrorRate", {ERRORS("ModelServerError"): "0+6"}),
     (
@@ -104,3 +113,11 @@ def test_each_alert_fires_for_its_own_trouble_and_no_other(tmp_path):
     for command in (["check", "rules", ALERTS], ["test", "rules", suite]):
         result = subprocess.run([tool("promtool"), *command], capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_each_alert_links_to_its_entry_in_the_runbook():
+    (group,) = yaml.safe_load(ALERTS.read_text())["groups"]
+    for rule in group["rules"]:
+        page, anchor = rule["annotations"]["runbook_url"].split("#")
+        assert anchor == rule["alert"].lower()
+        assert f"\n### {rule['alert']}\n" in (ALERTS.parents[2] / page).read_text()

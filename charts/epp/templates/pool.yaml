@@ -56,7 +56,7 @@ spec:
   {{- dict "poolRef" $poolRef "rules" .rules | toYaml | nindent 2 }}
 {{- end }}
 {{- range .Values.inferenceModels }}
-{{- range .targetModels }}{{ if .weight }}{{ $_ := set . "weight" (int .weight) }}{{ end }}{{ end }}
+{{- range .targetModels }}{{ if hasKey . "weight" }}{{ $_ := set . "weight" (int .weight) }}{{ end }}{{ end }}
 ---
 apiVersion: inference.networking.x-k8s.io/v1alpha2
 kind: InferenceModel

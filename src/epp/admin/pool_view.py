@@ -55,6 +55,7 @@ class PoolView:
     sharing: Callable[[], Json | None] = lambda: None
     """How bookings are being shared with other replicas, if they are."""
     kv_events: Callable[[Endpoint], Json | None] = lambda endpoint: None
+    model_ready: Callable[[str | None], bool] | None = None
     trials: Callable[[], Json] | None = None
 
     def pool(self) -> Json:
@@ -174,7 +175,7 @@ class PoolView:
             "source": rule.source,
             "priority": rule.priority,
             "targets": [{"name": name, "weight": weight} for name, weight in rule.targets],
-            "ready": bool(self.router.store.endpoints),
+            "ready": self.model_ready(rule.model) if self.model_ready else bool(self.router.store.endpoints),
         }
 
     def _traffic(self) -> list[Json]:

@@ -190,6 +190,7 @@ class _Server:
             components.config,
             lambda: components.sharing.status() if components.sharing else None,
             components.kv_events.status,
+            components.telemetry.model_targets.ready,
             components.trials.status if components.trials else None,
         )
         self.resources.push_async_callback(await serve_admin(view, self.settings.admin_port))

@@ -21,9 +21,11 @@ from epp.core.roles import CacheIndex
 from epp.core.router import Router
 from epp.core.types import BYTES_PER_TOKEN, Clock, Decision, Endpoint, Outcome, Request, Scores
 from epp.telemetry import series
+from epp.telemetry.endpoints import EndpointMetrics
 from epp.telemetry.exposition import Family, Histogram, Sample, Supplier
 from epp.telemetry.flow import FlowMetrics
 from epp.telemetry.inflight import InFlightMetrics
+from epp.telemetry.model_targets import ModelTargets
 from epp.telemetry.pool import outlier_suppliers, pool_suppliers
 from epp.telemetry.rows import OTHER, Row, Rows
 from epp.telemetry.series import new_histogram
@@ -70,6 +72,9 @@ class Telemetry(RouterObserver):
         PlatformCollector(registry=self._process)
         self._suppliers: dict[str, Supplier] = {}
         self.supply(self._own_suppliers() | pool_suppliers(store, clock, staleness))
+        self.model_targets = ModelTargets(store)
+        store.subscribe(self.model_targets)
+        self.supply(self.model_targets.suppliers())
 
     def supply(self, suppliers: Mapping[str, Supplier]) -> None:
         """Says where metrics get their values at each scrape. The keys are those of `series.METRICS`."""
@@ -78,11 +83,12 @@ class Telemetry(RouterObserver):
         self._suppliers |= suppliers
 
     def watch(self, router: Router) -> None:
-        """Adds the metrics of the router's flow control and outlier detector."""
+        """Adds the metrics of the router's flow control, its outlier detector and each endpoint."""
         store = self._store
         flow = FlowMetrics(router.flow, Rows(store, by_flow=True), store.name, by_stage=self._staged)
         store.subscribe(flow)
-        self.supply(flow.suppliers() | outlier_suppliers(router))
+        store.subscribe(endpoints := EndpointMetrics(router))
+        self.supply(flow.suppliers() | outlier_suppliers(router) | endpoints.suppliers())
 
     def watch_streams(self) -> StreamMetrics:
         """Adds the metrics of ext_proc streams. The caller must feed what this returns."""

@@ -8,7 +8,6 @@ from functools import partial
 from epp.core.datastore import Datastore
 from epp.core.outliers import State
 from epp.core.router import Router
-from epp.core.served_models import targets_served
 from epp.core.types import Clock, Endpoint
 from epp.telemetry.exposition import Sample, Supplier
 
@@ -52,14 +51,6 @@ def pool_suppliers(store: Datastore, clock: Clock, staleness_s: float) -> dict[s
         "endpoint_inflight": inflight,
         "endpoint_draining": lambda: by_name(store.draining()),
         "endpoint_kv_usage": lambda: each(fresh(), lambda e: e.metrics.kv_usage),
-        "model_ready": lambda: [
-            ({"pool_name": store.name, "model_name": model}, bool(store.endpoints))
-            for model in store.models.names()
-        ],
-        "model_target_endpoints": lambda: [
-            ({"pool_name": store.name, "model_name": model, "target_model_name": target}, count)
-            for (model, target), count in targets_served(store).items()
-        ],
     }
 
 

@@ -48,6 +48,8 @@ def _powers_of_two(first: int, last: int) -> Bounds:
 
 FIRST_TOKEN = _bounds("0.005 0.025 0.05 0.1 0.2 0.4 0.6 0.8 1 1.25 1.5 2 3 4 5 6 8 10 15 20 30 45 60 120")
 DURATION = FIRST_TOKEN + _bounds("180 240 300 360 480 600 900 1200 1800 2700 3600")
+# Each endpoint has one of these histograms, and a pool may have a thousand.
+FEW_SECONDS = _bounds("0.1 0.25 0.5 1 2.5 5 10 30")
 REQUEST_BYTES = _powers_of_two(6, 30)
 OUTPUT_TOKENS = (1.0, *_powers_of_two(3, 13))
 # 32778 is a typo in the Go picker, but existing queries name that bucket.
@@ -167,6 +169,18 @@ METRICS = PER_REQUEST | FROM_PLUGINS | {
         llmd="llm_d_epp_per_endpoint_queue_size name model_server_endpoint=endpoint_name"),
     "endpoint_inflight": gauge("Requests in flight on the endpoint, from this replica and its peers.",
         f"epp_endpoint_inflight_requests {_ENDPOINT}"),
+    "endpoint_ttft": histogram(FEW_SECONDS, "Seconds from the pick of the endpoint to a stream's first token.",
+        f"epp_endpoint_ttft_seconds {_ENDPOINT}"),
+    "endpoint_requests": counter("Requests that have ended on the endpoint.",
+        f"epp_endpoint_requests_total {_ENDPOINT} outcome"),
+    "endpoint_prefill_speed": gauge("The endpoint's learned speed on prompts.",
+        f"epp_endpoint_prefill_tokens_per_second {_ENDPOINT}"),
+    "endpoint_time_per_token": gauge("Its learned time for an output token, at its present load.",
+        f"epp_endpoint_output_token_seconds {_ENDPOINT}"),
+    "endpoint_speed": gauge("The lower of its prefill and decode speeds, against the pool's at equal load.",
+        f"epp_endpoint_speed_ratio {_ENDPOINT}"),
+    "wait": histogram(QUEUE_WAIT, "Seconds from a request's headers to its pick: its upload, and any queue.",
+        "epp_request_wait_seconds"),
     "endpoint_draining": gauge("Requests still open on an endpoint that takes no new ones.",
         f"epp_endpoint_draining_requests {_ENDPOINT}"),
     "inflight_requests": gauge("This replica's requests in flight on the endpoint.",
@@ -181,8 +195,10 @@ METRICS = PER_REQUEST | FROM_PLUGINS | {
         f"epp_endpoint_ejected {_ENDPOINT}"),
     "endpoint_ejections": counter("Ejections of the endpoint, including those after a failed probe.",
         f"epp_endpoint_ejections_total {_ENDPOINT}"),
-    "model_ready": gauge("1 while the pool has a ready endpoint, for each model that a rule names.",
+    "model_ready": gauge("1 while the pool can serve the model, for each that a rule names.",
         "inference_model_ready pool_name model_name"),
+    "model_target_errors": counter("Requests for a rule's target that got a 4xx or 5xx from the model server.",
+        "epp_model_target_errors_total pool_name model_name target_model_name"),
     "model_target_endpoints": gauge("Endpoints that list a rule's target in /v1/models.",
         f"epp_model_target_endpoints pool_name {_MODEL}"),
 
