@@ -114,10 +114,9 @@ def test_the_documented_series_are_those_exported(rig):
     documented = set(re.findall(r"`(\w+)`", (CONFIG.parent / "docs/metrics.md").read_text()))
     prefixes = r"^(inference_(objective|model|pool|extension)|llm_d_epp)_"
     assert [name for name in exported if not {name, re.sub(prefixes, "", name)} & documented] == []
-    # This picker shares no state and records no trace. The test of the metrics table covers those series.
-    expected = {
-        name for name in documented if re.match(r"epp_(?!sharing_|trace_|shadow_|canary_|plugin_$|$)", name)
-    }
+    # This picker does not use these features. The test of the metrics table covers their series.
+    unused = "sharing_|trace_|shadow_|canary_|kv_events_|slo_requests|endpoint_draining"
+    expected = {name for name in documented if re.match(rf"epp_(?!{unused}|plugin_$|$)", name)}
     assert expected - set(exported) == set()
 
 

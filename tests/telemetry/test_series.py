@@ -28,9 +28,13 @@ HANDLERS = (
         {"type": "pd-profile-handler", "parameters": {"deciderPluginName": ALWAYS_SPLIT}},
     ],
 )
-# These have no value without an API server or a store, so the test gives them one.
+# These have no value without an API server, a store or a publisher of KV events, so the test gives them one.
 NEED_A_PEER = {
     "informer_age": lambda: {"Pod": 1},
+    "kv_events_endpoints": lambda: {"live": 1},
+    "kv_events_messages": lambda: 1,
+    "kv_events_dropped": lambda: {"malformed": 1},
+    "kv_events_fallbacks": lambda: {"gap": 1},
     "sharing_lag": lambda: 1,
     "sharing_refused": lambda: {"version": 1},
 }
