@@ -10,6 +10,7 @@ from epp.core.datastore import Datastore
 from epp.core.events import Observer
 from epp.core.types import Endpoint
 from epp.scrape.client import Client, ScrapeError, tls_context
+from epp.scrape.following import follow_pool
 from epp.scrape.page import Page, Sample
 
 log = logging.getLogger(__name__)
@@ -34,15 +35,7 @@ class DcgmPoller(Observer):
         """By address, the task that polls it and the endpoints that it reports on."""
 
     async def run(self) -> None:
-        self._store.subscribe(self)
-        try:
-            for endpoint in self._store.endpoints:
-                self.endpoint_added(endpoint)
-            await asyncio.Event().wait()
-        finally:
-            self._store.unsubscribe(self)
-            for endpoint in self._store.endpoints:
-                self.endpoint_removed(endpoint)
+        await follow_pool(self._store, self)
 
     def endpoint_added(self, endpoint: Endpoint) -> None:
         if (address := self._exporter_of(endpoint)) not in self._exporters:

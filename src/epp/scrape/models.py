@@ -19,6 +19,7 @@ from epp.core.events import Observer
 from epp.core.served_models import entries_of
 from epp.core.types import Endpoint
 from epp.scrape.client import Client, ScrapeError, tls_context
+from epp.scrape.following import follow_pool
 
 log = logging.getLogger(__name__)
 
@@ -65,15 +66,7 @@ class ModelLister(Observer):
         self._gap_s = _POLL_GAP_S
 
     async def run(self) -> None:
-        self._store.subscribe(self)
-        try:
-            for endpoint in self._store.endpoints:
-                self.endpoint_added(endpoint)
-            await asyncio.Event().wait()
-        finally:
-            self._store.unsubscribe(self)
-            for endpoint in list(self._tasks):
-                self.endpoint_removed(endpoint)
+        await follow_pool(self._store, self)
 
     def endpoint_added(self, endpoint: Endpoint) -> None:
         if not endpoint.rank:

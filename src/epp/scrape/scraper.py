@@ -15,6 +15,7 @@ from epp.core.events import RouterObserver
 from epp.core.types import Clock, Endpoint, Metrics
 from epp.scrape.client import Client, ScrapeError, tls_context
 from epp.scrape.engines import EngineMapping, EngineMappings, count_known
+from epp.scrape.following import follow_pool
 from epp.scrape.history import History
 from epp.scrape.page import Page
 from epp.scrape.ranks import read_ranks
@@ -95,15 +96,9 @@ class Scraper(RouterObserver):
 
     async def run(self) -> None:
         """Scrapes until cancelled."""
-        self._store.subscribe(self)
         try:
-            for endpoint in self._store.endpoints:
-                self.endpoint_added(endpoint)
-            await asyncio.Event().wait()
+            await follow_pool(self._store, self)
         finally:
-            self._store.unsubscribe(self)
-            for endpoint in list(self._targets):
-                self.endpoint_removed(endpoint)
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def routed(self, booking: Booking) -> None:
