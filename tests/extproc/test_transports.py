@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from h2.errors import ErrorCodes
 
+from epp.extproc.budget import Budget
 from epp.extproc.transport import grpcio, nghttp2
 from epp.extproc.transport.interface import KeyPair, Status, Tls
 from epp.extproc.transport.nghttp2.library import PATH_VARIABLE
@@ -284,3 +285,18 @@ def test_nghttp2_serves_tls_on_a_python_with_no_memory_files(monkeypatch):
         Client(served.port, tls=trusting(pair)) as client,
     ):
         assert client.socket.selected_alpn_protocol() == "h2"
+
+
+def test_grpcio_counts_unread_replies_and_takes_no_large_message_past_the_budget():
+    budget, large = Budget(300_000), bytes(200_000)
+    with (
+        Served(grpcio.start, budget=budget, max_message_bytes=len(large)) as served,
+        Client(served.port, window=1000) as client,
+    ):
+        client.gives_window = False
+        for count in (1, 2, 3):
+            client.send(client.open(), framed(large))
+            until(lambda count=count: client.sync() or budget.unsent == count * len(large))
+        assert client.call(large).status == Status.RESOURCE_EXHAUSTED
+        assert client.call(b"a token").messages == [b"a token"]
+    assert budget.unsent == 0

@@ -12,7 +12,6 @@ import grpc
 
 from epp.core.errors import SetupError
 from epp.core.types import join_address
-from epp.extproc.budget import Budget
 from epp.extproc.transport.interface import CallHandler, KeyPair, Listen, Server, Sink, Status, Tls
 
 log = logging.getLogger(__name__)
@@ -46,9 +45,10 @@ def after_traffic(action: Callable[[], None]) -> None:
 class _Stream:
     """Runs one call. The next message is not read until the last one's replies are written."""
 
-    def __init__(self, context: Any, budget: Budget) -> None:
+    def __init__(self, context: Any, listen: Listen) -> None:
         self._context = context
-        self._budget = budget
+        self._budget = listen.budget
+        self._max_unsent = max(listen.budget.limit, 2 * listen.max_message_bytes)
         self._outbox: deque[bytes] = deque()
         self._status: tuple[Status, str] | None = None
         self._wake = asyncio.Event()
@@ -98,6 +98,11 @@ class _Stream:
                 if message is grpc.aio.EOF:
                     call.half_close()
                     return
+                if len(message) > _WINDOW_BYTES and self._budget.unsent > self._max_unsent:
+                    # grpcio cannot hold a message back: its size is known only once all of it has come.
+                    log.warning("cutting a stream; see --max-buffered-bytes", extra={"bytes": len(message)})
+                    self.finish(Status.RESOURCE_EXHAUSTED, "unread replies fill --max-buffered-bytes")
+                    return
                 call.receive(message)
                 # The replies hold a copy, and may wait long for a slow reader.
                 del message
@@ -114,12 +119,12 @@ class _Stream:
 
 class _Handler(grpc.GenericRpcHandler):
     def __init__(self, listen: Listen) -> None:
-        self._handlers = {path: self._handler(begin, listen.budget) for path, begin in listen.methods.items()}
+        self._handlers = {path: self._handler(begin, listen) for path, begin in listen.methods.items()}
 
     @staticmethod
-    def _handler(begin: Callable[[Sink], CallHandler], budget: Budget) -> Any:
+    def _handler(begin: Callable[[Sink], CallHandler], listen: Listen) -> Any:
         async def handle(_: object, context: Any) -> None:
-            await _Stream(context, budget).run(begin)
+            await _Stream(context, listen).run(begin)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
