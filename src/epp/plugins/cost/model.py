@@ -32,6 +32,7 @@ from epp.plugins.cost.estimate import (
 from epp.plugins.cost.prefill_queue import LeaseLoad
 from epp.plugins.cost.slots import SequenceLimit
 from epp.plugins.cost.speeds import Speeds, prefill_work
+from epp.plugins.cost.tiers import MARGIN_SHARE
 from epp.plugins.cost.timings import Timer
 from epp.plugins.cost.trust import TimingTrust
 
@@ -350,7 +351,7 @@ class CostModel(Observer):
                 booked.earlier_turn
                 or booked.offloaded_tokens
                 or booked.answer_tokens
-                or cached > 1.15 * matched
+                or cached > matched + MARGIN_SHARE * tokens
             ):
                 self.caches.check(load, [booked], tokens, matched, cached, sizes_tier=True)
             self._check_hit(load, tokens, matched, cached)

@@ -11,7 +11,7 @@ _LEAST_UNSHOWN = 1.5
 _SURPRISE, _CONFIRMED, _MISSED = 1.2, 1.005, 0.93
 """What each kind of evidence multiplies the size by. A request seldom lands on a hit that we do not know of, so
 surprises are rare, and confirmed hits must make the size grow too: until about one in fifteen is missed."""
-_MARGIN_TOKENS, _MARGIN_SHARE = 64, 0.15
+_MARGIN_TOKENS, MARGIN_SHARE = 64, 0.15
 """A smaller error may come from counting bytes, or from the engine's blocks."""
 _USUAL_LOAD_SHARE = 0.1
 _MISSES_OF_A_RESET = 3
@@ -43,7 +43,7 @@ class TierSize:
 
         Unless our model of the cache is `full`, a surprise is another client's prompt and not one that we evicted.
         """
-        margin = _MARGIN_TOKENS + _MARGIN_SHARE * tokens
+        margin = _MARGIN_TOKENS + MARGIN_SHARE * tokens
         if full and actual > matched + margin + block_bytes(actual * BYTES_PER_TOKEN) / BYTES_PER_TOKEN:
             self.multiple *= _SURPRISE
         elif offloaded > margin:
