@@ -44,17 +44,18 @@ class AnswerLengths:
         if self._added % _REFIT_ANSWERS == 0:
             self._refit()
 
-    def longer_than(self, tokens: float) -> float:
-        """Never zero, so that it can be divided by."""
+    def ends_during(self, made: float, after: float, span: float) -> float:
+        """The chance that an answer of `made` tokens so far ends in a span of tokens that begins `after` more."""
+        start, end = made + after if after > 0 else made, made + after + span
+        if end < _LONGEST_TOKENS:
+            longer = self._longer
+            return (longer[int(start)] - longer[int(end)]) / longer[int(made)]
+        return (self._longer_than(start) - self._longer_than(end)) / self._longer_than(made)
+
+    def _longer_than(self, tokens: float) -> float:
         if tokens < _LONGEST_TOKENS:
             return self._longer[int(tokens)]
         return self._longer[-1] * _LONGEST_TOKENS / tokens
-
-    def ends_during(self, made: float, after: float, span: float) -> float:
-        """The chance that an answer of `made` tokens so far ends in a span of tokens that begins `after` more."""
-        longer_than = self.longer_than
-        start = made + after
-        return (longer_than(start if after > 0 else made) - longer_than(start + span)) / longer_than(made)
 
     def _refit(self) -> None:
         total, *longer = reversed(list(accumulate(reversed(self._counts))))

@@ -23,7 +23,7 @@ _COPY_SHARE = 0.14
 """Decoding away from a prompt's cached prefix stores it twice, as a lost hit does, but computes nothing."""
 _LINK_WAIT_WEIGHT = 1.6
 _PACKING_S = 2.5
-"""What decoding on the last endpoint, in the order of their names, costs more than on the first."""
+"""What decoding on the last endpoint in the order of packing costs more than on the first."""
 _MIN_PACKING_PREFILL_S = 0.3
 """If the typical prefill is shorter, it pauses answers too little for packing them to pay."""
 _STEP_MARGIN = 1.14
@@ -106,10 +106,8 @@ class Stages:
         )
         # The first token also waits for the decoder's own backlog, but that passes during the prefill.
         ready_s = result.ttft_s[decoder] - result.terms_s["prefill"][decoder]
-        ttft_s = {
-            i: max(result.ttft_s[i] + HANDOVER_S + transfer_s + first_steps_s, ready_s) for i in prefillers
-        }
-        lates = {i: outlook.late(i, ttft_s[i]) + outlook.slow[decoder] for i in prefillers}
+        ttft_s = [max(own_s + HANDOVER_S + transfer_s + first_steps_s, ready_s) for own_s in result.ttft_s]
+        lates = [late + outlook.slow[decoder] for late in outlook.late(ttft_s)]
         best, harms = outlook.examine({i: costs_s[i] + outlook.miss_s * lates[i] for i in prefillers})
         return best, ttft_s[best], lates[best], harms[best]
 

@@ -5,10 +5,10 @@ running answers that its prefill would make miss theirs. A miss counts as a fixe
 terms decide among endpoints where nobody misses. Both shrink with the trust in predicted times, down to nothing.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from operator import sub
+from math import inf, tanh
+from operator import add, sub
 
 from epp.plugin import Request
 from epp.plugins.cost.answers import BADLY_LATE, BADLY_LATE_WEIGHT
@@ -22,11 +22,13 @@ MISS_S = 16.0
 _LOST_HIT_PER_MISS_S = 0.55
 _BUSY_SHARE = 0.25
 """Computing a prefix twice causes later misses, in a pool that spends about this share of its time on prefills."""
-_MAX_EXAMINED = 8
-"""The endpoints whose answers one pick may look at."""
+_MAX_EXAMINED, _MAX_EXAMINED_ANSWERS = 8, 150
+"""A pick looks at the answers of this many endpoints, or of as few as two if they run so many between them."""
 _TTFT_ERROR, _TTFT_ERROR_S = 0.15, 0.02
 """The spread of the true TTFT around its forecast: a share of it, and a little more."""
 _STEP_ERROR = 0.1
+_STEEPNESS = 0.85
+"""(1 + tanh(this * x)) / 2 is close to the chance that a normal error is under x times its spread."""
 
 
 @dataclass(slots=True)
@@ -54,10 +56,10 @@ class Outlook:
         added_s = added_step_s(model, self.estimate)
         self.steps_s = [load.step_s + added_s * load.decode_slowdown.value for load in loads]
         """Each endpoint's step, once the request decodes there."""
-        self.slow = [
-            _exceeds(s, tpot_s, _STEP_ERROR * s) if (tpot_s := self.tpot_s) else 0.0 for s in self.steps_s
-        ]
+        self.slow = [0.0] * len(loads)
         """The chance that it misses its time per token there."""
+        if tpot_s := self.tpot_s:
+            self.slow = [0.5 + 0.5 * tanh(_STEEPNESS / _STEP_ERROR * (1 - tpot_s / s)) for s in self.steps_s]
 
     def add_terms(self, destinations: int) -> Risk:
         """Completes the forecast, in which only the first `destinations` endpoints may be picked."""
@@ -68,7 +70,7 @@ class Outlook:
         if "unseen" in result.terms_s:
             # An endpoint that may be dead looks idle, but would miss every target.
             self.scale_term("unseen", 1 + 2 * miss_s)
-        lates = [self.late(index, result.ttft_s[index]) + slow for index, slow in enumerate(self.slow)]
+        lates = list(map(add, self.late(result.ttft_s), self.slow))
         result.add_term("late", [miss_s * late for late in lates])
         best, harms = self.examine(dict(enumerate(result.cost_s[:destinations])))
         # An endpoint that was not examined is taken to be as bad as the worst that was.
@@ -76,41 +78,48 @@ class Outlook:
         result.add_term("harm", [miss_s * harms.get(index, worst) for index in range(len(loads))])
         return Risk(lates[best], harms[best], result.ttft_s[best] if self.waits(best) else 0.0)
 
-    def late(self, index: int, ttft_s: float) -> float:
-        """Its misses of the TTFT target, if it is prefilled on this endpoint and its first token takes so long."""
-        if (target_s := self._ttft_s) is None:
-            return 0.0
+    def late(self, ttfts_s: Sequence[float]) -> list[float]:
+        """Its misses of the TTFT target if each endpoint prefills it, and its first token then takes so long."""
         result = self.result
         if adapter_s := result.terms_s.get("adapter"):
-            ttft_s += adapter_s[index]
-        late = self._late(ttft_s, target_s)
-        if result.copy_share < 1 and (cached := result.cached_tokens[index]) < (
-            best := max(result.cached_tokens)
-        ):
-            # Whoever copies a popular prefix may be late, but spares the later requests that share the price.
-            tokens, prompts = self.estimate.prompt_tokens, self.estimate.prompts
-            copy_work = prefill_work(tokens, cached, prompts) - prefill_work(tokens, best, prompts)
-            warm = self._late(max(0.0, ttft_s - copy_work * self.loads[index].loaded_s_per_work), target_s)
-            late = warm + result.copy_share * (late - warm)
-        return late
+            ttfts_s = list(map(add, ttfts_s, adapter_s))
+        lates = self._late(ttfts_s)
+        if (share := result.copy_share) == 1 or not any(lates):
+            return lates
+        # Whoever copies a popular prefix may be late, but spares the later requests that share the price.
+        tokens, prompts = self.estimate.prompt_tokens, self.estimate.prompts
+        least_work = prefill_work(tokens, max(result.cached_tokens), prompts)
+        warm_s = [
+            max(0.0, ttft_s - (prefill_work(tokens, cached, prompts) - least_work) * load.loaded_s_per_work)
+            for ttft_s, cached, load in zip(ttfts_s, result.cached_tokens, self.loads, strict=True)
+        ]
+        return [warm + share * (late - warm) for warm, late in zip(self._late(warm_s), lates, strict=True)]
 
-    def _late(self, ttft_s: float, target_s: float) -> float:
-        total_s, error_s = self._waited_s + ttft_s, _TTFT_ERROR * ttft_s + _TTFT_ERROR_S
-        if total_s + 4 * error_s < target_s:
-            return 0.0
-        badly_late = _exceeds(total_s, BADLY_LATE * target_s, error_s)
-        return _exceeds(total_s, target_s, error_s) + BADLY_LATE_WEIGHT * badly_late
+    def _late(self, ttfts_s: Sequence[float]) -> list[float]:
+        lates = [0.0] * len(ttfts_s)
+        if self._ttft_s is not None:
+            left_s, badly_left_s = self._ttft_s - self._waited_s, BADLY_LATE * self._ttft_s - self._waited_s
+            # Four times its error from the target, a first token is as good as safe.
+            safe_s = (left_s - 4 * _TTFT_ERROR_S) / (1 + 4 * _TTFT_ERROR)
+            for index, ttft_s in enumerate(ttfts_s):
+                if ttft_s >= safe_s:
+                    scale = _STEEPNESS / (_TTFT_ERROR * ttft_s + _TTFT_ERROR_S)
+                    badly_late = BADLY_LATE_WEIGHT * (1 + tanh(scale * (ttft_s - badly_left_s)))
+                    lates[index] = 0.5 * (1 + tanh(scale * (ttft_s - left_s)) + badly_late)
+        return lates
 
     def examine(self, costs_s: Mapping[int, float]) -> tuple[int, dict[int, float]]:
         """The endpoint that costs least once its harm is added, and the harm on each one that was examined.
 
         Harm takes long to work out, and only adds to a cost. So the cheapest come first, until no other could win.
         """
-        best, least_s, harms = 0, math.inf, {}
+        best, least_s, examined_answers = 0, inf, 0
+        harms: dict[int, float] = {}
         answers, stall_share = self.model.answers, self.model.speeds.stall_share
         prefill_s = self.result.terms_s["prefill"]
         for index in sorted(costs_s, key=costs_s.__getitem__)[:_MAX_EXAMINED]:
-            if costs_s[index] > least_s:
+            examined_answers += self.loads[index].sequences
+            if costs_s[index] > least_s or (examined_answers > _MAX_EXAMINED_ANSWERS and len(harms) > 1):
                 break
             harms[index] = harm = self.miss_s and answers.misses_added(
                 self.loads[index], prefill_s[index], stall_share, self.now
@@ -131,8 +140,3 @@ class Outlook:
         result = self.result
         result.cost_s = list(map(sub, result.cost_s, result.terms_s[name]))
         result.add_term(name, column_s)
-
-
-def _exceeds(forecast_s: float, target_s: float, error_s: float) -> float:
-    """The chance that a time is over its target. This curve is close to that of the normal distribution."""
-    return 0.5 + 0.5 * math.tanh(0.85 * (forecast_s - target_s) / error_s)
