@@ -48,10 +48,9 @@ def _with_shortlist(profile: Profile, plugins: Plugins) -> Profile:
     members: list[Named[Any]] = [*profile.filters, *profile.scorers, profile.picker]
     if [member.type for member in members] != ["cost-scorer", "max-score-picker"] or members[0].weight <= 0:
         return profile
-    picks = [
-        info.parameters["maxNumOfEndpoints"] for info in plugins.info if info.name == profile.picker.name
-    ]
-    few_picks = picks and picks[0] <= _MAX_SHORTLISTED_PICKS
+    parameters = next((info.parameters for info in plugins.info if info.name == profile.picker.name), {})
+    count = parameters.get("maxNumOfEndpoints")
+    few_picks = isinstance(count, int) and count <= _MAX_SHORTLISTED_PICKS
     return replace(profile, shortlist=members[0].plugin.shortlist) if few_picks else profile
 
 
