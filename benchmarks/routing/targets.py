@@ -6,7 +6,7 @@ from functools import cache
 from statistics import fmean
 
 from benchmarks.routing.goodput import FIRST_RELEASE
-from benchmarks.routing.lab import ENGINE, TRACED, show
+from benchmarks.routing.lab import ENGINE, show
 from epp.testkit import config
 from epp.tools.sim import experiment
 from epp.tools.sim.policies import POLICIES, from_config
@@ -86,7 +86,7 @@ def splitting(lab):
 def shedding(lab):
     logging.getLogger("epp.tools.sim.simulation").setLevel(logging.ERROR)
     rows, met = [], True
-    for case in (case for case in (*TRACED[:1], "prefill-heavy", "shared-prompts") if case in lab.cases):
+    for case in lab.cases:
         for load, variant in (2, "default"), (2, "shed"), (0.9, "shed"):
             runs = [
                 _run(lab, case, variant, seed, load * _goodput(lab, case, "default")) for seed in lab.seeds

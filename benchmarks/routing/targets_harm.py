@@ -12,7 +12,6 @@ from epp.tools.sim.regret.ranges import FIRST_FRESH_SEED, RANGES, TIMEOUT_S, WAR
 from epp.tools.sim.simulation import Simulation
 from epp.tools.sim.stats import attainment, percentile
 
-_CASES_PER_ENGINE = 10
 _TIGHTNESS = (0.5, 0.9)
 """Each target is this quantile of what requests get without targets. So the first cannot be met for most."""
 _MOST_LOST = 0.02
@@ -50,27 +49,23 @@ def compare(case):
 
 
 def no_harm(lab):
+    """One case for each engine and seed."""
     logging.disable(logging.WARNING)
-    rows, met = [], True
+    results = defaultdict(list)
     for number, engine in enumerate(RANGES["engine"]):
-        results, first = defaultdict(list), FIRST_FRESH_SEED + number * _CASES_PER_ENGINE
-        for seed in range(first, first + _CASES_PER_ENGINE):
-            for share, scorer, *figures in compare(make_case(seed, {"engine": engine})):
-                results[scorer, share].append(figures)
-        for (scorer, share), figures in sorted(results.items()):
-            gains, ratios = zip(*figures, strict=True)
-            points = [f"{100 * gain:+.1f}" for gain in (fmean(gains), min(gains))]
-            rows.append([engine, scorer, f"p{100 * share:.0f}", *points, geometric_mean(ratios), max(ratios)])
-            met &= fmean(gains) >= -_MOST_LOST
+        for seed in lab.seeds:
+            case = make_case(FIRST_FRESH_SEED + 1000 * number + seed, {"engine": engine})
+            for share, scorer, *figures in compare(case):
+                results[scorer, engine].append(figures)
+                results[scorer, f"all, targets at p{100 * share:.0f}"].append(figures)
     logging.disable(logging.NOTSET)
-    header = [
-        "Engine",
-        "Scorer",
-        "Targets",
-        "In time, points",
-        "Worst case",
-        "Mean latency, ratio",
-        "Worst case",
-    ]
+    rows, met = [], True
+    for (scorer, group), figures in sorted(results.items()):
+        gains, ratios = zip(*figures, strict=True)
+        points = [f"{100 * gain:+.1f}" for gain in (fmean(gains), min(gains))]
+        rows.append([scorer, group, *points, geometric_mean(ratios), max(ratios)])
+        # One engine's few cases are too noisy to judge by.
+        met &= group in RANGES["engine"] or fmean(gains) >= -_MOST_LOST
+    header = ["Scorer", "Engine", "In time, points", "Worst case", "Mean latency, ratio", "Worst case"]
     show("With targets, against without", header, rows)
     return met

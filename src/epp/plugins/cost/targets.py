@@ -26,7 +26,7 @@ _MAX_EXAMINED, _MAX_EXAMINED_ANSWERS = 8, 150
 """A pick looks at the answers of this many endpoints, or of as few as two if they run so many between them."""
 _TTFT_ERROR, _TTFT_ERROR_S = 0.15, 0.02
 """The spread of the true TTFT around its forecast: a share of it, and a little more."""
-_STEP_ERROR = 0.1
+_STEP_ERROR = 0.05
 _STEEPNESS = 0.85
 """(1 + tanh(this * x)) / 2 is close to the chance that a normal error is under x times its spread."""
 
