@@ -1,6 +1,7 @@
 """The `epp` command. With flags alone it serves; each subcommand is a module here, imported when run."""
 
 import difflib
+import os
 import sys
 from importlib import import_module
 
@@ -18,10 +19,24 @@ COMMANDS = {
     "bench": "send a workload over HTTP and measure it",
     "sim-server": "run a simulated model server",
 }
+_BROKEN_PIPE = 141
+"""What a shell reports for any other program whose reader has gone."""
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = sys.argv[1:] if argv is None else argv
+    try:
+        try:
+            return _run(sys.argv[1:] if argv is None else argv)
+        finally:
+            print(end="", flush=True)
+    except* BrokenPipeError:
+        # The reader has gone, as `head` does. Python flushes both streams again at exit, which must not fail.
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    return _BROKEN_PIPE
+
+
+def _run(args: list[str]) -> int:
     command, args = (args[0], args[1:]) if args and args[0][:1] not in ("", "-") else ("serve", args)
     try:
         if command != "serve" and command not in COMMANDS:
