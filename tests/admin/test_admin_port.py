@@ -125,4 +125,5 @@ async def test_a_large_pool_is_written_a_few_rows_between_turns_of_the_loop(monk
         replies = await asyncio.gather(*(http.get("/api/pool") for _ in range(4)))
         task.cancel()
     assert [len(reply.json()["endpoints"]) for reply in replies] == [500] * 4
-    assert (sum(rows), max(rows)) == (2000, 16)
+    assert sum(rows) == 2000
+    assert max(rows) <= 16

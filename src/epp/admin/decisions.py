@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from epp.admin.history import Entry, Run
+from epp.core.scheduler import SHORTLIST
 from epp.core.types import Endpoint
 
 Json = dict[str, Any]
@@ -21,18 +22,18 @@ MEANINGS = {
     "backlog": "prompts ahead of it",
     "queue": "other waiting requests",
     "prefill": "reading its prompt",
-    "cache_load": "loading its hit from a slower tier",
+    "cache_load": "hit on a slower tier",
     "lost_hit": "cache hit given up",
     "stall": "pausing other answers",
     "crowding": "slowing other answers",
     "decode": "writing its answer",
     "memory_wait": "KV cache is full",
-    "load": "requests there, while predictions miss",
+    "load": "its requests, as times miss",
     "unseen": "no fresh metrics",
     "adapter": "loading its LoRA",
     "late": "missing its own target",
     "harm": "making others miss theirs",
-    "packing": "keeping answers on few pods",
+    "packing": "filling fewer pods",
     "transfer": "copying its KV cache",
 }
 
@@ -55,6 +56,11 @@ def summary(entry: Entry, now: float) -> Json:
         "rule": entry.rule or None,
         "tenant": entry.tenant,
         "priority": entry.priority,
+        "targets": {
+            "ttft_seconds": rounded(entry.ttft_target),
+            "tpot_seconds": rounded(entry.tpot_target),
+            "met": entry.met_targets,
+        },
         "state": entry.state,
         "status": entry.status or None,
         "error": entry.error,
@@ -126,8 +132,15 @@ def profile(
         "why": _why(run, columns, by_cost),
         "scorers": [{"name": name, "weight": weight} for name, weight, _, _ in run.scorers],
         "terms": [{"name": name, "meaning": MEANINGS.get(name)} for name in columns.terms],
+        "not_shortlisted": len(_not_shortlisted(run, excluded)),
         "candidates": chain(_scored(run, columns), _unscored(run, [*run.dropped, *excluded], pool)),
     }
+
+
+def _not_shortlisted(run: Run, excluded: Sequence[tuple[str, Sequence[Endpoint]]]) -> set[Endpoint]:
+    """Endpoints that could have served, but were not scored, because the pool is large."""
+    offered = {endpoint for reason, endpoints in excluded if reason == SHORTLIST for endpoint in endpoints}
+    return offered.difference(run.scored, *(endpoints for _, endpoints in run.dropped))
 
 
 def _scored(run: Run, columns: _Columns) -> Iterator[Json]:
@@ -151,8 +164,8 @@ def _scored(run: Run, columns: _Columns) -> Iterator[Json]:
 def _unscored(
     run: Run, dropped: list[tuple[str, Sequence[Endpoint]]], pool: Sequence[Endpoint]
 ) -> Iterator[Json]:
-    scored = set(run.scored)
-    if offered := scored.union(*(endpoints for _, endpoints in dropped)):
+    listed = set(run.scored)
+    if offered := listed.union(*(endpoints for _, endpoints in dropped)):
         dropped.append((SUBSET_HINT, [endpoint for endpoint in pool if endpoint not in offered]))
     unscored: Json = {
         "pick": None,
@@ -164,7 +177,8 @@ def _unscored(
     }
     for reason, endpoints in dropped:
         for endpoint in endpoints:
-            if endpoint not in scored:
+            if endpoint not in listed:
+                listed.add(endpoint)
                 yield _named(endpoint) | {"filtered_by": reason} | unscored
 
 

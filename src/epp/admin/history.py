@@ -1,19 +1,23 @@
-"""The history of recent requests and their scores. It keeps no prompt, header or query string."""
+"""The history of recent requests and their scores. It keeps no prompt or query string, and few headers."""
 
+import math
 import struct
+import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
+from operator import attrgetter
 
 from msgspec import Struct
 
+from epp.admin.activity import Activity
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
 from epp.core.errors import Rejected
 from epp.core.events import RouterObserver
-from epp.core.types import Clock, Decision, Endpoint, ProfileRun, Request, Scores
+from epp.core.tokens import tokens_used
+from epp.core.types import Clock, Decision, Endpoint, Lease, ProfileRun, Request, Scores
 
 MAX_NAME_LENGTH = 128
 """Ids, paths, tenants and model names come from clients, and are cut to this."""
@@ -22,6 +26,9 @@ _RUN_BYTES = 500
 """The memory that one run takes besides its scores."""
 _DECAY = 0.98
 """Makes an endpoint's token counts cover about its last 50 requests."""
+_ERROR_DECAY = 0.95
+_FORGET_ERRORS_S = 60.0
+ENDED_EARLY = "responses end early"
 
 _Scorer = tuple[str, float, tuple[str, ...], tuple[str, ...]]
 """Its name, its weight, and the names of its terms and facts."""
@@ -60,6 +67,8 @@ class Entry(Struct, eq=False):
     """The whole pool, if the gateway's subset hint allowed only some of it."""
     excluded: Sequence[tuple[str, Sequence[Endpoint]]]
     trial: Mapping[str, object] | None = None
+    ttft_target: float | None = None
+    tpot_target: float | None = None
     runs: list[Run] | None = None
     """None once they have been dropped to make room for newer entries."""
     size: int = 0
@@ -80,6 +89,8 @@ class Entry(Struct, eq=False):
     cached_tokens: int | None = None
     prompt_tokens: int | None = None
     output_tokens: int | None = None
+    met_targets: bool | None = None
+    troubled: bool = False
 
     def refresh(self) -> None:
         """Copies what has happened to an open request so far."""
@@ -106,6 +117,14 @@ class EndpointStats:
     estimated: bool = False
     """The server does not report cached tokens, so these are the picker's predictions."""
     ttft: float | None = None
+    recent_requests: float = 0.0
+    recent_errors: float = 0.0
+    """Of about its last 20 inference requests, those that did not complete."""
+    error: str = ""
+    error_at: float = -math.inf
+
+    def failed_lately(self, now: float) -> bool:
+        return now - self.error_at < _FORGET_ERRORS_S
 
 
 class History(RouterObserver):
@@ -119,15 +138,18 @@ class History(RouterObserver):
         """Requests that failed or were served elsewhere. Kept apart, so that good ones do not push them out."""
         self.endpoint_stats = {endpoint: EndpointStats() for endpoint in store.endpoints}
         self.requests = self.rejections = self.completions = 0
+        self.activity = Activity(clock)
+        self.started = time.time()
         self._store = store
         self._clock = clock
         self._detailed: deque[Entry] = deque()
         self._max_entries = entries
         self._bytes_left = max_bytes
 
-    def newest_first(self) -> Iterator[Entry]:
-        """Every entry, some twice. The iterator is valid only until the next request is recorded."""
-        return chain(reversed(self.recent), reversed(self.troubled))
+    def newest_first(self) -> list[Entry]:
+        oldest = self.requests - len(self.recent)
+        earlier = sorted((e for e in self.troubled if e.serial <= oldest), key=attrgetter("serial"))
+        return [*reversed(self.recent), *reversed(earlier)]
 
     def routed(self, booking: Booking) -> None:
         request, route = booking.request, booking.route
@@ -137,6 +159,9 @@ class History(RouterObserver):
             entry.stages = tuple(route.stages.items())
         entry.predicted_ttft, entry.predicted_cached = booking.decision.predicted()
         self._store_entry(entry, booking.decision)
+        if request.is_inference:
+            for counts in self.activity.of(entry.tenant):
+                counts.requests += 1
 
     def rejected(self, request: Request, error: Rejected, decision: Decision) -> None:
         entry = self._new_entry(request, decision, self._clock())
@@ -145,15 +170,17 @@ class History(RouterObserver):
             error.code.status,
             str(error)[:_MAX_MESSAGE_LENGTH],
         )
-        entry.ended = entry.decided
+        entry.ended, entry.troubled = entry.decided, True
         self.rejections += 1
         self.troubled.append(entry)
         self._store_entry(entry, decision)
+        self._count_unrouted(request, entry)
 
     def abandoned(self, request: Request) -> None:
         entry = self._new_entry(request, Decision(), self._clock())
         entry.state, entry.ended = "aborted", entry.decided
         self._store_entry(entry, Decision())
+        self._count_unrouted(request, entry)
 
     def waiting(self, request: Request) -> Entry:
         """An entry that describes a queued request. It is not stored, so it has no serial."""
@@ -166,17 +193,45 @@ class History(RouterObserver):
         entry.refresh()
         lease, entry.booking = booking.lease, None
         entry.state = lease.outcome.value if lease.outcome else "open"
+        entry.met_targets = lease.met_targets
         if entry.status >= 400 or entry.faults or entry.moved:
+            entry.troubled = True
             self.troubled.append(entry)
         self.completions += entry.state == "completed"
         if (stats := self.endpoint_stats.get(lease.endpoint)) is not None:
             _update_stats(stats, entry)
+        if lease.request.is_inference:
+            self._count_end(lease, entry)
+            if stats and entry.state != "unseen" and not lease.request.evicted:
+                _update_errors(stats, entry, self._clock())
 
     def endpoint_added(self, endpoint: Endpoint) -> None:
         self.endpoint_stats[endpoint] = EndpointStats()
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
         self.endpoint_stats.pop(endpoint, None)
+
+    def _count_unrouted(self, request: Request, entry: Entry) -> None:
+        if request.is_inference:
+            for counts in self.activity.of(entry.tenant):
+                counts.requests += 1
+                counts.count_end(entry.state)
+
+    def _count_end(self, lease: Lease, entry: Entry) -> None:
+        tokens, cached = tokens_used(lease), _cached_tokens(entry)
+        for counts in self.activity.of(entry.tenant):
+            counts.count_end(entry.state)
+            counts.prompt_tokens += tokens.prompt
+            counts.output_tokens += tokens.output or 0
+            if entry.met_targets is not None:
+                counts.met_targets += entry.met_targets
+                counts.missed_targets += not entry.met_targets
+            if cached is not None:
+                counts.checked_tokens += tokens.prompt
+                counts.cached_tokens += cached
+            if entry.ttft is not None:
+                counts.first_tokens += 1
+                counts.ttft_sum_s += entry.decided - entry.arrived + entry.ttft
 
     def _new_entry(self, request: Request, decision: Decision, now: float) -> Entry:
         return Entry(
@@ -196,6 +251,8 @@ class History(RouterObserver):
             () if request.subset is None else self._store.endpoints,
             decision.excluded or (),
             decision.trial,
+            request.ttft_target_s,
+            request.tpot_target_s,
         )
 
     def _store_entry(self, entry: Entry, decision: Decision) -> None:
@@ -262,8 +319,21 @@ def _update_stats(stats: EndpointStats, entry: Entry) -> None:
     stats.failures += entry.state == "failed"
     if entry.ttft is not None:
         stats.ttft = entry.ttft if stats.ttft is None else 0.9 * stats.ttft + 0.1 * entry.ttft
-    cached = entry.predicted_cached if entry.cached_tokens is None else entry.cached_tokens
-    if entry.prompt_tokens and cached is not None:
+    if entry.prompt_tokens and (cached := _cached_tokens(entry)) is not None:
         stats.prompt_tokens = stats.prompt_tokens * _DECAY + entry.prompt_tokens
-        stats.cached_tokens = stats.cached_tokens * _DECAY + min(cached, entry.prompt_tokens)
+        stats.cached_tokens = stats.cached_tokens * _DECAY + cached
         stats.estimated = entry.cached_tokens is None
+
+
+def _cached_tokens(entry: Entry) -> float | None:
+    """As the server reported them, or else as predicted. None unless it reported the prompt's length."""
+    cached = entry.predicted_cached if entry.cached_tokens is None else entry.cached_tokens
+    return min(cached, entry.prompt_tokens) if entry.prompt_tokens and cached is not None else None
+
+
+def _update_errors(stats: EndpointStats, entry: Entry, now: float) -> None:
+    stats.recent_requests = stats.recent_requests * _ERROR_DECAY + 1
+    stats.recent_errors *= _ERROR_DECAY
+    if entry.state != "completed":
+        stats.recent_errors += 1
+        stats.error, stats.error_at = f"status {entry.status}" if entry.status >= 400 else ENDED_EARLY, now

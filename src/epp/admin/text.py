@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from epp.admin import decisions
 from epp.admin.decisions import VISIBLE, Json
 from epp.admin.history import pack
+from epp.core.scheduler import SHORTLIST
 from epp.core.types import Decision
 
 _LABEL_WIDTH = 36
@@ -97,6 +98,7 @@ def _overview(decision: Json) -> Iterator[str]:
         "Time": f"{datetime.fromtimestamp(decision['time'], UTC):%Y-%m-%d %H:%M:%S} UTC",
         "Path": decision["path"],
         "Model": decision["model"] + rewrite + (f", by {decision['rule']}" if decision["rule"] else ""),
+        "Tenant": decision.get("tenant"),
         "Priority": str(decision["priority"]),
         "Sent to": _name_and_address(decision["endpoint"]) if decision["endpoint"] else "nowhere",
         **{stage.capitalize(): _name_and_address(endpoint) for stage, endpoint in decision["stages"].items()},
@@ -109,10 +111,17 @@ def _overview(decision: Json) -> Iterator[str]:
         "Failed plugins": ", ".join(decision["plugin_faults"]),
         "Upload and queue": _ms(decision["wait_seconds"]),
         "First token": with_prediction(decision["ttft_seconds"], _ms),
+        "Targets": _targets(decision.get("targets") or {}),
         "Cached tokens": with_prediction(decision["cached_tokens"], _count),
         "Tokens": prompt_tokens and f"{_count(prompt_tokens)} in, {_count(decision['output_tokens'])} out",
     }
     yield from (f"{name:<18}{text}" for name, text in lines.items() if text)
+
+
+def _targets(targets: Json) -> str:
+    names = {"ttft_seconds": "first token in", "tpot_seconds": "each later one in"}
+    parts = [f"{name} {_ms(targets[key])}" for key, name in names.items() if targets.get(key)]
+    return ", ".join(parts) + {True: ": met", False: ": missed", None: ""}[targets.get("met")]
 
 
 def _ranking(profile: Json, candidates: list[Json], limit: int | None) -> Iterator[str]:
@@ -128,7 +137,12 @@ def _ranking(profile: Json, candidates: list[Json], limit: int | None) -> Iterat
     if len(shown) < len(scored):
         yield f"      and {len(scored) - len(shown)} more; --all lists them"
     for reason, group in _ruled_out(candidates).items():
-        yield f"  Ruled out by {reason}:"
+        if reason == SHORTLIST:
+            yield f"  Not scored: {len(group):,} more. A large pool scores only a shortlist of likely winners."
+            if limit:
+                continue
+        else:
+            yield f"  Ruled out by {reason}:"
         yield from (f"      {_name_and_address(c)}" for c in group[:limit])
         if limit and len(group) > limit:
             yield f"      and {len(group) - limit} more; --all lists them"

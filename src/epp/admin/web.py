@@ -3,18 +3,21 @@
 import asyncio
 import json
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from importlib.resources import files
-from itertools import islice
+from time import perf_counter
 from uuid import uuid4
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from epp.admin import search
+from epp.admin.activity import STEP_S
 from epp.admin.decisions import FORMAT_VERSION, Json, detail, summary
 from epp.admin.history import MAX_NAME_LENGTH
 from epp.admin.pool_view import PoolView
+from epp.admin.search import MAX_LIMIT, BadParameter, Query
 from epp.core.errors import SetupError
 
 _LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
@@ -28,9 +31,8 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_BATCH_ROWS = 16
-"""Rows written in one turn of the event loop, which token streams share."""
-_MAX_LIMIT = 1000
+_BATCH_ROWS, _BATCH_S = 16, 0.0003
+"""The most rows, and about the most time, for one turn of the event loop, which token streams share."""
 _encode = partial(json.dumps, separators=(",", ":"))
 
 
@@ -39,9 +41,10 @@ async def serve_admin(view: PoolView, port: int) -> Callable[[], Awaitable[None]
     api = _Api(view)
     app = web.Application(middlewares=[_local_only])
     app.on_response_prepare.append(_add_headers)
-    app.router.add_get("/api/pool", api.pool)
-    app.router.add_get("/api/decisions", api.decisions)
-    app.router.add_get("/api/decisions/{id:.+}", api.decision)
+    app.cleanup_ctx.append(partial(_keep_timeline, view))
+    for read in api.pool, api.decisions, api.waiting, api.tenants, api.timeline:
+        app.router.add_get(f"/api/{read.__name__}", api.handler(read))
+    app.router.add_get("/api/decisions/{id:.+}", api.handler(api.decision))
     for file in files(__package__).joinpath("page").iterdir():
         if kind := _TYPES.get(file.name.rpartition(".")[2]):
             app.router.add_get("/" + file.name.removeprefix("index.html"), _asset(file.read_bytes(), kind))
@@ -55,6 +58,18 @@ async def serve_admin(view: PoolView, port: int) -> Callable[[], Awaitable[None]
             f"cannot listen on 127.0.0.1:{port} ({error.strerror}); change --admin-port"
         ) from error
     return runner.cleanup
+
+
+async def _keep_timeline(view: PoolView, _: web.Application) -> AsyncIterator[None]:
+    async def run() -> None:
+        while True:
+            await asyncio.sleep(STEP_S)
+            await view.end_step()
+
+    task = asyncio.create_task(run())
+    yield
+    task.cancel()
+    await asyncio.wait([task])
 
 
 @web.middleware
@@ -84,36 +99,62 @@ class _Api:
         self._lock = asyncio.Lock()
         """Serves one reply at a time, so that many open pages delay tokens no more than one does."""
 
-    async def pool(self, _: web.Request) -> web.Response:
-        async with self._lock:
-            return await _reply(self._view.pool())
+    def handler(self, read: Callable[[web.Request, Query], Awaitable[Json]]) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            query = Query(request.query.items())
+            async with self._lock:
+                try:
+                    return await _reply(await read(request, query) | {"ignored": query.ignored()})
+                except BadParameter as error:
+                    return await _reply({"error": str(error)}, 400)
+                except _Unknown as error:
+                    return await _reply({"error": str(error)}, 404)
 
-    async def decisions(self, request: web.Request) -> web.Response:
-        limit, only = request.query.get("limit", "100"), request.query.get("only")
-        if not re.fullmatch(r"[0-9]{1,4}", limit) or int(limit) > _MAX_LIMIT:
-            return await _reply({"error": f"limit must be a number from 0 to {_MAX_LIMIT}"}, 400)
-        if only not in (None, "troubled"):
-            return await _reply({"error": "only must be 'troubled', or be left out"}, 400)
-        async with self._lock:
-            entries = list(
-                islice(reversed(self._history.troubled if only else self._history.recent), int(limit))
-            )
-            return await _reply({"decisions": (summary(entry, self._clock()) for entry in entries)})
+        return handle
 
-    async def decision(self, request: web.Request) -> web.Response:
+    async def pool(self, _: web.Request, query: Query) -> Json:
+        return self._view.pool()
+
+    async def timeline(self, _: web.Request, query: Query) -> Json:
+        return {"steps": self._view.timeline()}
+
+    async def tenants(self, _: web.Request, query: Query) -> Json:
+        rows = self._view.tenants(query.number("limit", 100, MAX_LIMIT))
+        return {"tenants": rows, "matched": len(self._history.activity.tenants)}
+
+    async def decisions(self, _: web.Request, query: Query) -> Json:
+        entries, matched, following = await search.decisions(self._history, query, self._clock())
+        rows = (summary(entry, self._clock()) for entry in entries)
+        return {"decisions": rows, "matched": matched, "next": following}
+
+    async def waiting(self, _: web.Request, query: Query) -> Json:
+        requests, matched, following = await search.waiting(self._view.router.flow, query)
+        rows = (summary(self._history.waiting(request), self._clock()) for request in requests)
+        return {"waiting": rows, "matched": matched, "next": following}
+
+    async def decision(self, request: web.Request, query: Query) -> Json:
         """One request by its id. If clients repeated the id it is the newest, unless `serial` says which."""
-        wanted, serial = request.match_info["id"][:MAX_NAME_LENGTH], request.query.get("serial")
-        async with self._lock:
-            if serial is None:
-                for ticket in reversed(self._view.router.flow.waiting):
-                    if ticket.request.id[:MAX_NAME_LENGTH] == wanted:
-                        return await _reply(detail(self._history.waiting(ticket.request), self._clock()))
-            for entry in self._history.newest_first():
-                if entry.id == wanted and serial in (None, str(entry.serial)):
-                    return await _reply(detail(entry, self._clock()))
+        wanted, serial = request.match_info["id"][:MAX_NAME_LENGTH], query.text("serial")
+        if serial is None and (queued := await search.queued(self._view.router.flow, wanted)):
+            return detail(self._history.waiting(queued), self._clock())
+        for entry in await search.with_id(self._history, wanted):
+            if serial in (None, str(entry.serial)):
+                return detail(entry, self._clock())
         kept = len(self._history.recent)
-        message = f"this replica has no such x-request-id among its last {kept:,} requests"
-        return await _reply({"error": message}, 404)
+        raise _Unknown(f"this replica has no such x-request-id among its last {kept:,} requests")
+
+
+class _Unknown(Exception):
+    pass
+
+
+def _next_batch(rows: Iterator[Json]) -> list[Json]:
+    batch, due = [], perf_counter() + _BATCH_S
+    for row in rows:
+        batch.append(row)
+        if len(batch) == _BATCH_ROWS or perf_counter() > due:
+            break
+    return batch
 
 
 async def _reply(document: Json, status: int = 200) -> web.Response:
@@ -130,7 +171,7 @@ async def _reply(document: Json, status: int = 200) -> web.Response:
     for rows, rest in zip(slots, rests, strict=True):
         batches = []
         await asyncio.sleep(0)
-        while batch := list(islice(rows, _BATCH_ROWS)):
+        while batch := _next_batch(rows):
             batches.append(_encode(batch)[1:-1])
             await asyncio.sleep(0)
         pieces += "[", ",".join(batches), "]", rest

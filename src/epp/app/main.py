@@ -192,6 +192,7 @@ class _Server:
             components.kv_events.status,
             components.telemetry.model_targets.ready,
             components.trials.status if components.trials else None,
+            discovery.error,
         )
         self.resources.push_async_callback(await serve_admin(view, self.settings.admin_port))
         return {"admin_port": self.settings.admin_port}

@@ -25,6 +25,7 @@ class Discovery:
 
     run: Callable[[], Coroutine[Any, Any, None]] | None = None
     watches: Callable[[], Sequence[KindStatus]] = tuple
+    error: Callable[[], str | None] = lambda: None
 
     def seconds_since_contact(self) -> dict[str, float]:
         """Seconds since the API server was last heard from, for each kind that is watched."""
@@ -69,12 +70,14 @@ def choose_discovery(
     settings: Settings, file: FileDiscovery | None, cluster: Cluster | None, store: Datastore
 ) -> Discovery:
     if file:
-        return Discovery(EndpointsFile(store, file).run)
+        from_file = EndpointsFile(store, file)
+        return Discovery(from_file.run, error=from_file.error)
     if settings.endpoints:
-        return Discovery(EndpointList(store, settings.endpoints).run)
+        listed = EndpointList(store, settings.endpoints)
+        return Discovery(listed.run, error=listed.error)
     assert cluster is not None
     if settings.endpoint_selector:
         pods = SelectorDiscovery(cluster, store, settings.endpoint_selector, settings.endpoint_target_ports)
         return Discovery(pods.run, pods.status)
     pool = PoolDiscovery(cluster, store, settings.pool_group)
-    return Discovery(pool.run, pool.status)
+    return Discovery(pool.run, pool.status, pool.error)

@@ -35,7 +35,11 @@ class HostNames:
 
     def __init__(self) -> None:
         self._addresses: dict[str, list[str]] = {}
-        self._failing: set[str] = set()
+        self._failing: dict[str, str] = {}
+
+    def error(self) -> str | None:
+        """Why some name still has its old addresses, if one does."""
+        return next((error for name, error in self._failing.items() if name in self._addresses), None)
 
     def resolving(self, parse: Callable[[Resolve], T]) -> T:
         """Runs `parse`, and from then on follows the names that it asked for. Only new names are looked up."""
@@ -55,16 +59,16 @@ class HostNames:
         A name that fails keeps its addresses: an outage of DNS must not empty the pool.
         """
         changed = False
-        self._failing.intersection_update(self._addresses)
+        self._failing = {name: error for name, error in self._failing.items() if name in self._addresses}
         for name, known in list(self._addresses.items()):
             try:
                 found = await asyncio.to_thread(look_up, name)
             except ValueError as error:
                 if name not in self._failing:
                     log.warning("Keeping the last addresses of a host name: %s", error)
-                self._failing.add(name)
+                self._failing[name] = str(error)
                 continue
-            self._failing.discard(name)
+            self._failing.pop(name, None)
             # The list may have dropped the name during the look-up.
             if found != known and name in self._addresses:
                 log.info("%s now resolves to %s", name, ", ".join(found))

@@ -43,6 +43,11 @@ class EndpointsFile:
         self._first = self._parse(self._content)
         # Each reading of the file ends before the next begins, so that an older one cannot replace a newer.
         self._reading = asyncio.Lock()
+        self._refusal = ""
+
+    def error(self) -> str | None:
+        """Why the last good endpoints are being kept, if they are."""
+        return self._refusal or self._names.error()
 
     async def run(self) -> None:
         self._store.set_endpoints(self._first)
@@ -63,7 +68,7 @@ class EndpointsFile:
 
     async def _follow_file(self) -> None:
         # Comparing content sees renames, a ConfigMap's symlink swaps and network file systems alike.
-        previous, last_error = self._content, ""
+        previous = self._content
         while True:
             await asyncio.sleep(self._interval)
             try:
@@ -71,14 +76,14 @@ class EndpointsFile:
                 # Half of a file that is being written in place can be valid, so it must read the same twice.
                 stable, previous = content == previous, content
                 if content == self._content:
-                    last_error = ""
+                    self._refusal = ""
                 elif stable:
                     await self._publish(content)
                     log.info("Read %d endpoints from %s", len(self._store.endpoints), self._path)
             except SetupError as error:
-                if last_error != str(error):
-                    last_error = str(error)
-                    log.warning("Keeping the last good endpoints: %s", last_error)
+                if self._refusal != str(error):
+                    self._refusal = str(error)
+                    log.warning("Keeping the last good endpoints: %s", error)
 
     async def _publish(self, content: bytes | None = None) -> None:
         """Sets the endpoints from this content, or for None from the last good content."""

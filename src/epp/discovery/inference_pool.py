@@ -126,6 +126,10 @@ class PoolDiscovery(_KubernetesDiscovery):
         self._rules_overdue = False
         self._notes: set[tuple[Kind, str]] = set()
 
+    def error(self) -> str | None:
+        """Why there is no pool, if there is none."""
+        return next((note for kind, note in self._notes if kind == self._pools[0].kind), None)
+
     def status(self) -> list[KindStatus]:
         statuses = []
         for informer in self._informers:

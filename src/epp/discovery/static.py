@@ -28,6 +28,7 @@ class EndpointList:
         self._store = store
         self._parse = partial(parse_endpoints, text)
         self._names = HostNames()
+        self.error = self._names.error
         self._dns_interval_s = dns_interval_s
         store.set_endpoints(self._names.resolving(self._parse))
         store.synced = True

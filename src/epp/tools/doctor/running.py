@@ -35,6 +35,25 @@ def check_picker(pool: Json) -> Iterator[Finding]:
     if error := pool["config"]["error"]:
         message = f"The picker refused a change to its config, and would not start with it: {error}"
         yield Finding("fault", "config", message, "Correct the file; `epp check-config FILE` tries it.")
+    # A picker of the first release reports none of the next three.
+    for name in ("shadow", "canary"):
+        if error := (pool.get(name) or {}).get("error"):
+            message = (
+                f"The picker refused a change to its {name} config, and would not start with it: {error}"
+            )
+            yield Finding("fault", "config", message, "Correct the file; `epp check-config FILE` tries it.")
+    if pool["synced"] and (error := pool.get("discovery_error")):
+        message = f"The picker keeps its last good endpoints: {error}"
+        yield Finding("fault", "endpoints", message, "Correct the file or the name. It needs no restart.")
+    if failing := [
+        f"{e['name']} ({e['trouble']['cause']})"
+        for e in pool["endpoints"]
+        if (e.get("trouble") or {}).get("state") == "failing"
+    ]:
+        message = f"Failing requests, but not ejected: {some(failing)}."
+        yield Finding(
+            "warning", "failing", message, "Read those pods' logs. If all fail, check the requests."
+        )
     if (sharing := picker["sharing"]) and sharing["state"] == "alone":
         message = (
             f"The picker shares no bookings, and routes on its own bookings and scrapes: {sharing['error']}"
@@ -52,7 +71,7 @@ def check_picker(pool: Json) -> Iterator[Finding]:
             message = f"The picker is not following {watch['kind']} objects, so what it knows may be old: {watch['detail']}."
             yield Finding("fault", "watches", message, "Check its Role, and its way to the API server.")
     if ejected := [
-        f"{e['name']} ({e['health']['cause']})"
+        f"{e['name']} ({(e.get('trouble') or e['health'])['cause']})"
         for e in pool["endpoints"]
         if e["health"] and e["health"]["state"] != "healthy"
     ]:
