@@ -85,10 +85,13 @@ def _file(command: list[str], port: int) -> list[str]:
         _watch(*picker, 10)
         idle_s, _ = _watch(*picker, 5)
         write(path, "b")
-        cpu_s, stall_s = _watch(*picker, 5)
-        if f"Read {_ENDPOINTS} endpoints" not in picker[0].log():
-            raise SetupError("the picker did not read the changed file in time; is the machine overloaded?")
-    return [f"{cpu_s - idle_s:.2f}", f"{1e3 * stall_s:.0f}"]
+        added_s = stall_s = 0.0
+        for _ in range(60):
+            cpu_s, longest_s = _watch(*picker, 1)
+            added_s, stall_s = added_s + cpu_s - idle_s / 5, max(stall_s, longest_s)
+            if f"Read {_ENDPOINTS} endpoints" in picker[0].log():
+                return [f"{added_s:.2f}", f"{1e3 * stall_s:.0f}"]
+    raise SetupError("the picker did not read the changed file within a minute")
 
 
 async def _serve(page: str, pods: int) -> int:
