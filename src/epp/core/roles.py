@@ -167,6 +167,12 @@ class Predictor(Protocol):
         """The speeds that the predictions rest on; None if they are unknown."""
 
 
+@runtime_checkable
+class CapacityModel(Protocol):
+    def endpoint_capacity(self) -> float | None:
+        """The requests a second, like the recent ones, that keep one endpoint full. None if that is unknown."""
+
+
 # What a plugin tells the gateway
 
 

@@ -35,6 +35,11 @@ def model_list(store: Datastore, own: Iterable[Entry], answered: Endpoint) -> li
     for endpoint in store.endpoints:
         if answered.needs_key or not endpoint.needs_key:
             entries = {**entries, **(endpoint.models or {}), **entries}
+    return with_rule_names(store, entries)
+
+
+def with_rule_names(store: Datastore, entries: dict[str, Entry]) -> list[Entry]:
+    """The entries, and one for each further name that a rule lets clients use."""
     created = max((n for entry in entries.values() if type(n := entry.get("created")) is int), default=0)
     for name in sorted(store.models.names() - entries.keys()):
         entries[name] = {"id": name, "object": "model", "created": created, "owned_by": store.name}

@@ -266,6 +266,11 @@ class Exchange:
             return
         if request.body_bytes > SMALL_BODY:
             yield
+        if not router.store.endpoints and (listing := self._processor.last_models.reply(request)):
+            self._sink.send(listing)
+            self._sink.finish()
+            self._end()
+            return
         result = router.submit(request, partial(self._on_left_queue, body, end))
         if isinstance(result, Ticket):
             self._enter(Phase.QUEUED)

@@ -12,6 +12,7 @@ from epp.extproc.backlog import Backlog
 from epp.extproc.budget import Budget
 from epp.extproc.gateways import GatewayLimits
 from epp.extproc.headers import DESTINATION
+from epp.extproc.last_models import LastModels
 from epp.extproc.unseen import UnseenResponses
 
 if TYPE_CHECKING:
@@ -40,10 +41,13 @@ class Shared:
     uploads: dict["Exchange", float] = field(default_factory=dict)
     """When each unfinished upload began, oldest first."""
     gateway: GatewayLimits = field(default_factory=GatewayLimits)
+    model_server_key: str = field(default="", repr=False)
     unseen: UnseenResponses = field(init=False)
+    last_models: LastModels = field(init=False)
 
     def __post_init__(self) -> None:
         self.unseen = UnseenResponses(self.router, self.call_at)
+        self.last_models = LastModels(self.router.store, self.model_server_key)
         self.router.flow.call_soon = self.backlog.call_soon
 
     @property

@@ -21,6 +21,7 @@ from epp.core.roles import CacheIndex
 from epp.core.router import Router
 from epp.core.types import BYTES_PER_TOKEN, Clock, Decision, Endpoint, Outcome, Request, Scores
 from epp.telemetry import series
+from epp.telemetry.demand import Demand
 from epp.telemetry.endpoints import EndpointMetrics
 from epp.telemetry.exposition import Family, Histogram, Sample, Supplier
 from epp.telemetry.flow import FlowMetrics
@@ -83,12 +84,14 @@ class Telemetry(RouterObserver):
         self._suppliers |= suppliers
 
     def watch(self, router: Router) -> None:
-        """Adds the metrics of the router's flow control, its outlier detector and each endpoint."""
+        """Adds the metrics of the router's flow control, its outlier detector, each endpoint and the demand."""
         store = self._store
         flow = FlowMetrics(router.flow, Rows(store, by_flow=True), store.name, by_stage=self._staged)
         store.subscribe(flow)
         store.subscribe(endpoints := EndpointMetrics(router))
         self.supply(flow.suppliers() | outlier_suppliers(router) | endpoints.suppliers())
+        store.subscribe(demand := Demand(router))
+        self.supply({"needed_replicas": lambda: {store.name: demand.needed_replicas()}})
 
     def watch_streams(self) -> StreamMetrics:
         """Adds the metrics of ext_proc streams. The caller must feed what this returns."""

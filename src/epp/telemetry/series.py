@@ -151,6 +151,8 @@ METRICS = PER_REQUEST | FROM_PLUGINS | {
     "ready_endpoints": gauge("Endpoints with fresh metrics.",
         gie="inference_pool_ready_pods name", v05=AS_GIE, llmd="llm_d_epp_ready_endpoints name"),
     "stale_endpoints": gauge("Endpoints in the pool that have no fresh metrics.", "epp_stale_endpoints name"),
+    "needed_replicas": gauge("Model server pods that the requests to this picker need. Sum it over pickers.",
+        "epp_needed_replicas name"),
     "mean_waiting": gauge("Mean number of queued requests, over endpoints with fresh metrics.",
         gie="inference_pool_average_queue_size name", v05=AS_GIE, llmd="llm_d_epp_average_queue_size name"),
     "mean_running": gauge("Mean number of running requests, over endpoints with fresh metrics.",

@@ -50,6 +50,7 @@ The files, in the order to read them
                     `prefill_queue`, `kv_memory`, `cache_model`, `slots` and `slowdown`.
     anchors         Corrects the cache model from an engine's KV events.
     speeds          The pool's speed and shape. `timings` feeds it finished requests, and `least_squares` fits them.
+    capacity        The requests a second that one endpoint can take, for autoscaling.
     cache_checks    What reported hits teach: a slower tier's size and resets (`tiers`), and answers (`turns`).
     trust           The checks, and the say that they leave each belief.
 """

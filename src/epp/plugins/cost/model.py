@@ -19,6 +19,7 @@ from epp.plugins.cost.anchors import Anchors, Served
 from epp.plugins.cost.answers import OpenAnswers
 from epp.plugins.cost.cache_checks import MIN_CHECKED_TOKENS, CacheChecks
 from epp.plugins.cost.cache_model import PromptHashes
+from epp.plugins.cost.capacity import Capacity
 from epp.plugins.cost.demand import Demand
 from epp.plugins.cost.endpoint_load import MAX_MODELS, EndpointLoad, RecentNames
 from epp.plugins.cost.estimate import (
@@ -65,6 +66,7 @@ class CostModel(Observer):
         self.adapters = RecentNames()
         """The model names that some endpoint has reported as LoRA adapters."""
         self._timer = Timer(self.speeds, self.lengths, self.timing_trust)
+        self._capacity = Capacity(self.speeds)
         self._applied_fit = self.speeds.fits
         self._usual_slots = math.inf
         """The sequence limit that an engine last showed. The others probably have the same."""
@@ -112,6 +114,12 @@ class CostModel(Observer):
 
     def cache_blocks(self) -> int:
         return sum(len(load.memory.cache.pins) + len(load.memory.cache.free) for load in self.loads.values())
+
+    # The role CapacityModel
+
+    def endpoint_capacity(self) -> float | None:
+        sizes = [size for load in self.loads.values() if (size := load.memory.capacity_tokens)]
+        return self._capacity.requests_per_s(self._usual_slots, sum(sizes) / max(1, len(sizes)))
 
     # The role Replicated. Other replicas book the request too, and they have no prompt to hash or to match.
 
@@ -321,6 +329,7 @@ class CostModel(Observer):
         generated: float = 0
         if prefilled and not lease.stage:
             generated = estimate.output_tokens if output_tokens is None else output_tokens
+            self._capacity.add(booked, generated)
         bytes_per_token = self.lengths.bytes_per_token
         memory.settle(booked)
         if prefilled:
