@@ -12,6 +12,7 @@ import multiprocessing
 import sys
 import time
 from collections import deque
+from functools import partial
 from random import Random
 
 import msgspec
@@ -23,6 +24,7 @@ from epp.config import build_router
 from epp.config.resolved import KvEventSettings
 from epp.core.datastore import Datastore
 from epp.core.types import Endpoint, Metrics, Request, Usage
+from epp.extproc.background import in_background
 from epp.extproc.backlog import Backlog
 from epp.kv_events import wire
 from epp.kv_events.subscriber import Subscriber
@@ -162,7 +164,9 @@ async def measure(pipe, seconds, steps):
         return endpoint.port
 
     backlog = TimedBacklog(asyncio.get_running_loop().call_soon)
-    subscriber = Subscriber(store, time.monotonic, KvEventSettings(), find_port, backlog.in_background)
+    subscriber = Subscriber(
+        store, time.monotonic, KvEventSettings(), find_port, partial(in_background, backlog)
+    )
     totals, task, marks = subscriber.totals, asyncio.create_task(subscriber.run()), []
 
     def mark(step, booking_s):

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from epp.extproc.background import in_background
 from epp.extproc.backlog import Backlog
 
 
@@ -32,7 +33,7 @@ class Work:
 
 async def test_every_kind_of_work_gets_one_slice_of_a_turn(monkeypatch):
     work, backlog = Work(monkeypatch), Backlog((turns := []).append)
-    waiter = asyncio.create_task(backlog.in_background(work.job("background", 7)))
+    waiter = asyncio.create_task(in_background(backlog, work.job("background", 7)))
     await asyncio.sleep(0)
     backlog.start(work.job("long", 100))
     for _ in range(100):
@@ -68,9 +69,9 @@ def test_a_call_that_raises_does_not_stop_later_turns():
 async def test_background_work_raises_in_its_caller_and_ends_with_it(monkeypatch):
     work, backlog = Work(monkeypatch), Backlog(asyncio.get_running_loop().call_soon)
     with pytest.raises(ZeroDivisionError):
-        await backlog.in_background(1 / 0 for _ in "x")
-    waiter = asyncio.create_task(backlog.in_background(work.job("cancelled", 1000)))
+        await in_background(backlog, (1 / 0 for _ in "x"))
+    waiter = asyncio.create_task(in_background(backlog, work.job("cancelled", 1000)))
     await asyncio.sleep(0)
     waiter.cancel()
-    assert await backlog.in_background(work.job("next", 1)) == "next"
+    assert await in_background(backlog, work.job("next", 1)) == "next"
     assert len(work.done) < 20

@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from contextlib import asynccontextmanager
+from functools import partial
 from itertools import count
 from random import Random
 
@@ -15,6 +16,7 @@ from epp.config import build_router
 from epp.config.resolved import KvEventSettings
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
+from epp.extproc.background import in_background
 from epp.extproc.backlog import Backlog
 from epp.kv_events import reader, subscriber, wire
 from epp.kv_events.feed import session_key
@@ -46,7 +48,7 @@ class Rig(Observer):
         self.store.set_endpoints(endpoints)
         backlog = Backlog(asyncio.get_running_loop().call_soon)
         self.subscriber = Subscriber(
-            self.store, time.monotonic, settings, self.find_port, backlog.in_background, "127.0.0.1"
+            self.store, time.monotonic, settings, self.find_port, partial(in_background, backlog), "127.0.0.1"
         )
         self.totals = self.subscriber.totals
 

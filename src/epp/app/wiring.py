@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from random import Random
 from typing import Any
 from uuid import uuid4
@@ -20,6 +21,7 @@ from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
 from epp.core.events import RouterObserver
 from epp.extproc.arrivals import Arrivals
+from epp.extproc.background import in_background
 from epp.extproc.backlog import Backlog
 from epp.extproc.budget import Budget
 from epp.extproc.exchange import Processor
@@ -118,7 +120,7 @@ class Components:
             clock,
             settings.kv_event_settings(resolved.kv_events),
             self.polling.event_port,
-            self.backlog.in_background,
+            partial(in_background, self.backlog),
             settings.bind_address,
         )
         self.processor = (TimedProcessor if "llm-d" in schemes else Processor)(

@@ -25,7 +25,6 @@ from epp.extproc.backlog import Backlog
 OVERLOADED = Rejected.for_now(Code.UNAVAILABLE, "the picker is out of CPU; see --max-loop-lag", "saturated")
 """It is shared, and so never raised: a refusal has to cost far less than a pick."""
 
-_decode_model = msgspec.json.Decoder(msgspec.defstruct("Named", [("model", str)])).decode
 _REQUEST_HEADERS_TAG = b"\x12"
 _SAMPLE_INTERVAL_S = 1.0
 _SLICE_S, _LONG_PASS_S = 0.002, 0.01
@@ -36,6 +35,10 @@ _LATE = 0.75
 """Refusals begin at this lag, so that they reach their clients within the bound."""
 _HOPELESS = 10
 """Past this lag they begin even if the line is shrinking."""
+
+
+class _Named(msgspec.Struct):
+    model: str
 
 
 class Arrival(Protocol):
@@ -189,6 +192,6 @@ def early_priority(request: Request, chunks: Sequence[bytes], rules: ModelRules)
         return priority
     if rules.models_have_priorities and sum(map(len, chunks)) <= SMALL_BODY:
         with suppress(ValueError, RecursionError):
-            if rule := rules.inference_models.get(_decode_model(b"".join(chunks)).model):
+            if rule := rules.inference_models.get(msgspec.json.decode(b"".join(chunks), type=_Named).model):
                 return rule.priority
     return 0

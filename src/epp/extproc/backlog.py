@@ -9,16 +9,13 @@ job get a slice of time, so that none can starve another:
 3. Background work.
 """
 
-import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
 from time import perf_counter
-from typing import TypeVar
 
 from epp.apis.steps import Steps, finish
 
-T = TypeVar("T")
 Defer = Callable[[Callable[[], None]], object]
 
 _TURN_SECONDS = 0.001
@@ -28,7 +25,7 @@ _AT_ONCE = 4
 
 
 class Backlog:
-    """Runs jobs in short turns. Only a background job may raise."""
+    """Runs jobs in short turns. A job must not raise."""
 
     def __init__(self, defer: Defer | None = None) -> None:
         """`defer` calls its argument once the sockets have had a turn.
@@ -59,15 +56,10 @@ class Backlog:
         """Calls `action` in a later turn. It should stop after about a millisecond, and ask again for the rest."""
         self.start_later(_calling(action))
 
-    async def in_background(self, job: Steps[T]) -> T:
-        """Runs a job after the background jobs before it, and returns its result or raises its error."""
-        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._background[reporting := _reporting(job, result)] = None
+    def start_in_background(self, job: Steps[None]) -> None:
+        """Runs a job after the background jobs before it. `background.py` lets a task wait for one."""
+        self._background[job] = None
         self._ask_for_turn()
-        try:
-            return await result
-        finally:
-            self.drop(reporting)
 
     def drop(self, job: Steps[None]) -> None:
         for jobs in (self._short, self._long, self._background):
@@ -113,15 +105,3 @@ class Backlog:
 def _calling(action: Callable[[], object]) -> Steps[None]:
     action()
     yield from ()
-
-
-def _reporting(job: Steps[T], result: asyncio.Future[T]) -> Steps[None]:
-    # The task that waits may have been cancelled since the last step.
-    try:
-        value = yield from job
-    except Exception as error:
-        if not result.done():
-            result.set_exception(error)
-    else:
-        if not result.done():
-            result.set_result(value)
