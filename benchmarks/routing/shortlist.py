@@ -11,12 +11,12 @@ from epp.tools.sim.policies import POLICIES, from_config
 PODS = 100
 CASES = {
     "prefill-heavy": (8_000, 105.0),
-    "decode-heavy": (30_000, 420.0),
-    "shared-prompts": (16_000, 300.0),
-    "hot-prefix": (16_000, 300.0),
+    "shared-prompts": (16_000, 275.0),
+    "hot-prefix": (16_000, 275.0),
     "agent-sessions": (16_000, 190.0),
 }
-"""The requests in a run, and the rate at which the search begins."""
+"""The requests in a run, and the rate at which the search begins. Decode-heavy traffic is left out, since it
+would take over 100,000 requests to fill the KV caches of so many pods."""
 _LEAST_SHARE = 0.99
 # Beside a filter there is no shortlist, and this one passes every pod that has no role.
 _WITH_A_FILTER = """
