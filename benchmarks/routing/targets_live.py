@@ -24,6 +24,7 @@ from epp.tools.testbed.samples import Samples
 from epp.tools.testbed.stack import Stack
 
 _ENGINE = ENGINES["steep"]
+_WORKLOADS = "chat", "unique"
 _DURATIONS = Durations(warm_up_s=20, stage_s=35)
 _LIMITS_S = 2.0, 0.25
 _HEADERS = {"x-slo-ttft-ms": f"{1000 * _LIMITS_S[0]:g}", "x-slo-tpot-ms": f"{1000 * _LIMITS_S[1]:g}"}
@@ -103,9 +104,7 @@ def on_inference_sim(lab):
     policies = [name for name, (scorer, _) in _POLICIES.items() if lab.sidecar or scorer == "cost-scorer"]
     rows, met, before = [], True, 0.0
     with Stack() as stack:
-        fleets = [
-            _start(stack, lab, workload, policy) for workload in ("chat", "unique") for policy in policies
-        ]
+        fleets = [_start(stack, lab, workload, policy) for workload in _WORKLOADS for policy in policies]
         played = asyncio.run(_play(fleets, lab.seeds[0]))
         stack.check()
         for fleet, results in zip(fleets, played, strict=True):
