@@ -95,6 +95,11 @@ def test_refusals_end_with_the_overload():
     assert 2 > max(visit.at for visit, _ in loop.refused) > 1.9
 
 
+def test_waves_that_fit_are_served_however_soon_they_follow_an_overload():
+    waves = [at for start in (2.5, 3.3, 4.1, 4.9) for at in steady(1e6, 0.0005, start)]
+    assert max(visit.at for visit, _ in Loop().run(steady(3000, 2) + waves).refused) < 2
+
+
 def test_a_bound_of_zero_refuses_nothing():
     assert not Loop(max_lag_s=0).run(steady(3000, 2)).refused
 

@@ -145,6 +145,9 @@ class Arrivals:
             self._pop(max(self._lines)).start()
             if self._clock() >= until:
                 break
+        if not self._lines:
+            # It has caught up. Otherwise, retries that come in waves would be refused by an idle picker.
+            self._overloaded_until = -math.inf
         self._turn_ended = self._clock()
         self._ask_for_turn()
 
