@@ -30,7 +30,8 @@ class KvPublisher:
         self._answers: dict[Hashable, list[int]] = {}
         """The engine keeps an answer as one entry. These are the blocks that were published for it."""
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
-        self._socket.linger, self._socket.sndhwm, self._socket.ipv6 = 0, 100_000, ":" in host
+        for option, value in (zmq.LINGER, 0), (zmq.SNDHWM, 100_000), (zmq.IPV6, ":" in host):
+            self._socket.set(option, value)
         try:
             (self._socket.connect if connect else self._socket.bind)(f"tcp://{join_address(host, port)}")
         except zmq.ZMQError as error:
