@@ -1,12 +1,17 @@
 """Credentials and access reviews, against a real API server."""
 
 import os
+import ssl
+import sys
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from epp.core.errors import SetupError
 from epp.discovery import kube
 from epp.discovery.kube import ApiError, cluster_configured, connect, review_access
+from epp.extproc.transport.tls import self_signed
 from epp.tools.testbed.cluster import METRICS_RULES, REVIEW_RULES
 from epp.tools.testbed.process import free_port
 from tests.support.discovery import connected
@@ -73,6 +78,55 @@ async def test_a_pod_reaches_its_api_server_without_the_proxy(cluster, mount, mo
         monkeypatch.setenv(name, "127.0.0.0/8")
     async with connected(None) as client:
         assert await whoami(client) == "admin"
+
+
+async def test_a_pod_does_not_import_the_kubernetes_package(cluster, mount, monkeypatch):
+    mount(cluster.token)
+    monkeypatch.setitem(sys.modules, "kubernetes.aio", None)
+    async with connected(None) as client:
+        assert await whoami(client) == "admin"
+
+
+@pytest.mark.parametrize(
+    ("file", "complaint"), [("token", "token is empty"), ("ca.crt", "cannot use the certificates")]
+)
+async def test_an_empty_file_of_the_service_account_is_named(cluster, mount, tmp_path, file, complaint):
+    mount(cluster.token)
+    (tmp_path / file).write_text("")
+    with pytest.raises(SetupError, match=complaint):
+        await connect(None)
+
+
+async def test_a_kubeconfig_says_how_the_server_is_verified(cluster):
+    async def user(setting):
+        path = cluster.write_kubeconfig(cluster.token)
+        path.write_text(path.read_text().replace("    server:", f"    {setting}\n    server:"))
+        async with connected(path) as client:
+            return await whoami(client)
+
+    with pytest.raises(ApiError, match="not valid for 'wrong'"):
+        await user("tls-server-name: wrong")
+    assert await user("tls-server-name: wrong\n    insecure-skip-tls-verify: true") == "admin"
+    with pytest.raises(ApiError, match=str(port := free_port())):
+        await user(f"proxy-url: http://127.0.0.1:{port}")
+
+
+async def test_a_kubeconfigs_client_certificate_is_presented(cluster, tmp_path):
+    async def peer(request):
+        return web.json_response({"certified": bool(request.get_extra_info("peercert"))})
+
+    pair, pem = self_signed(), tmp_path / "both.pem"
+    pem.write_bytes(pair.certificate + pair.key)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=pem)
+    context.load_cert_chain(pem)
+    context.verify_mode = ssl.CERT_OPTIONAL
+    (app := web.Application()).router.add_get("/", peer)
+    await (server := TestServer(app)).start_server(ssl=context)
+    path = cluster.write_kubeconfig("none", server=f"https://127.0.0.1:{server.port}")
+    text = path.read_text().replace("    server:", "    insecure-skip-tls-verify: true\n    server:")
+    path.write_text(text.replace("token: none", f"client-certificate: {pem}\n    client-key: {pem}"))
+    async with server, connected(path) as client:
+        assert await client.request("GET", "/") == {"certified": True}
 
 
 @pytest.mark.parametrize("where", ["pod", "kubeconfig"])

@@ -1,12 +1,14 @@
 """The connection to the Kubernetes API server. It speaks raw JSON, as the client's typed models are slow."""
 
 import asyncio
-import importlib
+import json
 import logging
 import os
+import ssl
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -15,6 +17,7 @@ import msgspec
 
 from epp import __version__
 from epp.core.errors import SetupError
+from epp.core.types import join_address
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +37,50 @@ class ApiError(Exception):
         self.status = status
 
 
+@dataclass(frozen=True, slots=True)
+class _Access:
+    """Where the API server is, and how each side proves who it is."""
+
+    url: str
+    authorization: str = field(repr=False)
+    ca_file: str | None
+    cert_file: str | None = None
+    key_file: str | None = None
+    verify: bool = True
+    server_name: str | None = None
+    proxy: str | None = None
+
+    def tls(self) -> ssl.SSLContext:
+        context = ssl.create_default_context(cafile=self.ca_file)
+        # From 3.13 Python refuses the authorities of older clusters, which kubectl accepts.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if self.cert_file:
+            context.load_cert_chain(self.cert_file, self.key_file)
+        if not self.verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+
+
 class Cluster:
     """A client of the API server, made by `connect`. Every failure of a call is an `ApiError`."""
 
-    def __init__(self, origin: str, configuration: Any) -> None:
-        from kubernetes.aio.client.rest import RESTClientObject
+    def __init__(self, origin: str, access: _Access) -> None:
+        import aiohttp
 
-        self.url: str = configuration.host
+        self.url = access.url
         self._origin = origin
-        self._client = RESTClientObject(configuration)
-        self._authorization = _authorization(configuration)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(ssl=access.tls()),
+            proxy=access.proxy,
+            # Clusters exempt their API server from HTTPS_PROXY by a CIDR range, which aiohttp cannot read.
+            trust_env=origin != _IN_CLUSTER,
+            # Each call has its own.
+            timeout=aiohttp.ClientTimeout(),
+            # A watch sends each object as one line, which must fit.
+            read_bufsize=2 << 20,
+        )
+        self._server_name = access.server_name
+        self._authorization = access.authorization
         self._loaded_at = time.monotonic()
         self._loading = asyncio.Lock()
 
@@ -70,7 +107,7 @@ class Cluster:
             yield (_decode(line) async for line in response.content)
 
     async def close(self) -> None:
-        await self._client.close()
+        await self._session.close()
 
     @asynccontextmanager
     async def _call(
@@ -88,11 +125,13 @@ class Cluster:
         url = self.url + path + (f"?{urlencode(params)}" if params else "")
         headers = {"Accept": "application/json", "Content-Type": content_type}
         headers["User-Agent"] = f"epp/{__version__}"
+        data = None if body is None else json.dumps(body)
 
         async def send(authorization: str) -> Any:
             sent = headers | ({"Authorization": authorization} if authorization else {})
-            reply = await self._client.request(method, url, sent, body, _request_timeout=2 * timeout)
-            return reply.response
+            return await self._session.request(
+                method, url, headers=sent, data=data, server_hostname=self._server_name
+            )
 
         try:
             async with asyncio.timeout(timeout):
@@ -121,7 +160,7 @@ class Cluster:
             if time.monotonic() - self._loaded_at >= max_age_s:
                 self._loaded_at = time.monotonic()
                 try:
-                    self._authorization = _authorization(await _load(self._origin)) or self._authorization
+                    self._authorization = (await _load(self._origin)).authorization or self._authorization
                 except SetupError as error:
                     log.warning("Keeping the old Kubernetes credentials: %s", error)
         return self._authorization
@@ -145,11 +184,9 @@ async def connect(kubeconfig: str | None) -> Cluster:
             f"found no Kubernetes cluster: {why}. "
             "Pass --kubeconfig FILE, or run without a cluster with --endpoints HOST:PORT,..."
         )
-    # The import is slow enough to fail a health probe.
-    await asyncio.to_thread(importlib.import_module, "kubernetes.aio")
-    configuration = await _load(origin)
+    access = await _load(origin)
     try:
-        return Cluster(origin, configuration)
+        return Cluster(origin, access)
     except OSError as error:
         raise SetupError(f"cannot use the certificates of {origin}: {error}") from error
 
@@ -165,7 +202,7 @@ async def review_access(cluster: Cluster, token: str) -> int:
     user = identity["user"]
     spec = {
         "user": user.get("username"),
-        **{field: user.get(field) for field in ("uid", "groups", "extra")},
+        **{name: user.get(name) for name in ("uid", "groups", "extra")},
         "nonResourceAttributes": {"verb": "get", "path": "/metrics"},
     }
     path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
@@ -189,30 +226,36 @@ def _any_file(paths: str) -> bool:
     return any(os.path.isfile(os.path.expanduser(p)) for p in paths.split(os.pathsep))  # noqa: PTH111, PTH113
 
 
-async def _load(origin: str) -> Any:
+async def _load(origin: str) -> _Access:
+    return _service_account() if origin == _IN_CLUSTER else await _kubeconfig(origin)
+
+
+def _service_account() -> _Access:
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "")
+    if not port.isdecimal():
+        raise SetupError(f"cannot load {_IN_CLUSTER}: KUBERNETES_SERVICE_PORT is not set to a port")
+    try:
+        token = (SERVICE_ACCOUNT / "token").read_text(errors="replace").strip()
+    except OSError as error:
+        raise SetupError(f"cannot load {_IN_CLUSTER}: {error}") from error
+    if not token:
+        raise SetupError(f"cannot load {_IN_CLUSTER}: {SERVICE_ACCOUNT / 'token'} is empty")
+    url = f"https://{join_address(host, int(port))}"
+    return _Access(url, f"Bearer {token}", str(SERVICE_ACCOUNT / "ca.crt"))
+
+
+async def _kubeconfig(origin: str) -> _Access:
+    if not _any_file(origin):
+        raise SetupError(f"the kubeconfig {origin} does not exist; check the path")
+    # This import would add a third to the start-up of a picker in a pod, which has no use for it.
     from kubernetes.aio import client, config
-    from kubernetes.aio.config.incluster_config import InClusterConfigLoader
     from kubernetes.aio.config.kube_config import KubeConfigMerger
 
-    configuration = client.Configuration(host="")
-    # From 3.13 Python refuses the authorities of older clusters, which kubectl accepts.
-    configuration.disable_strict_ssl_verification = True
-    if origin == _IN_CLUSTER:
-        # Clusters exempt their API server from HTTPS_PROXY by a CIDR range, which aiohttp cannot read.
-        configuration.client_session_kwargs = {"trust_env": False}
-    elif not _any_file(origin):
-        raise SetupError(f"the kubeconfig {origin} does not exist; check the path")
+    found = client.Configuration(host="")
     try:
-        if origin == _IN_CLUSTER:
-            files = str(SERVICE_ACCOUNT / "token"), str(SERVICE_ACCOUNT / "ca.crt")
-            InClusterConfigLoader(*files, try_refresh_token=False).load_and_set(configuration)
-        else:
-            # Of several files, the loader would take the last one's context. kubectl takes the first's.
-            contexts = (
-                file.get("current-context") for file in KubeConfigMerger(origin).config_files.values()
-            )
-            context = next(filter(None, contexts), None)
-            await config.load_kube_config(origin, context, configuration, persist_config=False)
+        # Of several files, the loader would take the last one's context. kubectl takes the first's.
+        contexts = (file.get("current-context") for file in KubeConfigMerger(origin).config_files.values())
+        await config.load_kube_config(origin, next(filter(None, contexts), None), found, persist_config=False)
     except config.ConfigException as error:
         raise SetupError(f"cannot load {origin}: {_without_values(error)}") from error
     except Exception as error:
@@ -221,18 +264,23 @@ async def _load(origin: str) -> Any:
         why = f"bad YAML at line {mark.line + 1}" if mark else "it is not a kubeconfig"
         why = str(error) if isinstance(error, OSError) else why
         raise SetupError(f"cannot load {origin}: {why}; check it with `kubectl config view`") from None
-    if not configuration.host.startswith(("https://", "http://")):
+    if not found.host.startswith(("https://", "http://")):
         raise SetupError(f"cannot load {origin}: its cluster needs a `server`, as in https://HOST:PORT")
-    return configuration
+    return _Access(
+        found.host,
+        str(found.api_key.get("BearerToken", "")).strip(),
+        found.ssl_ca_cert,
+        found.cert_file,
+        found.key_file,
+        found.verify_ssl,
+        found.tls_server_name,
+        found.proxy,
+    )
 
 
 def _without_values(error: Exception) -> str:
     """The error's text without the kubeconfig entry that it quotes, which may hold keys and tokens."""
     return str(error).partition("/{")[0]
-
-
-def _authorization(configuration: Any) -> str:
-    return str(configuration.api_key.get("BearerToken", "")).strip()
 
 
 def _decode(data: bytes) -> Json:
