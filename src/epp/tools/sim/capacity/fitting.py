@@ -16,11 +16,14 @@ from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES, EngineModel
 
 _BATCHING_KEYS = ("base", "prefill", "attention", "decode", "read", "delay")
 _PARALLEL_KEYS = ("base", "prefill", "overhead", "slowdown", "delay")
+_DECODE_KEYS = ("base", "decode", "read", "slowdown")
+"""Times per token tell these apart. Times to the first token would only add noise to their slopes."""
 _RANGES = {"base": (1e-5, 10), "prefill": (1e-9, 1)}
 """What an engine file allows. The other times go from 0 to 1."""
 _HUBER = 0.1
-_NUDGE = 0.2
-"""Large, because any small change reorders a few requests, and that would drown the slope."""
+_PADDING_STEPS = 8
+_NUDGES = (0.2, 0.02)
+"""Large at first, since any change reorders a few requests, which would drown a small one. Long queues need the small."""
 _PULL = 0.02
 """The weight of the first guess, which decides whatever the trace cannot. One request's weight is 1."""
 
@@ -62,8 +65,9 @@ class Fitter:
         """Takes up to so many steps, and stops early when they no longer help."""
         residuals = self._residuals(model)
         best = Fit(_loss(residuals), model)
+        nudges = list(_NUDGES)
         for _ in range(steps):
-            before, change = best, self._step(best.model, residuals)
+            before, change = best, self._step(best.model, residuals, nudges[0])
             # Noise in the slopes makes a step too short, so longer ones are tried while they help.
             for shares in (1, 2, 4, 8), (0.3,):
                 for share in shares if best is before else ():
@@ -72,22 +76,35 @@ class Fitter:
                     if (loss := _loss(found)) >= best.loss:
                         break
                     best, residuals = Fit(loss, tried), found
-            if best.loss > 0.99 * before.loss:
-                break
+            if best.loss > 0.97 * before.loss:
+                del nudges[0]
+                if not nudges:
+                    break
         return best
 
     def _residuals(self, model: EngineModel) -> list[float]:
         predictions = replay(self._served, model)
-        return [math.log(predictions[each][name] / value) for each, name, value in self._targets]
+        # Where in a step a request arrives is luck. Padding keeps that from outweighing a short time to first token.
+        padding_s = {"ttft": _PADDING_STEPS * self._scales["base"], "tpot": 0, "latency": 0}
+        return [
+            math.log((predictions[each][name] + padding_s[name]) / (value + padding_s[name]))
+            for each, name, value in self._targets
+        ]
 
-    def _step(self, model: EngineModel, residuals: Sequence[float]) -> dict[str, float]:
+    def _step(self, model: EngineModel, residuals: Sequence[float], nudge: float) -> dict[str, float]:
         """The change in each time that would fit best if the residuals were linear. No time goes below zero."""
         keys, scales = fitted_keys(model), self._scales
-        weights = [_HUBER / max(_HUBER, abs(residual)) for residual in residuals]
         slopes = []
         for key in keys:
-            nudged = self._residuals(_with_times(model, {key: getattr(model, key) + _NUDGE * scales[key]}))
-            slopes.append([(new - old) / _NUDGE for new, old in zip(nudged, residuals, strict=True)])
+            nudged = self._residuals(_with_times(model, {key: getattr(model, key) + nudge * scales[key]}))
+            ignored = "ttft" if key in _DECODE_KEYS else None
+            rows = zip(nudged, residuals, self._targets, strict=True)
+            slopes.append([0 if name == ignored else (new - old) / nudge for new, old, (_, name, _) in rows])
+        # A steep slope means that the request jumped a queue or joined one, which is not linear.
+        weights = [
+            _HUBER / max(_HUBER, abs(residual)) / max(1, math.hypot(*row)) ** 2
+            for residual, *row in zip(residuals, *slopes, strict=True)
+        ]
         weighted = [list(map(mul, weights, column)) for column in slopes]
         curvature = [[sum(map(mul, row, column)) for column in slopes] for row in weighted]
         gradient = [sum(map(mul, row, residuals)) for row in weighted]

@@ -1,7 +1,7 @@
 """A plan as JSON, tables, sentences and plots."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,7 +102,7 @@ class Plan:
 
     def tables(self) -> list[Table]:
         header = ["replicas", "in limits", "TTFT p90", "TPOT p90", "cache hits", "errors"]
-        formats = percent, seconds, seconds, percent, str
+        formats: list[Callable[[float | None], str]] = [percent, seconds, seconds, percent, str]
         return [
             Table(
                 f"Simulated: {self._describe(trial)}, at {trial.scored_rate:.3g} requests a second",

@@ -83,7 +83,7 @@ class Recording:
         windows = []
         for (name, span), records in zip(spans.items(), kept, strict=True):
             trace = self._file.excerpt(records)
-            own = range(*(bisect_left(trace.records, at * 1000, key=lambda r: r.timestamp) for at in span))
+            own = range(*(bisect_left(trace.records, at * 1e3, key=lambda r: r.timestamp) for at in span))
             windows.append(Window(name, *span, trace, own))
         return windows
 
