@@ -24,7 +24,7 @@ def _parser():
         (sub := commands.add_parser(name, help=about)).set_defaults(run=run)
         return sub.add_argument
 
-    command("virtual", _virtual, "six pools in virtual time (the default)")(
+    command("virtual", _virtual, "seven pools in virtual time (the default)")(
         "--requests", type=int, default=3000
     )
     command("live", _live, "simulated servers over HTTP")("--seconds", type=int, default=75)

@@ -24,7 +24,7 @@ def record_engine(command, trace, requests, prompt_words, output_tokens):
     """`command` starts the engine on `PORT`."""
     require_loopback_only()
     with Stack() as stack:
-        stack.run("the engine", command, lambda: answers(PORT, "/health"))
+        stack.run("the engine", command, lambda: True).wait_until(lambda: answers(PORT, "/health"), 600, 0.5)
         picker = stack.picker([f"{LOOPBACK}:{PORT}"], f"--record-trace={trace}", "--drain-delay=0s")
         uvloop.run(_send(stack.envoy(picker).url, requests, prompt_words, output_tokens))
         finish_trace(picker)

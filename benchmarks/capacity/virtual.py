@@ -38,7 +38,8 @@ CASES = {
     "other, long answers": Case("decode-heavy", replace(_OTHER, max_running=48), 11, 6, 2, 0.03),
     "other, shared prompts": Case("shared-prompts", _OTHER, 5, 6, 2, 0.04),
     "other, not streamed": Case("prefill-heavy", _OTHER, 2.5, 6, 5, 0.05, "whole"),
-    "slots": Case("decode-heavy", ENGINES["inference-sim"].slowed(0.1), 1.5, 6, 2, 0.03),
+    "other, recorded in overload": Case("prefill-heavy", _OTHER, 2.5, 2, 5, 0.05),
+    "slots": Case("decode-heavy", ENGINES["inference-sim"].slowed(0.1), 1.2, 6, 2, 0.035),
 }
 
 

@@ -83,7 +83,7 @@ def test_a_plan_names_its_assumptions_draws_plots_and_counts_only_the_chosen_mod
         ),
         ("calibrate --out=e.yaml", requests(200, **TIMED), "has 200 requests, which is too few"),
         ("calibrate --out=e.yaml", requests(400), "no timings"),
-        ("calibrate --out=e.yaml", requests(400) + requests(50, **TIMED), "45 completed requests"),
+        ("calibrate --out=e.yaml", requests(400) + requests(50, **TIMED), "50 completed requests"),
         ("calibrate --out=e.yaml", requests(400, **TIMED), "how load slows it"),
         ("calibrate --out=trace.jsonl", requests(400, **TIMED), "the trace itself"),
         ("calibrate --out=absent/e.yaml", requests(400, **TIMED), "no directory absent"),

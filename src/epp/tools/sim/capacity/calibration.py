@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from epp.core.errors import SetupError
@@ -24,6 +24,7 @@ from epp.tools.sim.report import Table, percent, seconds
 
 POOR_FIT = 0.25
 """A median error above this gets a warning."""
+_MOSTLY = 0.7
 _WINDOW_S = 300
 _HELD_OUT_SHARE = 0.3
 _CLEARLY_BETTER = 0.9
@@ -95,7 +96,7 @@ def calibrate(recording: Recording, kv_tokens: int | None, max_running: int | No
     predictions = replay(served, model)
     found = errors({each: times for each, times in predictions.items() if each in held_out})
     assumptions = [*_assumptions(served, model, size_known=bool(known_size)), *recording.notes()]
-    warnings = list(_warnings(found, predictions))
+    warnings = list(_warnings(model, found, predictions))
     return Calibration(model, len(scored) - len(held_out), len(held_out), found, assumptions, warnings)
 
 
@@ -107,7 +108,7 @@ def _refuse_if_thin(name: str, served: Sequence[Served], scored: Sequence[Served
         )
     if len(scored) < 0.8 * MIN_REQUESTS:
         raise SetupError(
-            f"{name} has {len(scored)} completed requests of known length after its warm-up, which is too few to "
+            f"{name} has {len(scored)} completed requests of known length, which is too few to "
             f"tell; record at least {MIN_REQUESTS}"
         )
     if most_at_once(served, lambda each: each.sent) < 3:
@@ -161,7 +162,7 @@ def _fit(served: Sequence[Served], start: EngineModel, limits: Sequence[int], sa
             else better(best, 3, prefix_cache=False)
         )
     say("Refining the best")
-    return fitter.improve(best.model, 10).model
+    return fitter.improve(best.model, 12).model
 
 
 def _shares_prefixes(served: Sequence[Served]) -> bool:
@@ -189,7 +190,21 @@ def _assumptions(served: Sequence[Served], model: EngineModel, *, size_known: bo
         yield "No response was streamed, so the time to the first token is inferred, and was not checked."
 
 
-def _warnings(found: dict[str, Error], predictions: Predictions) -> Iterator[str]:
+def _queued(each: Served, model: EngineModel) -> bool:
+    """Whether its first token took several times as long as on an idle server."""
+    tokens = each.record.input_length
+    alone_s = (
+        model.delay + model.overhead + model.base + tokens * (model.prefill + model.attention * tokens / 2)
+    )
+    return each.recorded().get("ttft", 0) > 4 * alone_s
+
+
+def _warnings(model: EngineModel, found: dict[str, Error], predictions: Predictions) -> Iterator[str]:
+    if (share := fmean(_queued(each, model) for each in predictions)) > _MOSTLY:
+        yield (
+            f"The servers were overloaded: {share:.0%} of requests queued. That shows their throughput, but little of "
+            "their latency with room to spare. Calibrate on a quieter part of the trace too, and compare."
+        )
     for name, error in found.items():
         if (off := max(error.median_error, abs(error.predicted_mean / error.recorded_mean - 1))) > POOR_FIT:
             yield f"The {METRICS[name]} is off by {off:.0%}, so a plan made with this engine is only rough."

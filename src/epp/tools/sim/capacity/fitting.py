@@ -8,11 +8,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import mul
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from epp.tools.sim.capacity.replay import Served, replay
 from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES, EngineModel
+from epp.tools.sim.stats import percentile
 
 _BATCHING_KEYS = ("base", "prefill", "attention", "decode", "read", "delay")
 _PARALLEL_KEYS = ("base", "prefill", "overhead", "slowdown", "delay")
@@ -22,8 +23,12 @@ _RANGES = {"base": (1e-5, 10), "prefill": (1e-9, 1)}
 """What an engine file allows. The other times go from 0 to 1."""
 _HUBER = 0.1
 _PADDING_STEPS = 8
-_NUDGES = (0.2, 0.02)
-"""Large at first, since any change reorders a few requests, which would drown a small one. Long queues need the small."""
+_STAGES = ((0.2, False), (0.02, False), (0.1, True), (0.004, True))
+"""Ways to find slopes, each used until it stops helping: a nudge, and whether first tokens count for `_DECODE_KEYS`.
+
+The nudge starts large, since any change reorders a few requests, which would drown the effect of a small one.
+First tokens do tell of decode times when queues are long.
+"""
 _PULL = 0.02
 """The weight of the first guess, which decides whatever the trace cannot. One request's weight is 1."""
 
@@ -48,7 +53,7 @@ class Fitter:
             for name, value in each.recorded().items()
             if name != "latency" or each.first_token is None
         ]
-        self._scales = _scales([each for each in served if each.scored])
+        self._scales = _scales(served)
         usual, base, prefill = ENGINES[DEFAULT_ENGINE], self._scales["base"] / 2, self._scales["prefill"] / 2
         self._guess = dict.fromkeys(self._scales, 0.0) | {
             "base": base,
@@ -65,9 +70,9 @@ class Fitter:
         """Takes up to so many steps, and stops early when they no longer help."""
         residuals = self._residuals(model)
         best = Fit(_loss(residuals), model)
-        nudges = list(_NUDGES)
+        stages = list(_STAGES)
         for _ in range(steps):
-            before, change = best, self._step(best.model, residuals, nudges[0])
+            before, change = best, self._step(best.model, residuals, *stages[0])
             # Noise in the slopes makes a step too short, so longer ones are tried while they help.
             for shares in (1, 2, 4, 8), (0.3,):
                 for share in shares if best is before else ():
@@ -77,8 +82,8 @@ class Fitter:
                         break
                     best, residuals = Fit(loss, tried), found
             if best.loss > 0.97 * before.loss:
-                del nudges[0]
-                if not nudges:
+                del stages[0]
+                if not stages:
                     break
         return best
 
@@ -91,13 +96,15 @@ class Fitter:
             for each, name, value in self._targets
         ]
 
-    def _step(self, model: EngineModel, residuals: Sequence[float], nudge: float) -> dict[str, float]:
+    def _step(
+        self, model: EngineModel, residuals: Sequence[float], nudge: float, queues: bool
+    ) -> dict[str, float]:
         """The change in each time that would fit best if the residuals were linear. No time goes below zero."""
         keys, scales = fitted_keys(model), self._scales
         slopes = []
         for key in keys:
             nudged = self._residuals(_with_times(model, {key: getattr(model, key) + nudge * scales[key]}))
-            ignored = "ttft" if key in _DECODE_KEYS else None
+            ignored = "ttft" if key in _DECODE_KEYS and not queues else None
             rows = zip(nudged, residuals, self._targets, strict=True)
             slopes.append([0 if name == ignored else (new - old) / nudge for new, old, (_, name, _) in rows])
         # A steep slope means that the request jumped a queue or joined one, which is not linear.
@@ -121,12 +128,15 @@ class Fitter:
 
 def _scales(served: Sequence[Served]) -> dict[str, float]:
     """For each time, about the value at which it alone would explain what was recorded."""
-    recorded = [(each.record, each.recorded()) for each in served]
-    step_s = median(t.get("tpot") or t["latency"] / max(1, r.output_length) for r, t in recorded)
-    # Low in the range, because any wait is part of it.
-    first_tokens_s = sorted(t.get("ttft") or t["latency"] / 4 for _, t in recorded)
-    first_token_s = first_tokens_s[len(served) // 4]
+    recorded = [(each.record, each.recorded()) for each in served if each.scored]
+    steps_s = sorted(t.get("tpot") or t["latency"] / max(1, r.output_length) for r, t in recorded)
+    step_s = min(percentile(steps_s, 0.5), 2 * percentile(steps_s, 0.005))
+    # Low in the range, because any wait is part of it. In overload, only the very first requests did not wait.
+    waits_s = sorted(each.first_token - each.sent for each in served if each.first_token is not None)
+    waits_s = waits_s or sorted(t["latency"] / 4 for _, t in recorded)
+    first_token_s = max(1e-4, min(percentile(waits_s, 0.25), 10 * percentile(waits_s, 0.01)))
     prompt = max(1.0, fmean(r.input_length for r, _ in recorded))
+    served = [each for each in served if each.scored]
     span_s = (max(each.ended for each in served) - served[0].sent) * len({r.endpoint for r, _ in recorded})
     batch = 1 + sum(each.ended - (each.first_token or each.sent) for each in served) / max(1e-3, span_s)
     return {

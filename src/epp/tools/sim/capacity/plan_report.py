@@ -38,6 +38,8 @@ class Plan:
         yield f"Servers are alike, and {question.margin:.0%} slower than that engine (--margin). None is spare."
         yield f"The policy is {question.policy.name}, on one picker, and responses are streamed."
         yield "Growth makes the same requests come faster. More distinct prefixes would need more cache."
+        if any(trial.results[self.replicas]["hit_ratio"] for trial in trials):
+            yield "Prefixes match only in whole blocks of about 500 tokens, so cache hits are understated."
         total = survey.requests.total()
         if any(len(trial.window.trace.records) < total for trial in trials):
             yield (

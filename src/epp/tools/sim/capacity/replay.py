@@ -83,8 +83,9 @@ def served_in(window: Window) -> list[Served]:
         if len(kept) + len(requests) / 2 < _MAX_REQUESTS or not kept:
             kept += requests[-2 * _MAX_REQUESTS :]
     kept.sort(key=lambda each: each.sent)
-    # The first requests met caches and batches of which the trace says nothing.
-    for each in kept[: int(len(kept) * _WARM_UP_SHARE)]:
+    # After a cut, the first requests met caches and batches of which the replay knows nothing.
+    cut = window.follows_traffic or any(len(requests) > 2 * _MAX_REQUESTS for requests in endpoints)
+    for each in kept[: int(len(kept) * _WARM_UP_SHARE)] if cut else ():
         each.scored = False
     return kept
 

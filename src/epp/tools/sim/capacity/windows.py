@@ -33,6 +33,8 @@ class Window:
     """Its requests, with some before them to warm the caches and a few after them to keep the load on."""
     own: range
     """The positions in `trace` of its own requests."""
+    follows_traffic: bool
+    """The file has requests before those in `trace`."""
 
 
 @dataclass(slots=True)
@@ -84,7 +86,8 @@ class Recording:
         for (name, span), records in zip(spans.items(), kept, strict=True):
             trace = self._file.excerpt(records)
             own = range(*(bisect_left(trace.records, at * 1e3, key=lambda r: r.timestamp) for at in span))
-            windows.append(Window(name, *span, trace, own))
+            follows_traffic = trace.records[0].timestamp // 1000 > min(survey.requests)
+            windows.append(Window(name, *span, trace, own, follows_traffic))
         return windows
 
     def notes(self) -> list[str]:
