@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 
 .PHONY: help demo test lint format protos protos-check envoy-configs requirements test-real test-vllm image-test kind-e2e \
-	bench-routing bench-regret bench-live bench-peers bench-prefill-heavy bench-overhead bench-replicas bench-limits bench-events soak fuzz
+	bench-routing bench-regret bench-live bench-peers bench-prefill-heavy bench-overhead bench-replicas bench-limits bench-capacity bench-events soak fuzz
 
 help: ## List the targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 22
@@ -81,6 +81,9 @@ bench-overhead: $(VENV)/dev ## Measure the picker's CPU, memory and added latenc
 
 bench-replicas: $(VENV)/dev ## Measure replicas that share their state through Valkey
 	$(BIN)/python -m benchmarks.replicas $(ARGS)
+
+bench-capacity: $(VENV)/dev ## Check calibrate and plan on servers whose figures they are not told
+	$(BIN)/python -m benchmarks.capacity $(ARGS)
 
 bench-limits: $(VENV)/dev ## Measure how time and memory grow with the input
 	$(BIN)/python -m benchmarks.limits $(ARGS)
