@@ -13,6 +13,7 @@ _PICKS_PER_REST = (5, 100)
 """The fewest and the most."""
 _PROBE_MARGIN_S = 0.5
 _BUSY_STATUSES = (429, 503)
+_MAX_REFUSALS = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +27,8 @@ class Attempt:
     proven: bool
     classified: bool
     """False if nothing had failed lately. Its group was then not looked up, and it counts as unproven."""
+    held: int = 0
+    """The other requests that its destination had."""
     keys: tuple[int, ...] = ()
     """Those of its own prompt. They are worked out once it is forwarded, which keeps that out of the pick."""
 
@@ -60,6 +63,7 @@ class Record:
     model: str = ""
     """The model of that request."""
     failed_at: float = -math.inf
+    failed_at_pick: int = 0
     failed_after_s: float = 0.0
     """How long its latest failed requests lasted."""
     failed_midway: bool = False
@@ -70,6 +74,8 @@ class Record:
     avoided_by_proven: bool = False
     limit: int = 0
     """If it refuses requests only when it is full, how many it can hold. It is not avoided below that."""
+    refusals: int = 0
+    """Such refusals lately, less the requests that it has taken beyond its limit."""
     relapses: int = 0
     rests_until: float = 0.0
     rests_until_pick: int = 0
@@ -86,6 +92,11 @@ class Record:
         endpoint = self.endpoint
         return endpoint.failed_scrapes > 1 and bool(endpoint.metrics.engine) and not endpoint.blank
 
+    @property
+    def is_full(self) -> bool:
+        """Whether it keeps refusing at one load. Its peers may do so too, and its error rate then shows nothing."""
+        return self.refusals > 1 and self.limit > 0
+
     def note_failure(self, lease: Lease, proven: bool, cause: str, status: int, now: float) -> None:
         self.tallies[proven].add(failed=True)
         self.cause, self.model, self.failed_at = cause, lease.request.target_model, now
@@ -95,6 +106,7 @@ class Record:
         # A refusal well below the limit shows that being full is not the cause, so the limit falls fast.
         limit = held // 2 if held + 1 < self.limit else held
         self.limit = limit if status in _BUSY_STATUSES else 0
+        self.refusals = min(_MAX_REFUSALS, self.refusals + 1) if self.limit else 0
 
     def turns_away(self, proven: bool) -> bool:
         """Whether, as an outlier, it is avoided by a request of this group."""

@@ -23,7 +23,8 @@ from epp.core.types import Clock, Endpoint, Lease, Outcome, Request
 log = logging.getLogger(__name__)
 
 _FORGET_S = 60.0
-"""An endpoint's failures are forgotten once it has had none for this long."""
+_FORGET_PICKS = 200
+"""An endpoint's failures are forgotten once it has had none for this long, and for this many of the pool's picks."""
 _CHECK_S = 0.5
 _CONNECTION_STATUSES = (0, 502, 503, 504)
 """What a proxy or a sidecar answers if it cannot reach a server. 0 is no response."""
@@ -78,9 +79,18 @@ class OutlierDetector(RouterObserver):
         out = {
             endpoint
             for endpoint, record in self.avoided.items()
-            if record.turns_away(proven) and not record.may_probe(request, now, self._picks)
+            if record.turns_away(proven) and not self._may_probe(record, request, now)
         }
         return out & self._ejected.keys(), (out | self._silent) - self._ejected.keys()
+
+    def _may_probe(self, record: Record, request: Request | None, now: float) -> bool:
+        """An endpoint that has a limit is taken past it only when all that have room are busier."""
+        if not record.may_probe(request, now, self._picks):
+            return False
+        return not record.is_full or all(
+            len(other.open) > len(record.open) or (other.endpoint in self.avoided and other.turns_away(False))
+            for other in islice(self.records.values(), _MAX_PEERS)
+        )
 
     def endpoint_added(self, endpoint: Endpoint) -> None:
         self.records[endpoint] = Record(endpoint)
@@ -138,13 +148,17 @@ class OutlierDetector(RouterObserver):
             # An open WebSocket may be quiet for as long as its client likes, and ends when either side leaves.
             for each in self._attempts.pop(lease.request).leases[:]:
                 self._succeed(each, attempt)
+        elif (
+            (record := self.records.get(lease.endpoint)) and record.refusals and attempt.held >= record.limit
+        ):
+            record.refusals -= 1
 
     def first_token(self, lease: Lease) -> None:
         if record := self.records.get(lease.endpoint):
             record.progress.worked()
             self._silent.discard(lease.endpoint)
             if record.probe is lease and not record.failed_midway:
-                self._restore(record)
+                self._probe_passed(record)
         if (attempt := self._attempts.get(lease.request)) and len(attempt.leases) > 1:
             for stage in attempt.leases[:-1]:
                 self._succeed(stage, attempt)
@@ -175,6 +189,7 @@ class OutlierDetector(RouterObserver):
         ):
             record.probe = lease
         attempt.leases.append(lease)
+        attempt.held = len(record.open)
         record.open[lease] = attempt
         record.tallies[attempt.proven].open += 1
         record.is_stage, record.progress.sent_at = bool(lease.stage), lease.started
@@ -196,7 +211,7 @@ class OutlierDetector(RouterObserver):
             record.progress.worked()
             record.streak, record.faults = 0, None
             if record.probe is lease:
-                self._restore(record)
+                self._probe_passed(record)
 
     def _fail(self, attempt: Attempt, lease: Lease) -> None:
         """Counts a request that ended badly against one of its endpoints. `lease` is its destination's."""
@@ -235,6 +250,7 @@ class OutlierDetector(RouterObserver):
         """`is_fault` says that the failure counts towards ejection, as a 5xx or a hang does."""
         now = self._failed_at = self._clock()
         record.note_failure(lease, attempt.proven, cause, status, now)
+        record.failed_at_pick = self._picks
         attempt.keys = attempt.keys or prompt_keys(lease.request)
         for key in (attempt.keys[0], attempt.earlier_key):
             self._history.record(key, now)
@@ -247,9 +263,9 @@ class OutlierDetector(RouterObserver):
             self._note_fault(record, lease.request.context_key or attempt.keys[0], attempt.proven)
 
         unreachable = is_fault and status in _CONNECTION_STATUSES and record.unreachable and not record.open
-        is_outlier = unreachable or self._is_outlier(record, attempt.proven)
+        is_outlier = unreachable or record.is_full or self._is_outlier(record, attempt.proven)
         if is_outlier:
-            record.avoided_by_proven |= attempt.proven
+            record.avoided_by_proven |= attempt.proven or record.is_full
             self.avoided[record.endpoint] = record
         if record.probe is lease or (is_outlier and not was_avoided):
             record.rest(now, self._picks, len(self.records))
@@ -265,13 +281,18 @@ class OutlierDetector(RouterObserver):
 
     def _is_outlier(self, record: Record, proven: bool) -> bool:
         """Its peers are the endpoints that get the same requests: those of its model, and of its stage."""
-        everyone = lacks(record.endpoint, record.model)
+        # An adapter can spill to any endpoint that has its base model, which comes first in a list.
+        everyone, base = lacks(record.endpoint, record.model), next(iter(record.endpoint.models or ()), "")
         peers = (
             other.tallies[proven]
             for other in self.records.values()
             if other is not record
             and (record.is_stage or not other.is_stage)
-            and (everyone or not lacks(other.endpoint, record.model))
+            and (
+                everyone
+                or not lacks(other.endpoint, record.model)
+                or (base and not lacks(other.endpoint, base))
+            )
         )
         return record.tallies[proven].exceeds(islice(peers, _MAX_PEERS))
 
@@ -294,6 +315,12 @@ class OutlierDetector(RouterObserver):
             fields = {"endpoint": record.endpoint.name, "cause": record.cause, "seconds": seconds}
             log.warning("endpoint ejected", extra=fields)
 
+    def _probe_passed(self, record: Record) -> None:
+        """One request past a limit may only have met the end of another, so the next may probe at once."""
+        record.probe = None
+        if not record.is_full:
+            self._restore(record)
+
     def _restore(self, record: Record, kept_failures: float = _PROBATION_FAILURES) -> None:
         record.clear(kept_failures)
         self.avoided.pop(record.endpoint, None)
@@ -302,10 +329,14 @@ class OutlierDetector(RouterObserver):
 
     def _forget(self, record: Record, now: float) -> None:
         """An outlier that no probe has been sent to, for want of requests that would pick it, is first restored."""
+        is_old = self._picks - record.failed_at_pick > _FORGET_PICKS
         if record.endpoint not in self.avoided:
-            record.failed_at, record.relapses = -math.inf, 0
-            record.clear(0.0)
-        elif record.probe is None and self._picks >= record.rests_until_pick:
+            if is_old:
+                record.failed_at, record.relapses, record.refusals = -math.inf, 0, 0
+                record.clear(0.0)
+        elif (
+            record.probe is None and self._picks >= record.rests_until_pick and (is_old or not record.is_full)
+        ):
             record.failed_at = now
             self._restore(record)
 
@@ -319,8 +350,9 @@ class OutlierDetector(RouterObserver):
                 self._forget(record, now)
         for record in list(self.avoided.values()):
             if record.outlived_by_probe(now):
-                self._restore(record)
-            elif record.endpoint not in self._ejected and not record.unreachable:
+                self._probe_passed(record)
+            # Keeping below its limit makes its error rate fall, so only a probe can show that the limit has gone.
+            elif record.endpoint not in self._ejected and not record.unreachable and not record.is_full:
                 if not (self._is_outlier(record, False) or self._is_outlier(record, True)):
                     self._restore(record, math.inf)
                 elif self._serves_nobody(record):
