@@ -30,6 +30,7 @@ MEANINGS = {
     "memory_wait": "KV cache is full",
     "load": "its requests, as times miss",
     "unseen": "no fresh metrics",
+    "overdue": "first tokens are late",
     "adapter": "loading its LoRA",
     "late": "missing its own target",
     "harm": "making others miss theirs",

@@ -109,6 +109,25 @@ def test_unseen_is_the_others_mean_queue_plus_a_second_once_a_scrape_is_overdue(
         assert term(pool, "unseen") == approx([2 * S_PER_WORK * 1000 * (1 + 1000 / 65536) + penalty_s, 0])
 
 
+def test_overdue_grows_with_each_late_stream_until_the_endpoint_makes_a_token(pool):
+    first, endpoint = pool.send(PROMPT, on=pool.endpoints[1], stream=True), pool.endpoints[0]
+    first.first_token()
+    due_s = 2 * predict(pool, b"a" * 400).ttft_s + 0.1
+    streams = [pool.send(text * 400, on=endpoint, stream=True) for text in (b"a", b"b")]
+    pool.now += due_s - 0.01
+    assert "overdue" not in pool.scores(PROMPT).terms
+    pool.now += 0.51
+    assert term(pool, "overdue") == approx([2 * 2 * (0.5 + 0.1), 0])
+    streams[0].first_token()
+    assert "overdue" not in pool.scores(PROMPT).terms
+
+
+def test_no_stream_is_overdue_if_the_gateway_shows_no_tokens(pool):
+    pool.send(PROMPT, on=pool.endpoints[0], stream=True)
+    pool.now += 1
+    assert "overdue" not in pool.scores(PROMPT).terms
+
+
 def test_adapter_is_the_time_to_load_it_plus_an_answer_if_no_slot_is_free():
     pool = Pool(max_lora=1)
     pool.scrape(pool.endpoints[0], running=1, running_lora=frozenset({"other"}))

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from epp.plugin import BYTES_PER_TOKEN, Endpoint, Metrics
 from epp.plugins.cost.cache_model import PromptHashes
 from epp.plugins.cost.kv_memory import KvMemory
+from epp.plugins.cost.overdue import AwaitedTokens
 from epp.plugins.cost.prefill_queue import LeaseLoad, Mark, PrefillQueue
 from epp.plugins.cost.slots import SequenceLimit
 from epp.plugins.cost.slowdown import Slowdown
@@ -62,6 +63,7 @@ class EndpointLoad:
         self.endpoint = endpoint
         self.joined_at = now
         self.prefills = PrefillQueue(now)
+        self.awaited = AwaitedTokens()
         self.memory = KvMemory()
         self.models = ModelsInUse()
         self._speeds = speeds
@@ -172,6 +174,17 @@ class EndpointLoad:
         for hashes in prompts:
             cache.pin(hashes)
         return cache.pinned_bytes - pinned_before
+
+    def prefilled(self, lease: LeaseLoad, now: float, *, just_now: bool) -> None:
+        """The lease's prefill is over. Unless `just_now`, it may have ended earlier."""
+        self.progress += 1
+        self.prefills.finish(lease, now, self.prefill_s_per_work, just_now=just_now)
+        self.awaited.progressed(lease, now, max(0.0, self.prefills.finish_at - now) + self.step_s)
+
+    def withdraw(self, lease: LeaseLoad, now: float) -> None:
+        """The lease's prefill will not be done here."""
+        self.prefills.withdraw(lease, now, self.prefill_s_per_work)
+        self.awaited.remove(lease)
 
     def claim_external(self, sequences: int, tokens: float) -> None:
         """Load that scrapes have been counting as another client's has turned out to be booked."""

@@ -73,6 +73,7 @@ class CostModel(Observer):
         self._context = context
         self._clock = context.clock
         self._leases: dict[Lease, tuple[EndpointLoad, LeaseLoad]] = {}
+        self._sees_tokens = False
         self._next_answer = 0
         self._aged_at = context.clock()
         self._requests_since_aged = 0
@@ -245,6 +246,8 @@ class CostModel(Observer):
         elif request.prefills:
             load.prefills.add(booked, now, s_per_work)
             self._count_demand(estimate, load, booked)
+            if request.stream and self._sees_tokens and booked.predicted_ttft_s and not lease.stage:
+                load.awaited.add(booked, now, booked.predicted_ttft_s)
         load.refresh(now, bytes_per_token)
 
         if not lease.stage:
@@ -254,7 +257,7 @@ class CostModel(Observer):
         elif estimate.destination:
             # This prefill stage spares the destination its prefill.
             decoder, on_decoder = estimate.destination
-            decoder.prefills.withdraw(on_decoder, now, decoder.prefill_s_per_work)
+            decoder.withdraw(on_decoder, now)
             on_decoder.shows_speed = False
             if request.tpot_target_s:
                 self.answers.prefilled_elsewhere(lease, decoder, load.prefills.finish_at)
@@ -293,8 +296,8 @@ class CostModel(Observer):
     def first_token(self, lease: Lease) -> None:
         if found := self._leases.get(lease):
             (load, booked), now = found, self._clock()
-            load.progress += 1
-            load.prefills.finish(booked, now, load.prefill_s_per_work, just_now=True)
+            self._sees_tokens = True
+            load.prefilled(booked, now, just_now=True)
             load.memory.settle(booked)
             load.memory.evict(self.lengths.bytes_per_token)
             booked.mark = load.mark(now)
@@ -310,10 +313,9 @@ class CostModel(Observer):
         cut_short = lease.outcome is Outcome.ABORTED and lease.first_token_at is not None
         prefilled = completed or cut_short or lease.outcome is Outcome.UNSEEN
         if prefilled:
-            load.progress += 1
-            load.prefills.finish(booked, now, load.prefill_s_per_work, just_now=False)
+            load.prefilled(booked, now, just_now=False)
         else:
-            load.prefills.withdraw(booked, now, load.prefill_s_per_work)
+            load.withdraw(booked, now)
 
         output_tokens = output_tokens_of(lease)
         if request.tpot_target_s:

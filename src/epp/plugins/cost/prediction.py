@@ -73,12 +73,14 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
     stall_weight = _LATER_TOKENS_WEIGHT * speeds.stall_share
     weighted_output = _LATER_TOKENS_WEIGHT * output_tokens
 
-    rows, ttft_s, costs_s, any_stale = [], [], [], False
+    rows, ttft_s, costs_s, any_stale, any_overdue = [], [], [], False, False
     last_cached = work = charged_work = lost_work = -1.0
     for load, cached, pinned in zip(loads, cached_tokens, pinned_bytes, strict=True):
         if load.fresh_until < now:
             load.forget_scrape(now, lengths.bytes_per_token)
             any_stale = True
+        if load.awaited.due_at < now:
+            any_overdue = True
         if cached != last_cached or doubts_hits:  # Most endpoints have the same match as the one before.
             last_cached = cached
             charged_work = work = prefill_work(prompt_tokens, cached, request.prompts)
@@ -134,6 +136,10 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
     if model.caches.has_tiers and best_cached and any(load_s := _cache_load_s(request, loads, cached_tokens)):
         result.add_term("cache_load", load_s)
         result.ttft_s = list(map(add, ttft_s, load_s))
+    if any_overdue:
+        # One that is out of slots keeps requests waiting for a known reason, which `queue` counts.
+        late_s = [load.awaited.late_s(now) if load.free_slots >= 0 else 0.0 for load in loads]
+        result.add_term("overdue", [_WAIT_WEIGHT * seconds for seconds in late_s])
     if any_stale:
         result.add_term("unseen", _unseen_s(loads, result.terms_s["queue"], now))
     if request.model in model.adapters:
