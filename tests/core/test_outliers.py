@@ -68,7 +68,9 @@ def test_a_popular_prompt_leaves_a_pod_that_begins_to_fail(text, fault, tail_byt
 def test_a_pod_is_back_within_seconds_of_its_recovery(fault, ejects):
     pool = Pool(4, eject_sick_pods=ejects)
     sick = pool.pods[0]
-    pool.run(70, with_fault(pool, [sick], fault), rate=6)
+    # The default policy sends a silent pod one request at a time, so three take a while to fail there.
+    bookings = pool.run(130 if fault == "hang" else 70, with_fault(pool, [sick], fault), rate=6)
+    assert fault != "hang" or sum(booking.lease.endpoint is sick for booking in bookings) < 12
     is_fault = fault in ("500", "error-event", "hang", "hang-impatient")
     assert pool.ejections[1:] == [0] * 3
     assert fault == "half" or bool(pool.ejections[0]) == (ejects and is_fault)
@@ -99,12 +101,12 @@ def test_probes_go_one_at_a_time_and_ever_more_rarely():
     assert (pool.reached(100)[sick], pool.states[0]) == (1, "healthy")
 
 
-def test_a_pod_that_no_probe_picks_is_restored_after_a_minute_and_clean_after_another():
+def test_a_pod_that_no_probe_picks_is_restored_after_a_minute_and_on_a_quiet_pool_clean_after_nine():
     pool = Pool()
     pool.eject(pool.pods[0], pool.pods[1])
     pool.answer(pool.pods[1], 200, times=10)
-    for error_rate in (1, 0):
-        pool.advance(61)
+    for seconds, error_rate in (61, 1), (61, 1), (420, 0):
+        pool.advance(seconds)
         assert (pool.states[0], pool.health.records[pool.pods[0]].error_rate) == ("healthy", error_rate)
 
 
@@ -378,6 +380,10 @@ def test_a_failed_request_earns_no_cache_credit():
     assert set(pool.send(prompts=prompt).decision.runs[0].columns[0].scores.facts["cached_tokens"]) == {0}
 
 
-@pytest.mark.parametrize("seed", [125], ids=["seven-of-eight-cut-a-quiet-pool"])
+@pytest.mark.parametrize(
+    "seed",
+    [125, 1_000_103, 1_000_182],
+    ids=["seven-of-eight-cut-a-quiet-pool", "most-pods-push-back", "an-adapters-holders-are-flaky"],
+)
 def test_the_worst_cases_of_the_regret_search_fail_no_more_than_round_robin(seed):
     assert regret(make_case(seed))[1] <= 0.02

@@ -81,6 +81,8 @@ class Record:
     rests_until_pick: int = 0
     probe: Lease | None = None
     ejections: int = 0
+    _most_held: int = 0
+    """The highest load at which it has failed since it was last restored."""
 
     @property
     def error_rate(self) -> float:
@@ -103,10 +105,11 @@ class Record:
         self.failed_after_s = max(now - lease.started, self.failed_after_s / 2)
         self.failed_midway = lease.first_token_at is not None
         held = len(self.open)
-        # A refusal well below the limit shows that being full is not the cause, so the limit falls fast.
-        limit = held // 2 if held + 1 < self.limit else held
-        self.limit = limit if status in _BUSY_STATUSES else 0
-        self.refusals = min(_MAX_REFUSALS, self.refusals + 1) if self.limit else 0
+        # A refusal well below an earlier one shows that being full is not the cause, so the limit falls fast.
+        self._most_held = max(held, self._most_held)
+        at_limit = held + 1 >= self._most_held
+        self.limit = 0 if status not in _BUSY_STATUSES else held if at_limit else held // 2
+        self.refusals = min(_MAX_REFUSALS, self.refusals + 1) if at_limit and self.limit else 0
 
     def turns_away(self, proven: bool) -> bool:
         """Whether, as an outlier, it is avoided by a request of this group."""
@@ -137,3 +140,4 @@ class Record:
         for tally in self.tallies:
             tally.shrink_to(kept_failures)
         self.probe, self.faults, self.avoided_by_proven, self.streak, self.limit = None, None, False, 0, 0
+        self._most_held = 0

@@ -23,8 +23,9 @@ from epp.core.types import Clock, Endpoint, Lease, Outcome, Request
 log = logging.getLogger(__name__)
 
 _FORGET_S = 60.0
-_FORGET_PICKS = 200
-"""An endpoint's failures are forgotten once it has had none for this long, and for this many of the pool's picks."""
+"""An endpoint's failures are forgotten once it has had none for this long."""
+_FORGET_PICKS, _QUIET_FORGET_S = 200, 480.0
+"""On a quiet pool that would be every few requests. So it waits for this many picks too, or for this long."""
 _CHECK_S = 0.5
 _CONNECTION_STATUSES = (0, 502, 503, 504)
 """What a proxy or a sidecar answers if it cannot reach a server. 0 is no response."""
@@ -316,8 +317,8 @@ class OutlierDetector(RouterObserver):
             log.warning("endpoint ejected", extra=fields)
 
     def _probe_passed(self, record: Record) -> None:
-        """One request past a limit may only have met the end of another, so the next may probe at once."""
-        record.probe = None
+        """One request past a limit may only have met the end of another, so it takes several to lift the limit."""
+        record.probe, record.rests_until = None, self._clock() + _CHECK_S
         if not record.is_full:
             self._restore(record)
 
@@ -329,7 +330,9 @@ class OutlierDetector(RouterObserver):
 
     def _forget(self, record: Record, now: float) -> None:
         """An outlier that no probe has been sent to, for want of requests that would pick it, is first restored."""
-        is_old = self._picks - record.failed_at_pick > _FORGET_PICKS
+        is_old = (
+            self._picks - record.failed_at_pick > _FORGET_PICKS or now - record.failed_at > _QUIET_FORGET_S
+        )
         if record.endpoint not in self.avoided:
             if is_old:
                 record.failed_at, record.relapses, record.refusals = -math.inf, 0, 0
