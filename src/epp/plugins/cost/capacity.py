@@ -46,7 +46,8 @@ class Capacity:
             return None
         fitting = self._kv_tokens * self._steps / self._read_tokens or _MAX_SEQUENCES
         most = max(1.0, min(slots, fitting, _MAX_SEQUENCES))
-        peak = most / self._duration_s(most)
+        # Where a crowd slows prefills, throughput is highest before the engine is at its limit.
+        peak = max(n / self._duration_s(n) for n in (most ** (i / 8) for i in range(9)))
         if in_turn_s := min(1.0, self._speeds.in_turn_share) * self._prefill_s(1):
             peak = min(peak, 1 / in_turn_s)
         tenths = range(10, int(10 * most) + 1)
