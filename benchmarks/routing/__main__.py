@@ -4,6 +4,7 @@ from pathlib import Path
 
 from benchmarks.peers.launch import program
 from benchmarks.routing import (
+    autoscaling,
     goodput,
     overload,
     parts,
@@ -36,6 +37,7 @@ SECTIONS = {
     "targets-harm": targets_harm.no_harm,
     "targets-live": targets_live.on_inference_sim,
     "targets-cpu": targets_cpu.pick_cost,
+    "autoscaling": autoscaling.against_queue_length,
     "path": path.request_path,
 }
 TRACE = Path("../shared/traces/mooncake-conversation.jsonl")

@@ -5,6 +5,7 @@ going to zero and waking. The rivals are tuned for each case, and ours runs as `
 """
 
 import math
+import sys
 from collections import deque
 from dataclasses import replace
 from itertools import pairwise, product
@@ -47,7 +48,7 @@ def _built_in(name, open_requests):
 
 
 CASES = {
-    "prefill-heavy": _built_in("prefill-heavy", (2, 3, 4)),
+    "prefill-heavy": _built_in("prefill-heavy", (1.5, 2, 3)),
     "agent-sessions": _built_in("agent-sessions", (4, 6, 9)),
     "slots": Case(
         ENGINES["inference-sim"], lambda w: unique(w, (400, 0.8), (40, 0.5)), 0.45, (2.0, 0.3), (2, 3, 4)
@@ -151,7 +152,9 @@ def outcome(name, scaler, seed, jobs):
     """The hours of pods, and the share of requests within the limits. A refused request is outside them."""
     pool = ScaledPool(CASES[name].engine, scaler, seed)
     samples = pool.run(jobs, 1)
-    return pool.pod_seconds / 3600, attainment(samples, *CASES[name].limits)
+    hours, share = pool.pod_seconds / 3600, attainment(samples, *CASES[name].limits)
+    print(f"{name}, {scaler}, seed {seed}: {hours:.2f} pod-hours, {share:.1%} in limits", file=sys.stderr)
+    return hours, share
 
 
 def _tuned(name, scalers, ours, jobs):
@@ -165,8 +168,8 @@ def against_queue_length(lab):
     for name, case in CASES.items():
         jobs = jobs_of(name, _TUNING_SEED)
         _, in_limits = outcome(name, ours, _TUNING_SEED, jobs)
-        queues = [Scaler("queue", *each) for each in product((0.03, 0.1, 0.3, 1, 5), (180, 300, 600))]
-        opens = [Scaler("open", *each) for each in product(case.open_requests, (60, 180))]
+        queues = [Scaler("queue", *each) for each in product((0.02, 0.1, 1, 5), (120, 600))]
+        opens = [Scaler("open", threshold, ours.down_window_s) for threshold in case.open_requests]
         scalers = [ours, *(_tuned(name, rivals, in_limits, jobs) for rivals in (queues, opens))]
         fresh = {seed: jobs_of(name, seed) for seed in lab.seeds}
         means = []

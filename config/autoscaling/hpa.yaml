@@ -17,7 +17,7 @@ spec:
           selector:
             matchLabels: {name: vllm}
         # How full to keep each pod. The rest takes the growth while new pods start.
-        target: {type: AverageValue, averageValue: 700m}
+        target: {type: AverageValue, averageValue: 600m}
   behavior:
     scaleDown:
-      stabilizationWindowSeconds: 180
+      stabilizationWindowSeconds: 120

@@ -16,7 +16,7 @@ spec:
     horizontalPodAutoscalerConfig:
       behavior:
         scaleDown:
-          stabilizationWindowSeconds: 180
+          stabilizationWindowSeconds: 120
   triggers:
     - type: prometheus
       metricType: AverageValue
@@ -25,7 +25,7 @@ spec:
         # Each picker reports its own part.
         query: sum(epp_needed_replicas{namespace="default", name="vllm"})
         # How full to keep each pod. The rest takes the growth while new pods start.
-        threshold: "0.7"
+        threshold: "0.6"
         activationThreshold: "0"
         # Otherwise KEDA takes a picker that cannot be scraped for an idle pool.
         ignoreNullValues: "false"

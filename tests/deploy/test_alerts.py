@@ -13,6 +13,8 @@ ERRORS = 'inference_objective_request_error_total{{model_name="m",error_code="{}
 FIRST_TOKEN = 'epp_request_ttft_seconds_bucket{{model_name="m",streaming="true",le="{}"}}'.format
 LAG = 'epp_loop_lag_seconds_bucket{{le="{}"}}'.format
 SHED = 'epp_shed_requests_total{{priority="{}"}}'.format
+NEEDED = "epp_needed_replicas{}"
+AT_ZERO = {"inference_pool_ready_pods{}": "0+0", 'inference_model_ready{model_name="m"}': "0+0"}
 
 # Each series is `start+step`, once a minute. None leaves it out.
 HEALTHY = {
@@ -24,6 +26,8 @@ HEALTHY = {
     'epp_informer_age_seconds{kind="Pod"}': "40+0",
     'epp_plugin_faults_total{plugin_name="p"}': "3+0",
     "epp_stale_endpoints{}": "0+0",
+    NEEDED: "2+0",
+    'epp_needed_replicas{instance="standby"}': "0+0",
     'inference_model_ready{model_name="m"}': "1+0",
     'epp_endpoint_error_ratio{endpoint_name="e"}': "0.3+0",
     'epp_endpoint_speed_ratio{endpoint_name="e"}': "0.5+0",
@@ -54,10 +58,12 @@ CASES = [
     (None, {ERRORS("BadRequest"): "0+500"}),
     (None, {"epp_leader{}": None, 'epp_leader{instance="standby"}': None}),
     ("EppUnreachable", {"up{}": "0+0", "inference_extension_info{}": "1 stale"}),
-    (
-        "EppNoEndpoints",
-        {"inference_pool_ready_pods{}": "0+0", 'inference_model_ready{model_name="m"}': "0+0"},
-    ),
+    ("EppNoEndpoints", AT_ZERO),
+    # Idle; waking for four minutes; one request in three minutes; and a picker that is too old to say.
+    (None, AT_ZERO | {NEEDED: "0+0"}),
+    (None, AT_ZERO | {NEEDED: "0x15 1x4"}),
+    ("EppNoEndpoints", AT_ZERO | {NEEDED: "0.01 0 0 " * 6 + "0.01 0 0"}),
+    ("EppNoEndpoints", AT_ZERO | {NEEDED: None, 'epp_needed_replicas{instance="standby"}': None}),
     ("EppModelNotReady", {'inference_model_ready{model_name="m"}': "0+0"}),
     ("EppEndpointFailing", {'epp_endpoint_error_ratio{endpoint_name="e"}': "0.6+0"}),
     ("EppSlowEndpoint", {'epp_endpoint_speed_ratio{endpoint_name="e"}': "0.3+0"}),

@@ -25,10 +25,20 @@ def test_both_queries_add_up_the_pickers_of_one_pool(tmp_path):
     (rule,), metric = ADAPTER["rules"]["external"], METRIC["external"]["metric"]
     labels = metric["selector"]["matchLabels"] | {"namespace": "default"}
     matchers = ",".join(f'{name}="{value}"' for name, value in labels.items())
-    adapted = rule["metricsQuery"].replace("<<.Series>>", metric["name"]).replace("<<.LabelMatchers>>", matchers)
-    pickers = [("default", "vllm", 1.5), ("default", "vllm", 2), ("default", "other", 7), ("other", "vllm", 9)]
+    adapted = (
+        rule["metricsQuery"].replace("<<.Series>>", metric["name"]).replace("<<.LabelMatchers>>", matchers)
+    )
+    pickers = [
+        ("default", "vllm", 1.5),
+        ("default", "vllm", 2),
+        ("default", "other", 7),
+        ("other", "vllm", 9),
+    ]
     series = [
-        {"series": f'epp_needed_replicas{{namespace="{space}",name="{name}",pod="{i}"}}', "values": str(value)}
+        {
+            "series": f'epp_needed_replicas{{namespace="{space}",name="{name}",pod="{i}"}}',
+            "values": str(value),
+        }
         for i, (space, name, value) in enumerate(pickers)
     ]
     checks = [

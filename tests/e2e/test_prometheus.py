@@ -107,6 +107,44 @@ def test_every_query_of_the_dashboard_and_the_alerts_returns_data(rig, tmp_path)
         assert not has_data("epp_no_such_series")
 
 
+def test_an_empty_pool_lists_its_models_raises_no_alert_and_is_woken_by_a_request(rig, tmp_path):
+    (group,) = yaml.safe_load((CONFIG / "prometheus/alerts.yaml").read_text())["groups"]
+    (trigger,) = yaml.safe_load((CONFIG / "autoscaling/keda.yaml").read_text())["spec"]["triggers"]
+    demand = trigger["metadata"]["query"].replace('namespace="default", name="vllm"', 'name="default"')
+    port, servers = free_port(), tmp_path / "servers.yaml"
+
+    def values(query):
+        reply = rig.picker.client.get(f"http://127.0.0.1:{port}/api/v1/query", params={"query": query}).json()
+        return [float(series["value"][1]) for series in reply["data"]["result"]]
+
+    def alerts():
+        # These two depend on how busy the machine is.
+        rules = [rule for rule in group["rules"] if rule["alert"] not in ("EppLoopLag", "EppCpuSaturated")]
+        return [rule["alert"] for rule in rules if values(rule["expr"])]
+
+    with ExitStack() as stack:
+        server = stack.enter_context(ModelServer())
+        server.models, server.api_key = ["private"], "key"
+        servers.write_text(f"endpoints: [{{name: a, address: {server.host}, port: {server.port}}}]")
+        picker = stack.enter_context(Picker("--endpoints-file", servers, env={"MODEL_SERVER_API_KEY": "key"}))
+        client = stack.enter_context(Envoy(picker)).client
+        until(lambda: picker.pool()["endpoints"][0]["models"], "the list")
+        servers.write_text("endpoints: []")
+        until(lambda: not picker.pool()["endpoints"], "an empty pool")
+        prometheus = stack.enter_context(start_prometheus(rig, [picker], port, tmp_path))
+        prometheus.wait_until(lambda: answers(port, "/-/ready"))
+
+        listed = client.get("/v1/models", headers={"authorization": "Bearer key"})
+        assert [entry["id"] for entry in listed.json()["data"]] == ["private"]
+        assert client.get("/v1/models").status_code == 503
+        until(lambda: values(demand) == [0], "a scrape")
+        assert alerts() == []
+
+        assert client.post("/v1/completions", json={"model": "private", "prompt": "hi"}).status_code == 503
+        until(lambda: values(demand)[0] > float(trigger["metadata"]["activationThreshold"]), "the demand")
+        assert "EppNoEndpoints" in alerts()
+
+
 def test_the_documented_series_are_those_exported(rig):
     send_traffic(rig)
     until(lambda: rig.picker.metrics(rig.token).value("inference_pool_ready_pods"), "a scrape")

@@ -14,12 +14,17 @@ groups:
           runbook_url: docs/runbook.md#eppunreachable
 
       - alert: EppNoEndpoints
-        expr: max by (namespace, job, name) (inference_pool_ready_pods + epp_stale_endpoints) == 0
-        for: 2m
+        # An idle pool may be at zero, and its first pod takes minutes to start.
+        expr: |
+          max by (namespace, job, name) (
+            inference_pool_ready_pods + epp_stale_endpoints
+            unless on (namespace, job, name) max by (namespace, job, name) (max_over_time(epp_needed_replicas[3m])) == 0
+          ) == 0
+        for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Pool {{ $labels.name }} has no ready endpoint.
-          description: Every request gets 503. Check the pool's selector and the pods' readiness.
+          summary: Pool {{ $labels.name }} has requests and no ready endpoint.
+          description: They wait or get 503. Check the pool's selector, the pods' readiness and any autoscaler.
           runbook_url: docs/runbook.md#eppnoendpoints
 
       - alert: EppHighErrorRate

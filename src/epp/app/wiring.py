@@ -28,6 +28,7 @@ from epp.extproc.exchange import Processor
 from epp.extproc.headers import ignored_headers
 from epp.extproc.timed import TimedProcessor
 from epp.kv_events.subscriber import Subscriber
+from epp.scrape.models import API_KEY_VARIABLE
 from epp.telemetry.exposition import Sample
 from epp.telemetry.logs import dropped_lines, request_log
 from epp.telemetry.metrics import Telemetry
@@ -136,6 +137,7 @@ class Components:
             emit_scores=settings.emit_endpoint_scores,
             destination_key=settings.destination_endpoint_hint_key,
             metadata_namespace=settings.destination_endpoint_hint_metadata_namespace,
+            model_server_key=settings.environ.get(API_KEY_VARIABLE, "").strip(),
             backlog=self.backlog,
             arrivals=self.arrivals,
         )
