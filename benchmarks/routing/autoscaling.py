@@ -4,6 +4,7 @@ The scaler acts as KEDA and its HPA do, and pods take three minutes to start. Ev
 going to zero and waking. The rivals are tuned for each case, and ours runs as `config/autoscaling` ships it.
 """
 
+import logging
 import math
 import sys
 from collections import deque
@@ -164,6 +165,8 @@ def _tuned(name, scalers, ours, jobs):
 
 
 def against_queue_length(lab):
+    # Requests are refused while the pool wakes, and each would be logged.
+    logging.getLogger(Simulation.__module__).setLevel(logging.ERROR)
     rows, met, ours = [], True, shipped()[0]
     for name, case in CASES.items():
         jobs = jobs_of(name, _TUNING_SEED)

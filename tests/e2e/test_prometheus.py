@@ -181,7 +181,7 @@ def test_only_an_allowed_account_reads_metrics_and_doubt_means_no(rig):
     try:
         rig.namespace.service_account("epp", [*PICKER_RULES, *LEASE_RULES])
         until(lambda: status(rig.namespace.token("prometheus")) == 503, "reviews to be forbidden")
-        assert "cannot check a token" in rig.picker.log()
+        until(lambda: "cannot check a token" in rig.picker.log(), "the warning")
     finally:
         rig.namespace.service_account("epp", [*PICKER_RULES, *LEASE_RULES], REVIEW_RULES)
     until(lambda: status(rig.namespace.token("prometheus")) == 200, "reviews to work again")

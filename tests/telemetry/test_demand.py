@@ -67,13 +67,12 @@ def test_the_need_follows_the_work_and_the_engine_but_not_the_size_of_the_pool()
     assert need(prompt=8000, pods=4) == pytest.approx(2 * usual, rel=0.15)
 
 
-@pytest.mark.parametrize("delay_s", [0.005, None], ids=["sharing", "apart"])
-def test_the_pickers_parts_add_up_to_what_one_picker_reports(delay_s):
+def test_the_parts_of_pickers_that_share_state_add_up_to_what_one_picker_reports():
     setup = Setup([GPU] * 3)
     (whole,) = needs(Simulation(setup, Build(), 1), 3, 4000, 100)
-    parts = needs(Fleet(setup, Build(), 1, 3, delay_s), 3, 4000, 100)
+    parts = needs(Fleet(setup, Build(), 1, 3, 0.005), 3, 4000, 100)
     assert max(parts) < 0.6 * whole
-    assert sum(parts) == pytest.approx(whole, rel=0.2)
+    assert sum(parts) == pytest.approx(whole, rel=0.15)
 
 
 def test_a_standby_needs_nothing_however_busy_the_pods_are():

@@ -1,7 +1,8 @@
 """How many model server pods the requests to this picker need, for an autoscaler.
 
 The figure is the rate of requests divided by the rate that one pod can take. Each picker counts only the requests
-that came to it, so the sum over pickers is right whether they share state, stand by or know nothing of each other.
+that came to it, so the sum over pickers is right whether they share state or stand by. Active pickers that share
+nothing miss each other's prefills, and so take the pods for faster than they are.
 """
 
 from collections import deque
