@@ -1,7 +1,6 @@
 import asyncio
 import json
 
-import httpx
 import psutil
 import pytest
 
@@ -9,13 +8,9 @@ from epp.admin.pool_view import PoolView
 from epp.cli import main
 from epp.core.model_rules import Rule
 from epp.tools.testbed.process import free_port
-from tests.support.admin import Rig
+from tests.support.admin import Rig, client
 from tests.support.doctor import Report
 from tests.support.stack import ModelServer
-
-
-def client(url):
-    return httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=60)
 
 
 async def test_it_is_read_only_on_loopback_and_for_local_names_only():

@@ -5,6 +5,8 @@ from contextlib import asynccontextmanager
 from random import Random
 from types import SimpleNamespace
 
+import httpx
+
 from epp.admin.decisions import detail
 from epp.admin.gateway import GatewayWatch
 from epp.admin.history import History
@@ -14,14 +16,32 @@ from epp.config import build_router
 from epp.config.options import Settings
 from epp.core.datastore import Datastore
 from epp.core.types import Endpoint, Metrics, Request, Usage
+from epp.telemetry.model_targets import ModelTargets
 from epp.tools.testbed.process import LOOPBACK, free_port
 from tests.support.routing import route
+
+ONE_AT_A_TIME = """
+apiVersion: llm-d.ai/v1alpha1
+kind: EndpointPickerConfig
+featureGates: [flowControl]
+plugins: [{type: queue-scorer}, {type: concurrency-detector, parameters: {maxConcurrency: 1}}]
+flowControl: {saturationDetector: {pluginRef: concurrency-detector}}
+"""
+
+
+def _as_sent(document):
+    return json.loads(json.dumps(document, default=list, allow_nan=False))
+
+
+def client(url):
+    return httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=60)
 
 
 class Rig:
     def __init__(self, names="abc", text=None, **limits):
         self.now, self.leader, self.watches, self.scrape_errors = 100.0, None, [], {}
-        self.sharing, self.kv_events = None, {}
+        self.sharing, self.kv_events, self.discovery_error = None, {}, None
+        self.trials = {"shadow": None, "canary": None}
         self.config = SimpleNamespace(source="built-in", generation=1, error=None)
         self.store = Datastore("pool", "default")
         self.store.set_endpoints(
@@ -31,8 +51,24 @@ class Rig:
         self.endpoints = self.store.endpoints
         self.history = History(self.store, self.clock, **limits)
         self.gateway = GatewayWatch(self.store, self.clock, lambda: self.leader)
-        observers = [self.history, self.gateway]
+        targets = ModelTargets(self.store)
+        observers = [self.history, self.gateway, targets]
         self.router = build_router(self.store, self.clock, Random(1), text, observers=observers).router
+        self.view = PoolView(
+            Settings(pool_name="pool"),
+            self.router,
+            self.history,
+            self.gateway,
+            lambda: True,
+            self.scrape_errors.get,
+            lambda: self.watches,
+            self.config,
+            lambda: self.sharing,
+            self.kv_events.get,
+            targets.ready,
+            lambda: self.trials,
+            lambda: self.discovery_error,
+        )
         for endpoint in self.endpoints:
             self.scraped(endpoint)
 
@@ -61,26 +97,16 @@ class Rig:
         return booking
 
     def latest(self):
-        return json.loads(
-            json.dumps(detail(self.history.recent[-1], self.now), default=list, allow_nan=False)
-        )
+        return _as_sent(detail(self.history.recent[-1], self.now))
+
+    def pool(self):
+        return _as_sent(self.view.pool())
 
     @asynccontextmanager
-    async def serving(self):
+    async def serving(self, port=None):
         """Gives the admin port's URL."""
-        parts = self.router, self.history, self.gateway, lambda: True, self.scrape_errors.get
-        self.port = free_port()
-        self.stop = await serve_admin(
-            PoolView(
-                Settings(pool_name="pool"),
-                *parts,
-                lambda: self.watches,
-                self.config,
-                lambda: self.sharing,
-                self.kv_events.get,
-            ),
-            self.port,
-        )
+        self.port = port or free_port()
+        self.stop = await serve_admin(self.view, self.port)
         try:
             yield f"http://{LOOPBACK}:{self.port}"
         finally:

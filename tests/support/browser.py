@@ -104,9 +104,24 @@ class Page:
     async def type(self, selector, text):
         await self.each(selector, "(e.focus(), e.select())")
         await self.call("Input.insertText", text=text)
-        await self.call(
-            "Input.dispatchKeyEvent", type="keyDown", key="Enter", text="\r", windowsVirtualKeyCode=13
-        )
+        await self.press("Enter", 13, text="\r")
+
+    async def press(self, key, code, **more):
+        await self.call("Input.dispatchKeyEvent", type="keyDown", key=key, windowsVirtualKeyCode=code, **more)
+        await self.call("Input.dispatchKeyEvent", type="keyUp", key=key, windowsVirtualKeyCode=code)
+
+    async def mouse(self, selector, *events):
+        """Sends the first match real events, such as `mouseMoved`, which `click` does not."""
+        middle = "(e.scrollIntoView({block: 'center'}), r = e.getBoundingClientRect(), [r.x + 9, r.y + 9])"
+        x, y = (await self.wait(selector, expression=middle))[0]
+        for event in events:
+            buttons = {} if event == "mouseMoved" else {"button": "left", "clickCount": 1}
+            await self.call("Input.dispatchMouseEvent", type=event, x=x, y=y, **buttons)
+
+    async def reload(self):
+        await self.js("document.body.classList.add('old')")
+        await self.call("Page.reload")
+        await self.wait("body:not(.old) h1")
 
     async def use_scheme(self, scheme):
         await self.call(

@@ -17,12 +17,13 @@ class Counts:
     """What some inference requests came to."""
 
     requests: int = 0
-    """Those that were routed or rejected, or left the queue. The next five count them as they end."""
+    """Those that were routed, rejected, or given up in the queue. The next six count them as they end."""
     completed: int = 0
     refused: int = 0
     failed: int = 0
     aborted: int = 0
     rejected: int = 0
+    unseen: int = 0
     met_targets: int = 0
     missed_targets: int = 0
     prompt_tokens: int = 0
@@ -35,8 +36,7 @@ class Counts:
     """Counted from each request's arrival, so with its time in the queue."""
 
     def count_end(self, state: str) -> None:
-        if state != "unseen":
-            setattr(self, state, getattr(self, state) + 1)
+        setattr(self, state, getattr(self, state) + 1)
 
 
 _values = attrgetter(*(field.name for field in fields(Counts)))

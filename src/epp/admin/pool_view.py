@@ -27,7 +27,7 @@ _ENDPOINTS_PER_TURN = 100
 _MAX_MODELS_PER_ENDPOINT = 50
 """An endpoint may list thousands of adapters. `served_models` has them all, once."""
 _COUNTS = (
-    *("requests", "completed", "refused", "failed", "aborted", "rejected"),
+    *("requests", "completed", "refused", "failed", "aborted", "rejected", "unseen"),
     *("met_targets", "missed_targets", "prompt_tokens", "output_tokens"),
 )
 

@@ -42,9 +42,13 @@ def trouble(
         word = "failing" if state is State.HEALTHY else state.value
     elif cause and rate >= (_FAILING_SHARE_IF_ENDED_EARLY if cause == ENDED_EARLY else _FAILING_SHARE):
         word = "failing"
-    if scrape_error and word and not endpoint.blank:
+    if scrape_error and cause and not endpoint.blank:
         # The status is then most likely the gateway's own, and the scrape has the real cause.
-        return "unreachable", f"{scrape_error}; requests fail too ({cause})"
+        was_up = bool(endpoint.metrics.engine)
+        return (
+            "unreachable" if was_up else word or "no metrics",
+            f"{scrape_error}; requests fail too ({cause})",
+        )
     if word:
         return word, cause
     if scrape_error:

@@ -1,6 +1,8 @@
 // Builds the page from plain objects. Every string becomes a text node, so a name is never read as markup.
 
-const SVG = new Set(["svg", "polyline"]);
+const SVG = new Set(["svg", "path"]);
+
+export const $ = (id) => document.getElementById(id);
 
 /** h("td.number.dim", {title}, ...children). Children that are null or false are left out. */
 export function h(selector, ...children) {
@@ -29,6 +31,12 @@ export function render(parent, ...children) {
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
 
+/** Hides the section around `parent` while there is nothing to show in it. */
+export function renderSection(parent, content) {
+  parent.closest("section").hidden = !content;
+  render(parent, content);
+}
+
 function create(tag) {
   if (!tag) return document.createTextNode("");
   return SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
@@ -51,10 +59,22 @@ const short = new Intl.NumberFormat("en", {notation: "compact", maximumFractionD
 
 export const count = (n) => (n == null ? UNKNOWN : whole.format(n));
 export const compact = (n) => (n == null ? UNKNOWN : short.format(n));
-export const percent = (x) => (x == null ? UNKNOWN : `${Math.round(x * 100)}%`);
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
-export const clock = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
+
+// Swedish writes dates and times in the order of ISO 8601.
+const dates = new Intl.DateTimeFormat("sv", {dateStyle: "short", timeStyle: "medium"});
+const zones = new Intl.DateTimeFormat("en", {timeZoneName: "shortOffset"});
+
+export const day = (time) => dates.format(time * 1000);
+export const zone = (time) => zones.formatToParts(time * 1000).at(-1).value.replace(/^GMT(\+0$)?/, "UTC");
+export const moment = (time) => `${day(time)} ${zone(time)}`;
+
+/** Only none is 0%, and only all is 100%. */
+export function percent(x) {
+  if (x == null) return UNKNOWN;
+  return x > 0 && x < 0.005 ? "<1%" : x >= 0.995 && x < 1 ? ">99%" : `${Math.round(x * 100)}%`;
+}
 
 export function duration(s) {
   if (s == null) return UNKNOWN;
@@ -68,7 +88,7 @@ export const pill = (tone, text, title) => h("span.pill", {class: tone, title}, 
 export const meter = (share, tone) => h("span.meter", {class: tone, vars: {share: Math.min(1, share || 0)}});
 export const empty = (text) => h("p.empty", text);
 
-/** A long name loses its middle, since the pods of a pool differ only at the end. */
+/** A long name loses its middle. */
 export function clip(text, most = 36) {
   const letters = [...text];
   const head = Math.floor(most / 3);
@@ -76,6 +96,21 @@ export function clip(text, most = 36) {
 }
 
 export const named = (text, most) => h("span.name", {title: text}, clip(text, most));
+
+/** Gives a function that shows any of these names briefly, but unlike the others. What they all begin with goes first. */
+export function shortened(names, most) {
+  const long = [...new Set(names)].filter((name) => name.length > most).sort();
+  let shared = 0;
+  while (shared < long[0]?.length && long[0][shared] === long.at(-1)[shared]) shared++;
+  const brief = (name) => {
+    const start = Math.min(shared, name.length - most + 1);
+    return name.length <= most ? name : clip((start ? "\u2026" : "") + name.slice(start), most);
+  };
+  const uses = new Map();
+  for (const text of long.map(brief)) uses.set(text, (uses.get(text) ?? 0) + 1);
+  return (name, attributes = {}, tag = "span") =>
+    h(`${tag}.name.whole`, {title: name, ...attributes}, uses.get(brief(name)) > 1 ? name : brief(name));
+}
 
 /** A heading that starts with ">" is over numbers. */
 export function table(headings, rows) {

@@ -1,116 +1,129 @@
 // Polls the picker, and wires up the controls.
 
-import {decision, decisionList} from "./decisions.js";
-import {empty, plural, render} from "./dom.js";
-import {endpointMap, endpointTable, matching} from "./endpoints.js";
-import {banners, identity, models, queues, sources, tiles} from "./overview.js";
+import {get} from "./api.js";
+import {banners} from "./banners.js";
+import {tiles} from "./charts.js";
+import {$, count, moment, plural, render, renderSection} from "./dom.js";
+import {draining, endpointMap, endpointTable, matching} from "./endpoints.js";
+import {identity, models, queues, sources} from "./overview.js";
+import {drawRequests, isHeld, markRequestsStale} from "./requests.js";
+import {drawSheet, markSheetStale, sheetIsUnsettled} from "./sheet.js";
+import {tenantTable} from "./tenants.js";
+import {canary, shadow} from "./trials.js";
+import {choose, chosen} from "./view.js";
 
-const $ = (id) => document.getElementById(id);
-const PERIOD = 1000;
-const sort = {by: "Endpoint", descending: false};
+const PERIOD_MS = 1000;
+// A refresh costs the picker CPU for each endpoint, so a large pool is asked less often.
+const MS_PER_ENDPOINT = 3;
+const TIMELINE_PERIOD_MS = 5000;
 let pool = null;
+let timeline = {steps: [], at: -Infinity};
 let paused = false;
-let opened = null;
-
-async function get(path) {
-  const response = await fetch(`api/${path}`, {signal: AbortSignal.timeout(10000)});
-  return response.json();
-}
+let answeredAt = null;
 
 function drawEndpoints() {
   if (!pool) return;
-  const shown = matching(pool.endpoints, $("filter").value);
+  const shown = matching(pool.endpoints, chosen("filter"));
   const all = plural(pool.endpoints.length, "endpoint");
-  render($("endpoint-count"), shown.length < pool.endpoints.length ? `${shown.length} of ${all}` : all);
+  const [table, pages] = endpointTable(shown, pool.endpoints);
+  render($("endpoint-count"), shown.length < pool.endpoints.length ? `${count(shown.length)} of ${all}` : all);
   render($("map"), endpointMap(pool.endpoints, shown));
-  render($("endpoints"), endpointTable(shown, sort));
+  render($("endpoints"), table);
+  render($("endpoint-pages"), pages);
+}
+
+/** Whether this tab has seen an earlier process at this address, and the banner is not yet dismissed. */
+function restarted({started}) {
+  sessionStorage.started ??= started;
+  return Number(sessionStorage.started) !== started;
 }
 
 async function drawPool() {
-  pool = await get("pool");
-  document.title = `${pool.name} \u00b7 epp`;
-  for (const [id, part] of Object.entries({identity, banners, tiles, models, queues, sources})) {
-    render($(id), part(pool));
+  const [found, {tenants, matched}] = await Promise.all([get("pool"), get("tenants", {limit: 50})]);
+  if (pool && found.picker.started !== pool.picker.started) {
+    timeline.at = -Infinity;
+    choose({before: "", offset: ""});
   }
+  pool = found;
+  if (performance.now() - timeline.at > TIMELINE_PERIOD_MS) timeline = {...await get("timeline"), at: performance.now()};
+  document.title = `${pool.name} \u00b7 epp`;
+  for (const [id, part] of Object.entries({identity, models, queues, sources})) render($(id), part(pool));
+  for (const [id, part] of Object.entries({draining, shadow, canary})) renderSection($(id), part(pool));
+  $("shadow").closest(".cards").hidden = !(pool.shadow || pool.canary);
+  render($("banners"), banners(pool, restarted(pool.picker)));
+  render($("tiles"), tiles(pool, timeline.steps));
+  renderSection($("tenants"), tenantTable(tenants));
+  render($("tenant-count"), matched > tenants.length && `the busiest ${tenants.length} of ${count(matched)}, `, "since the picker started");
   drawEndpoints();
 }
 
-async function drawDecisions() {
-  const troubled = $("troubled").checked;
-  const {decisions} = await get(`decisions?limit=50${troubled ? "&only=troubled" : ""}`);
-  if (troubled === $("troubled").checked) render($("decisions"), decisionList(decisions, troubled));
-}
+const drawLists = () => pool && drawRequests(pool);
 
-/** The address bar says which decision is open, as #id=...&serial=..., so that it can be shared. */
-async function drawDecision() {
-  const hash = location.hash;
-  const wanted = new URLSearchParams(hash.slice(1));
-  if (!wanted.get("id")) return $("sheet").close();
-  const serial = wanted.has("serial") ? `?serial=${encodeURIComponent(wanted.get("serial"))}` : "";
-  const found = await get(`decisions/${encodeURIComponent(wanted.get("id"))}${serial}`);
-  if (hash !== location.hash) return;
-  // What is being read stays, even after the picker has forgotten it.
-  if (opened?.hash === hash && !found.profiles) found.profiles = opened.profiles;
-  if (found.state || opened?.hash !== hash) {
-    render($("decision"), found.state ? decision(found) : empty(`${wanted.get("id")}: ${found.error}.`));
-  }
-  opened = {...found, hash};
-  if (!$("sheet").open) $("sheet").showModal();
-}
-
+/** Runs the jobs in turn, and says so wherever the reader looks if the picker does not answer. */
 async function attempt(...jobs) {
   try {
-    await Promise.all(jobs.map((job) => job()));
-    $("offline").hidden = true;
+    for (const job of jobs) await job();
+    answeredAt = jobs.includes(drawPool) ? Date.now() / 1000 : answeredAt;
+    $("offline").hidden ||= jobs.includes(drawPool);
   } catch (error) {
-    render($("offline"), `The picker does not answer, so these values are old. Is the port-forward up? (${error.message})`);
+    const age = answeredAt ? `, so these values are from ${moment(answeredAt)}` : "";
+    render($("offline"), `The picker does not answer${age}. Is the port-forward up? (${error.message})`);
     $("offline").hidden = false;
+    markRequestsStale();
   }
-  document.body.classList.toggle("offline", !$("offline").hidden);
+  drawLiveness();
+}
+
+function drawLiveness() {
+  const offline = !$("offline").hidden;
+  document.body.classList.toggle("offline", offline);
+  $("pause").setAttribute("aria-pressed", paused);
+  render($("pause"), paused ? "Paused" : offline ? "Offline" : "Live");
+  markSheetStale(offline ? $("offline").textContent : paused && "Updates are paused.", offline);
 }
 
 async function poll() {
   if (!paused && !document.hidden) {
-    const jobs = [drawPool];
-    // Rows hold still while they are being pointed at.
-    if (!$("decisions").querySelector("tbody:hover, :focus-visible")) jobs.push(drawDecisions);
-    if (opened?.state === "open") jobs.push(drawDecision);
-    await attempt(...jobs);
+    await attempt(drawPool, () => isHeld() || drawLists(), () => sheetIsUnsettled() && drawSheet(pool));
   }
-  setTimeout(poll, PERIOD);
+  setTimeout(poll, Math.max(PERIOD_MS, MS_PER_ENDPOINT * (pool?.endpoints.length ?? 0)));
 }
 
+const inputs = [...document.querySelectorAll("#filter, #search [name]")];
+
+function apply(changes) {
+  choose(changes);
+  for (const input of inputs) {
+    if (input.value.trim() !== chosen(input.name)) input.value = chosen(input.name);
+  }
+  drawEndpoints();
+  attempt(drawLists);
+}
+
+const firstPage = {before: "", offset: ""};
+$("filter").oninput = ({target}) => {
+  choose({filter: target.value.trim(), page: ""});
+  drawEndpoints();
+};
+$("search").oninput = ({target}) => apply({[target.name]: target.value.trim(), ...firstPage});
+$("search").onsubmit = (event) => event.preventDefault();
+$("clear").onclick = () => apply({...Object.fromEntries([...new FormData($("search")).keys()].map((name) => [name, ""])), ...firstPage});
 $("pause").onclick = () => {
   paused = !paused;
-  $("pause").setAttribute("aria-pressed", paused);
-  render($("pause"), paused ? "Paused" : "Live");
+  drawLiveness();
 };
-$("filter").oninput = drawEndpoints;
-$("map").onclick = ({target}) => {
-  $("filter").value = target.dataset.address ?? "";
-  drawEndpoints();
+document.onclick = ({target}) => {
+  if (target.id === "dismiss") {
+    sessionStorage.started = pool.picker.started;
+    render($("banners"), banners(pool, false));
+  }
+  if (!target.dataset.choose) return;
+  const changes = JSON.parse(target.dataset.choose);
+  apply(changes);
+  if (changes.endpoint || changes.tenant) $("requests").scrollIntoView();
 };
-$("endpoints").onclick = ({target}) => {
-  const by = target.dataset.sort;
-  if (!by) return;
-  Object.assign(sort, {by, descending: by === sort.by ? !sort.descending : by !== "Endpoint"});
-  drawEndpoints();
-};
-$("troubled").onchange = () => attempt(drawDecisions);
-$("decisions").onclick = ({target}) => {
-  if (!target.closest("a") && getSelection().isCollapsed) target.closest("tr")?.querySelector("a")?.click();
-};
-$("lookup").onsubmit = (event) => {
-  event.preventDefault();
-  location.hash = new URLSearchParams({id: new FormData(event.target).get("id").trim()});
-};
-$("close").onclick = () => $("sheet").close();
-$("sheet").onclick = ({target}) => target === $("sheet") && $("sheet").close();
-$("sheet").onclose = () => {
-  opened = null;
-  history.replaceState(null, "", location.pathname);
-};
-window.onhashchange = () => attempt(drawDecision);
+window.onhashchange = () => attempt(() => drawSheet(pool));
 
-attempt(drawDecision);
+apply({});
 poll();
+window.onhashchange();

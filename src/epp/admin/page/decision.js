@@ -1,53 +1,51 @@
-// The list of recent decisions, and one decision in full.
+// One decision in full.
 
-import {clock, count, duration, empty, h, named, pill, plural, sum, table} from "./dom.js";
+import {count, duration, empty, h, moment, percent, pill, plural, shortened, sum, table} from "./dom.js";
+import {model, result} from "./requests.js";
+import {SHADOW_RESULTS} from "./trials.js";
 
-const COLOURS = 11;
+const COLOURS = 16;
 const VISIBLE = 0.0005;
-const TONES = {waiting: "busy", open: "busy", completed: "good", aborted: "", unseen: "", refused: "warn", failed: "bad", rejected: "bad"};
+const MAX_CANDIDATES = 100;
+const FACTS = {
+  ttft: ["TTFT", duration],
+  cached_tokens: ["Cached", count],
+  ttft_trust: ["Trust in times", percent],
+  cache_trust: ["Trust in hits", percent],
+};
 
 const milliseconds = (seconds) => `${count(seconds == null ? null : seconds * 1000)} ms`;
-const model = (d) => (d.target_model && d.target_model !== d.model ? `${d.model} \u2192 ${d.target_model}` : d.model);
 
-function result(d) {
-  const word = d.state === "completed" ? d.status ?? d.state : `${d.status >= 400 ? d.status : ""} ${d.state}`.trim();
-  return [pill(TONES[d.state], word, d.error), d.moved && pill("warn", "moved", `Served by ${d.served}`)];
+function targets({ttft_seconds: ttft, tpot_seconds: tpot, met}) {
+  const parts = [ttft && `first token in ${duration(ttft)}`, tpot && `each later one in ${duration(tpot)}`];
+  return parts.filter(Boolean).join(", ") + (met == null ? "" : met ? ": met" : ": missed");
 }
 
-export function decisionList(decisions, troubled) {
-  if (!decisions.length) return empty(troubled ? "Nothing has gone wrong." : "No requests yet.");
-  const headings = ["Time", "Request", "Model", "Sent to", "Result", ">TTFT", ">predicted", ">Cached", ">predicted", ">Prompt", ">Took"];
-  return table(headings, decisions.map((d) => h("tr.link",
-    h("td.dim", clock(d.time)),
-    h("td.code", h("a.name", {href: `#${new URLSearchParams({id: d.id, serial: d.serial})}`, title: d.id}, d.id)),
-    h("td", named(model(d) || d.path, 44)),
-    h("td", d.endpoint && named(d.endpoint.name)),
-    h("td", result(d)),
-    h("td.number", duration(d.ttft_seconds.actual)),
-    h("td.number.dim", duration(d.ttft_seconds.predicted)),
-    h("td.number", count(d.cached_tokens.actual)),
-    h("td.number.dim", count(d.cached_tokens.predicted)),
-    h("td.number", count(d.prompt_tokens)),
-    h("td.number", duration(d.duration_seconds)))));
+function shadow({result, endpoint, ttft_seconds: ttft}) {
+  const predicted = ttft?.shadow != null && result !== "same" ? `, predicting ${duration(ttft.shadow)} against ${duration(ttft.live)}` : "";
+  return SHADOW_RESULTS[result] + (endpoint && result !== "same" ? `: ${endpoint}` : "") + predicted;
 }
 
 export function decision(d) {
   const where = (e) => (e.name === e.address ? e.name : `${e.name} (${e.address})`);
   const facts = [
-    ["Time", clock(d.time)],
+    ["Time", moment(d.time)],
     ["Path", d.path],
     ["Model", model(d) + (d.rule ? `, by ${d.rule}` : "")],
+    ["Tenant", d.tenant],
     ["Priority", String(d.priority)],
+    ["Targets", targets(d.targets)],
     ["Tokens", d.prompt_tokens != null && `${count(d.prompt_tokens)} in, ${count(d.output_tokens)} out`],
     ["Upload and queue", duration(d.wait_seconds)],
     ["Picked in", d.endpoint && duration(d.schedule_seconds)],
     ["Took", d.duration_seconds != null && duration(d.duration_seconds)],
+    ["Shadow", d.shadow && shadow(d.shadow)],
     ["Fallbacks", d.fallbacks.map(where).join(", ")],
     ...Object.entries(d.stages).map(([stage, e]) => [stage, where(e)]),
   ];
   return [
     h("p.code.dim", d.id),
-    h("h2", d.endpoint ? `Sent to ${where(d.endpoint)}` : d.state === "waiting" ? "In the queue" : "Sent nowhere", result(d)),
+    h("h2", d.endpoint ? `Sent to ${where(d.endpoint)}` : {waiting: "In the queue", unknown: "Last seen in the queue"}[d.state] ?? "Sent nowhere", result(d)),
     d.error && h("div.banner.bad", d.error),
     d.moved && h("div.banner.warn", `The gateway served it from ${d.served}.`),
     d.plugin_faults.length > 0 && h("div.banner.warn", `These plugins failed: ${d.plugin_faults.join(", ")}.`),
@@ -92,11 +90,12 @@ function profile(p, titled) {
   }
   for (const chart of charts) Object.assign(chart, bars(chart.parts, scored, chart.format));
   const facts = Object.keys(scored[0]?.facts ?? {});
-  const fact = (name, value) => (name === "ttft" ? duration(value) : name === "cached_tokens" ? count(value) : value);
-  const titles = {ttft: "TTFT", cached_tokens: "Cached"};
-  const headings = ["Candidate", "Address", ...facts.map((name) => `>${titles[name] ?? name}`), ...charts.flatMap((chart) => [chart.heading, ">Total"])];
-  const rows = p.candidates.map((c) => h("tr", {class: c.pick === 1 ? "picked" : c.filtered_by && "dim"},
-    h("td", named(c.name, 30), c.pick && pill(c.pick === 1 ? "good" : "", c.pick === 1 ? "picked" : "fallback")),
+  const fact = (name, value) => FACTS[name]?.[1]?.(value) ?? value;
+  const headings = ["Candidate", "Address", ...facts.map((name) => `>${FACTS[name]?.[0] ?? name}`), ...charts.flatMap((chart) => [chart.heading, ">Total"])];
+  const listed = p.candidates.filter((c) => c.filtered_by !== "shortlist" || !p.not_shortlisted);
+  const short = shortened(listed.map((c) => c.name), 30);
+  const rows = listed.slice(0, MAX_CANDIDATES).map((c) => h("tr", {class: c.pick === 1 ? "picked" : c.filtered_by && "dim"},
+    h("td", short(c.name), c.pick && pill(c.pick === 1 ? "good" : "", c.pick === 1 ? "picked" : "fallback")),
     h("td.code.dim", c.address),
     c.filtered_by
       ? h("td", {colspan: headings.length - 2}, "ruled out by ", h("b", c.filtered_by))
@@ -105,13 +104,17 @@ function profile(p, titled) {
   return h("div.profile",
     h("h3", titled && `Profile ${p.name}: `, plural(p.candidates.length, "candidate"), h("small", " as the picker saw them")),
     h("p.reason", h("b", scored[0]?.pick ? `Why ${scored[0].name}: ` : "Why none: "), p.why),
+    p.not_shortlisted > 0 && h("p.reason.dim",
+      `A large pool scores only a shortlist of likely winners: those with this prompt cached, the least loaded, and one at random. ${count(scored.length)} were scored, and ${count(p.not_shortlisted)} were not.`),
     h("div.scroll.framed", table(headings, rows)),
+    listed.length > rows.length && h("p.dim", `${count(listed.length - rows.length)} more are not shown. `, h("code", "epp explain --all"), " lists them."),
     scored.length > 0 && charts.map((chart) => breakdown(chart, scored.slice(0, 4))));
 }
 
 /** The bars' key, with the values of the pick and the runners-up. */
 function breakdown({heading: title, shown, format}, leaders) {
-  const heading = (c) => h("th.number", {class: c.pick === 1 && "good"}, named(c.name, 16));
+  const short = shortened(leaders.map((c) => c.name), 16);
+  const heading = (c) => h("th.number", {class: c.pick === 1 && "good"}, short(c.name));
   return shown.length > 0 && h("div.scroll.breakdown", table([title.split(":")[0] + ", part by part", ...leaders.map(heading)], shown.map((part) => h("tr",
     h("td", h("i", {class: `c${part.colour % COLOURS}`}), part.name, part.note && h("span.dim", ` ${part.note}`)),
     leaders.map((c) => h("td.number", {class: part.of(c) < VISIBLE && "dim"}, format(part.of(c))))))));
