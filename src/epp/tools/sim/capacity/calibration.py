@@ -29,6 +29,8 @@ _WINDOW_S = 300
 _HELD_OUT_SHARE = 0.3
 _CLEARLY_BETTER = 0.9
 """Another kind of engine must cut the loss to this share, so that noise does not choose it."""
+_HOPELESS = 10
+"""One with so many times the loss gets no further steps."""
 _USUAL = ENGINES[DEFAULT_ENGINE]
 
 
@@ -132,7 +134,9 @@ def _fit(served: Sequence[Served], start: EngineModel, limits: Sequence[int], sa
 
     def better(best: Fit, steps: int, **changes: Any) -> Fit:
         say("Trying " + ", ".join(f"{key}: {value}".lower() for key, value in changes.items()))
-        tried = fitter.improve(replace(best.model, **changes), steps)
+        tried = fitter.improve(replace(best.model, **changes), 0)
+        if tried.loss < _HOPELESS * best.loss:
+            tried = fitter.improve(tried.model, steps)
         if tried.loss > _CLEARLY_BETTER * best.loss:
             return best
         # The further steps may have done the good, and not the change.
@@ -144,10 +148,11 @@ def _fit(served: Sequence[Served], start: EngineModel, limits: Sequence[int], sa
     kinds = []
     for parallel in False, True:
         say(f"Fitting an engine that runs requests {'side by side' if parallel else 'in batches'}")
-        best = fitter.improve(fitter.first_guess(replace(start, parallel=parallel)), 6)
-        for limit in limits:
-            best = better(best, 3, max_running=limit)
-        kinds.append(best)
+        kinds.append(fitter.improve(fitter.first_guess(replace(start, parallel=parallel)), 6))
+    lowest = min(kind.loss for kind in kinds)
+    for index, kind in enumerate(kinds):
+        for limit in limits if kind.loss < _HOPELESS * lowest else ():
+            kinds[index] = better(kinds[index], 3, max_running=limit)
     best = kinds[1] if kinds[1].loss < _CLEARLY_BETTER * kinds[0].loss else kinds[0]
     longest = max(each.record.input_length for each in served)
     for step_tokens in () if best.model.parallel else (16_384, 2048, 512):
