@@ -199,11 +199,11 @@ def test_all_that_is_unsupported_comes_in_one_message():
     text = f"""{HEAD}flowControl: {{bandSelectionPolicyPluginRef: x}}
 plugins:
 - type: multicluster-queue-scorer
-- type: token-producer
-  parameters: {{vllm: {{}}}}
-- type: precise-prefix-cache-producer
+- type: inflight-load-producer
+  parameters: {{syncCrossReplicaState: true}}
+- type: multicluster-approx-prefix-cache-producer
 - type: prefix-cache-scorer
-  parameters: {{prefixMatchInfoProducerName: precise-prefix-cache-producer}}
+  parameters: {{prefixMatchInfoProducerName: multicluster-approx-prefix-cache-producer}}
 dataLayer:
   crossReplicaSyncerPluginRef: x
 """
@@ -212,7 +212,7 @@ dataLayer:
     assert [line.split(": ")[:2] for line in lines] == [
         ["c.yaml:3", "flowControl.bandSelectionPolicyPluginRef"],
         ["c.yaml:5", "plugins[0].type"],
-        ["c.yaml:7", "plugins[1].parameters.vllm"],
+        ["c.yaml:7", "plugins[1].parameters.syncCrossReplicaState"],
         ["c.yaml:8", "plugins[2].type"],
         ["c.yaml:12", "dataLayer.crossReplicaSyncerPluginRef"],
     ]

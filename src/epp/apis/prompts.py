@@ -35,6 +35,7 @@ _SYSTEM_ROLES = ("system", "developer")
 _SYSTEM_FIELDS = ("system", "instructions")
 # Claude Code begins its system prompt with this line, which differs in every request. Engines drop it.
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:(?: ?[\w.-]{1,64}=[^;\n]{0,256};?){0,32}\s{0,4}")
+_MAX_MEDIA_HASHES = 256
 _MAX_PAIRS = 1024
 # Putting a query or a digest before a prompt, or dropping its first line, copies it.
 # Past this many bytes, that is left undone.
@@ -135,7 +136,8 @@ class _Key:
                 self.request.has_media = True
                 self.request.media_items += 1
                 seen = {name: value[name] for name in sorted(value.keys() - _UNSEEN)}
-                self.parts.append(xxhash.xxh3_128_digest(_json(seen)))
+                self.parts.append(digest := xxhash.xxh3_128_digest(_json(seen)))
+                note_media(self.request, digest)
                 return
         if role:
             self.parts.append(b"\n")
@@ -216,7 +218,14 @@ def add_media(request: Request, fields: list[Any]) -> None:
     request.media_items += sum(len(field) if isinstance(field, list) else 1 for field in fields)
     if request.prompt_bytes <= _MAX_COPIED_BYTES:
         digest = xxhash.xxh3_128_digest(_json(fields))
+        note_media(request, digest)
         request.prompts = [digest + prompt for prompt in request.prompts or [b""]]
+
+
+def note_media(request: Request, name: bytes | str) -> None:
+    """Adds an item to `Request.media_hashes`, by its digest or by the engine's name for it."""
+    if len(request.media_hashes) < _MAX_MEDIA_HASHES:
+        request.media_hashes = [*request.media_hashes, xxhash.xxh3_64_intdigest(name)]
 
 
 def _first(body: Body, fields: tuple[str, ...]) -> Any:

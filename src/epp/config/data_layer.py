@@ -1,11 +1,13 @@
 """Reads a config's parsers and its `dataLayer` into settings for parsing, scraping and discovery."""
 
 from dataclasses import replace
+from typing import Any
 
+from epp.config.dialects import PRECISE_TYPES
 from epp.config.document import Document
 from epp.config.plugins import Plugins
 from epp.config.report import Location, Report
-from epp.config.resolved import DcgmSettings, FileDiscovery, ScrapeSettings
+from epp.config.resolved import DcgmSettings, FileDiscovery, KvEventSettings, ScrapeSettings
 from epp.config.settings_entries import (
     DcgmExtractor,
     DcgmSource,
@@ -120,6 +122,21 @@ def dcgm_settings(document: Document, plugins: Plugins, report: Report) -> DcgmS
         else:
             settings = data_source.settings
     return settings
+
+
+def kv_event_settings(plugins: Plugins, report: Report) -> KvEventSettings:
+    """Where KV events come from: as the first precise plugin says, or with none, as each engine does."""
+    first = None
+    for name, declaration in plugins.declared.items():
+        if declaration.type not in PRECISE_TYPES or name not in plugins:
+            continue
+        plugin: Any = plugins[name]
+        settings = KvEventSettings(False, *plugin.event_source)
+        first = first or settings
+        if settings != first:
+            location = (*declaration.parameters_location, "kvEventsConfig")
+            report.note(location, "has no effect: the first precise plugin says where events come from")
+    return first or KvEventSettings()
 
 
 def file_discovery(document: Document, plugins: Plugins, report: Report) -> FileDiscovery | None:

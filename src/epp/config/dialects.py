@@ -17,7 +17,13 @@ from epp.plugin import Params
 from epp.plugins.deciders import PREFIX_DECIDER as PREFIX_DECIDER
 from epp.plugins.flow.utilization import UtilizationParams
 from epp.plugins.gie_0_5_filters import LoraAffinityParams, LowQueueParams
-from epp.plugins.params import LATENCY_PRODUCER, LOAD_PRODUCER
+from epp.plugins.params import (
+    LATENCY_PRODUCER,
+    LOAD_PRODUCER,
+    MEDIA_PRODUCER,
+    PRECISE_PRODUCER,
+    PRECISE_SCORER,
+)
 from epp.plugins.params import PREFIX_PRODUCER as PREFIX_PRODUCER
 from epp.plugins.prefix.producers import GieLoadProducer, GiePrefixParams, GiePrefixProducer
 from epp.plugins.prefix.scorers import GiePrefixAffinityFilter
@@ -28,7 +34,8 @@ DETECTOR = "utilization-detector"
 PREFIX_SCORER = "prefix-cache-scorer"
 ALWAYS_DECIDER = "always-disagg-pd-decider"
 SPLIT_HANDLERS = (PD_HANDLER, DISAGG_HANDLER)
-DEFAULT_PRODUCERS = (PREFIX_PRODUCER, LATENCY_PRODUCER, LOAD_PRODUCER)
+PRECISE_TYPES = (PRECISE_PRODUCER, PRECISE_SCORER)
+DEFAULT_PRODUCERS = (PREFIX_PRODUCER, LATENCY_PRODUCER, LOAD_PRODUCER, MEDIA_PRODUCER)
 """Declared with default parameters when a plugin asks for one that the config lacks."""
 
 
@@ -94,6 +101,11 @@ _LLM_D_TYPES = {
     "dcgm-data-source",
     "topology-extractor",
     "vertexai-parser",
+    *PRECISE_TYPES,
+    "burst-prefix-cache-producer",
+    MEDIA_PRODUCER,
+    "mm-embeddings-cache-scorer",
+    "p2p-source-producer",
     "token-producer",
     "tokenizer",
     "load-aware-scorer",

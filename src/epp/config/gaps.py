@@ -1,21 +1,9 @@
 """Upstream's plugins, fields and parameters that this picker refuses or ignores. Delete a row to support it."""
 
-_APPROXIMATE = "nearest: approx-prefix-cache-producer with prefix-cache-scorer"
 _REPLICAS = "replicas are not joined by a config; nearest: --shared-state-url, which needs no plugin"
 
 PLUGINS = {
     **dict.fromkeys(["slo-aware-routing", "slo-aware-profile-handler"], "nearest: predicted-latency-scorer"),
-    **dict.fromkeys(
-        [
-            "precise-prefix-cache-producer",
-            "precise-prefix-cache-scorer",
-            "burst-prefix-cache-producer",
-            "p2p-source-producer",
-            "mm-embeddings-cache-producer",
-            "mm-embeddings-cache-scorer",
-        ],
-        _APPROXIMATE,
-    ),
     "disaggregatedset-rollout-screener": "nearest: label-selector-filter",
     **{
         f"multicluster-{name}": f"an endpoint is a pod here, not a cluster; nearest: {nearest or name}"
@@ -63,21 +51,29 @@ IGNORED_FIELDS: dict[tuple[str, ...], str] = {
 }
 """Fields that are accepted with a note, and why each has no effect."""
 
-_TOKENIZER = "real tokenizers are not used; nearest: token-producer without it, which estimates"
-
 PARAMETERS: dict[tuple[str, str], tuple[str, tuple[object, ...]]] = {
-    **{
-        (plugin, parameter): (_TOKENIZER, ())
-        for plugin in ("token-producer", "tokenizer")
-        for parameter in ("vllm", "udsTokenizerConfig", "modelName")
-    },
     ("inflight-load-producer", "syncCrossReplicaState"): (_REPLICAS, (False,)),
 }
 """Parameters that are refused unless they have one of the values listed."""
 
 _OWN_PREDICTOR = "predictions come from the built-in policy's model, which keeps its own samples"
+_BY_BYTES = "prompts are matched by their bytes, with no tokenizer"
 
 IGNORED_PARAMETERS = {
+    **{
+        (plugin, parameter): _BY_BYTES
+        for plugin in ("token-producer", "tokenizer")
+        for parameter in ("vllm", "udsTokenizerConfig", "modelName")
+    },
+    **{
+        (plugin, parameter): reason
+        for plugin in ("precise-prefix-cache-producer", "precise-prefix-cache-scorer")
+        for parameter, reason in {
+            "tokenProcessorConfig": _BY_BYTES,
+            "speculativeIndexing": "a prompt always counts as cached from its pick on",
+            "speculativeTTL": "a prompt counts as cached until it fails or is evicted",
+        }.items()
+    },
     **{
         ("pd-profile-handler", parameter): "the decider chooses the prefix index"
         for parameter in (

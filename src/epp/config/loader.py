@@ -108,6 +108,7 @@ def _build(
     scrape = data_layer.scrape_settings(document, plugins, report, scrape)
     models = data_layer.model_list_settings(document, plugins, report, scrape)
     dcgm = data_layer.dcgm_settings(document, plugins, report)
+    kv_events = data_layer.kv_event_settings(plugins, report)
     discovery = data_layer.file_discovery(document, plugins, report)
     rules, objectives = read_rules(document, "flowControl" in gates, report)
     shared = [
@@ -136,6 +137,7 @@ def _build(
         scrape=replace(scrape, interval=scrape.interval or _scrape_interval(policy)),
         models=models,
         dcgm=dcgm,
+        kv_events=kv_events,
         file_discovery=discovery,
         apis=apis,
         notes=report.notes,

@@ -150,9 +150,8 @@ class Plugins(dict[str, object]):
             raise _Reported
 
         def warn(text: str, parameter: str) -> None:
-            self._report.note(
-                (*declaration.parameters_location, parameter) if parameter else declaration.location, text
-            )
+            nested = (*declaration.parameters_location, *parameter.split("."))
+            self._report.note(nested if parameter else declaration.location, text)
 
         context = replace(
             self._context, name=declaration.name, _types=self._types, _warn=warn, _check=self.check

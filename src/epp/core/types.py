@@ -123,6 +123,8 @@ class Request:
     _invalid_targets: int = field(default=0, init=False, repr=False)
     kv_session: int = 0
     """Equals `KvEvent.session` in the events of its blocks. Set after `booked`, if its endpoint publishes."""
+    media_hashes: Sequence[int] = field(default=(), repr=False, kw_only=True)
+    """A hash of each of the first 256 images, sounds and files in its prompts. Emptied with `prompts`."""
     _dropped_bytes: int = field(default=0, init=False, repr=False)
 
     @property
@@ -140,7 +142,7 @@ class Request:
         return bool(self.api or self.body_bytes)
 
     def _drop_prompts(self) -> None:
-        self._dropped_bytes, self.prompts = self.prompt_bytes, ()
+        self._dropped_bytes, self.prompts, self.media_hashes = self.prompt_bytes, (), ()
 
 
 @dataclass(slots=True)

@@ -19,6 +19,9 @@ def _header_name(text: str) -> str:
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 
 PREFIX_PRODUCER = "approx-prefix-cache-producer"
+PRECISE_PRODUCER = "precise-prefix-cache-producer"
+PRECISE_SCORER = "precise-prefix-cache-scorer"
+MEDIA_PRODUCER = "mm-embeddings-cache-producer"
 LATENCY_PRODUCER = "predicted-latency-producer"
 LOAD_PRODUCER = "inflight-load-producer"
 

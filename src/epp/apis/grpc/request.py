@@ -9,6 +9,7 @@ from xxhash import xxh32_intdigest
 from epp._proto import model_apis_pb2 as pb
 from epp.apis.grpc.frames import MAX_MESSAGE_BYTES, PREFIX
 from epp.apis.options import read_options
+from epp.apis.prompts import note_media
 from epp.apis.steps import Steps
 from epp.apis.table import Api, Grpc
 from epp.core.errors import Code, Rejected
@@ -47,6 +48,8 @@ def read_message(request: Request, api: Api, data: bytes) -> Steps[bytes]:
         request.prompts = [generate.text]
     else:
         raise _malformed("it has neither tokenized nor text")
+    for name in islice(generate.mm_inputs.mm_hashes, _MAX_MEDIA_ITEMS):
+        note_media(request, name)
     sampling = generate.sampling_params
     read_options(request, {"stream": generate.stream, "max_tokens": sampling.max_tokens, "n": sampling.n})
     return b""

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from epp.plugin import BYTES_PER_TOKEN, Lease, Request
+from epp.plugin import BYTES_PER_TOKEN, CacheMatch, Lease, Request
 from epp.plugins.cost.cache_model import PromptHashes
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.prefill_queue import LeaseLoad
@@ -130,6 +130,21 @@ class RequestEstimate:
             (tokens,), _ = self.match([load])
             if not self._forwarded:
                 self.remember_matches([load], [tokens])
+        return tokens
+
+    def cache_match(self, load: EndpointLoad, matched_tokens: float) -> CacheMatch:
+        """A match as plugins see it: by tier, and cut to the trust that the endpoint's hits have earned."""
+        tokens = matched_tokens * load.hit_trust
+        size = min(self.prompt_bytes, self.bytes_of(tokens))
+        offloaded = tokens * self.offloaded_share(load)
+        tiers = {"gpu": tokens - offloaded, "cpu": offloaded} if offloaded else {"gpu": tokens}
+        return CacheMatch(tiers, size, size / self.prompt_bytes)
+
+    def match_pool(self, loads: Sequence[EndpointLoad]) -> list[float]:
+        """`match`, remembered unless a scorer's matches already are."""
+        tokens, _ = self.match(loads)
+        if not (self._matched_loads or self._forwarded):
+            self.remember_matches(loads, tokens)
         return tokens
 
     def drop_text(self) -> None:

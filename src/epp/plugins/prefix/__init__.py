@@ -1,1 +1,1 @@
-"""Upstream's approximate prefix index, and the plugins that read it."""
+"""Upstream's cache plugins: the producers that say what each endpoint holds, and the plugins that read them."""

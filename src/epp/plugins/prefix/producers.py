@@ -5,10 +5,10 @@ Each has llm-d's behaviour, and a subclass with GIE's.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import ClassVar
+from typing import ClassVar, Protocol, runtime_checkable
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
@@ -35,14 +35,46 @@ _MAX_BATCH_BLOCKS = 8192
 """Only this much of a batch is hashed, so that a huge one cannot delay other requests' tokens."""
 
 
+class PrefixMatch(Protocol):
+    """What a prefix producer knows of one request."""
+
+    @property
+    def held(self) -> Mapping[Endpoint, object]:
+        """Its keys are the endpoints that have cached any of the prompt."""
+
+    @property
+    def block_tokens(self) -> int:
+        """The size of a block."""
+
+    def ratios(self, endpoints: Sequence[Endpoint]) -> list[float]:
+        """How well each of the candidates matches, from 0 to 1."""
+
+    def tokens(self, endpoint: Endpoint) -> int:
+        """The number of prompt tokens that the endpoint has cached."""
+
+    def pullable_tokens(self, endpoint: Endpoint) -> int:
+        """Those of them that it could send to another pod."""
+
+
+@runtime_checkable
+class PrefixSource(Protocol):
+    """The approximate, the precise or the burst producer."""
+
+    def match(self, request: Request) -> PrefixMatch: ...
+
+
 @dataclass(slots=True)
 class Match:
-    """A request's block hashes, and how many of them each endpoint has cached."""
+    """The `PrefixMatch` of an index: a request's block hashes, and how many of them each endpoint has cached."""
 
     hashes: Sequence[int]
     block_bytes: int
     held: dict[Endpoint, int]
     """Matched blocks by endpoint. Endpoints with none are left out."""
+
+    @property
+    def block_tokens(self) -> int:
+        return max(1, self.block_bytes // BYTES_PER_TOKEN)
 
     def ratios(self, endpoints: Sequence[Endpoint]) -> list[float]:
         """The share of the prompt that each endpoint has cached."""
@@ -50,8 +82,10 @@ class Match:
         return [held[e] / total if e in held else 0.0 for e in endpoints]
 
     def tokens(self, endpoint: Endpoint) -> int:
-        """The number of prompt tokens that the endpoint has cached."""
         return self.held.get(endpoint, 0) * self.block_bytes // BYTES_PER_TOKEN
+
+    def pullable_tokens(self, endpoint: Endpoint) -> int:
+        return self.tokens(endpoint)
 
 
 class PrefixParams(Params):
@@ -243,16 +277,17 @@ class LoadProducer(Observer):
                     context.warn("has no effect unless addEstimatedOutputTokens is true", parameter)
         self._params = params
         self._plugins = context.plugins
-        if params.prefix_match_info_producer_name:
-            prefix_producer(context, params.prefix_match_info_producer_name)
+        name = params.prefix_match_info_producer_name
+        self._prefix = prefix_producer(context, name) if name else None
         self._booked: dict[Lease, _BookedTokens] = context.shared((_BookedTokens, context.name), dict)
         self.tokens: Counter[Endpoint] = context.shared((LoadProducer, context.name), Counter)
 
     def uncached(self, request: Request, endpoints: Sequence[Endpoint]) -> list[int]:
         """The tokens that the request would add to each endpoint's prefill work."""
         tokens = input_tokens(request)
-        prefix = self._plugins.get(self._params.prefix_match_info_producer_name or PREFIX_PRODUCER)
-        if not isinstance(prefix, PrefixProducer):
+        default = self._plugins.get(PREFIX_PRODUCER)
+        prefix = self._prefix or (default if isinstance(default, PrefixProducer) else None)
+        if prefix is None:
             return [tokens] * len(endpoints)
         match = prefix.match(request)
         return [max(0, tokens - match.tokens(e)) if e in match.held else tokens for e in endpoints]
@@ -309,9 +344,9 @@ def input_tokens(request: Request) -> int:
     return sum(-(-size // BYTES_PER_TOKEN) for size in sizes)
 
 
-def prefix_producer(context: Context, name: str) -> PrefixProducer:
+def prefix_producer(context: Context, name: str) -> PrefixSource:
     """The prefix producer of that name. For an empty name the default one, which the loader adds if need be."""
-    return context.plugin(name or PREFIX_PRODUCER, PrefixProducer, f"an {PREFIX_PRODUCER}")
+    return context.plugin(name or PREFIX_PRODUCER, PrefixSource, f"an {PREFIX_PRODUCER} or its like")
 
 
 def load_producer(context: Context, name: str) -> LoadProducer:
