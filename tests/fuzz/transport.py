@@ -71,14 +71,14 @@ async def serve(reads):
         return calls[-1]
 
     shared = ServerState(Listen("", 0, {"/echo": begin}, None, MAX_MESSAGE), ServerLimits())
-    room, connection = shared.free_bytes, Connection(shared)
+    room, connection = shared.buffers.free_bytes, Connection(shared)
     connection.connection_made(socket)
     for data in reads:
         connection.get_buffer(-1)[: len(data)] = data
         connection.buffer_updated(len(data))
     await asyncio.sleep(0)
     connection.connection_lost(None)
-    assert (shared.free_bytes, shared.streams) == (room, 0)
+    assert (shared.buffers.free_bytes, shared.streams) == (room, 0)
     assert all(call.events.index("close") == len(call.events) - 1 for call in calls)
     return [call.events for call in calls], list(parse(bytes(socket.written)))
 

@@ -16,7 +16,7 @@ from epp.extproc.last_models import LastModels
 from epp.extproc.unseen import UnseenResponses
 
 if TYPE_CHECKING:
-    from epp.extproc.exchange import Exchange
+    from epp.extproc.routing import Routing
 
 
 @dataclass(slots=True)
@@ -38,7 +38,7 @@ class Shared:
     arrivals: Arrivals | None = None
     """Without it, a new request is routed at once."""
     open_streams: int = 0
-    uploads: dict["Exchange", float] = field(default_factory=dict)
+    uploads: dict["Routing", float] = field(default_factory=dict)
     """When each unfinished upload began, oldest first."""
     gateway: GatewayLimits = field(default_factory=GatewayLimits)
     model_server_key: str = field(default="", repr=False)
@@ -54,6 +54,9 @@ class Shared:
     def buffered_bytes(self) -> int:
         """Of request bodies that are being uploaded, read or queued."""
         return self.budget.bodies
+
+    def turns_away(self, message: bytes) -> bool:
+        return self.arrivals is not None and self.arrivals.turns_away(message, self.router.store.models)
 
     def expire_uploads(self) -> None:
         """Refuses slow uploads; call it now and then. In full duplex the proxy has no deadline for them."""
