@@ -36,6 +36,7 @@ from epp.tools.testbed.stack import Stack
 
 _PAGE = b"vllm:num_requests_waiting 0\nvllm:num_requests_running 0\nvllm:kv_cache_usage_perc 0\n"
 _WARM_UP = 500
+_IDLE_TURN_S = 30e-6
 
 
 def timed_picker(count: int, flags: list[str]) -> None:
@@ -97,7 +98,7 @@ async def filled(endpoints: int) -> None:
     tracemalloc.start()
     full = History(store, clock)
     for _ in range(2 * (full.recent.maxlen or 0)):
-        request.id = str(uuid4())
+        request.id, request.fairness_id = str(uuid4()), f"tenant-{rng.randrange(2000)}"
         full.routed(booking)
         full.finished(booking)
     size = tracemalloc.get_traced_memory()[0]
@@ -106,17 +107,21 @@ async def filled(endpoints: int) -> None:
 
     config = SimpleNamespace(source="default", generation=1, error=None)
     gateway = GatewayWatch(store, clock, lambda: None)
-    hold = await longest_hold(
+    hold, cost = await longest_hold(
         PoolView(Settings(), router, full, gateway, bool, lambda _: None, tuple, config)
     )
     print(f"{endpoints} endpoints, full: {size / 2**20:.1f} MiB, with all candidates of {whole:,} decisions;")
-    print(f"  the page holds the event loop for at most {hold * 1e3:.2f} ms of CPU at a time")
+    print(f"  the page holds the event loop for at most {hold * 1e3:.2f} ms of CPU at a time,")
+    print(f"  and a refresh takes {cost * 1e3:.0f} ms in all")
 
 
-async def longest_hold(view: PoolView) -> float:
-    """The median, over several refreshes of the page with a decision open, of the longest turn of the loop."""
-    stop, holds = await serve_admin(view, port := free_port()), []
-    paths = "pool", "decisions?limit=50", f"decisions/{view.history.recent[-1].id}"
+async def longest_hold(view: PoolView) -> tuple[float, float]:
+    """The longest turn of the loop, and all turns, in the median refresh with a filter set and a decision open."""
+    for _ in range(view.history.activity.steps.maxlen or 0):
+        await view.end_step()
+    stop, holds, costs = await serve_admin(view, port := free_port()), [], []
+    latest = view.history.recent[-1].id
+    paths = "pool", "timeline", "tenants?limit=50", "decisions?limit=50&endpoint=pod-1", f"decisions/{latest}"
     for _ in range(5):
         asking, turns = (
             asyncio.create_task(asyncio.to_thread(lambda: [ask(port, path) for path in paths])),
@@ -127,8 +132,10 @@ async def longest_hold(view: PoolView) -> float:
             await asyncio.sleep(0)
         await asking
         holds.append(max(b - a for a, b in pairwise(turns)))
+        # Idle turns only measure this loop itself.
+        costs.append(sum(b - a for a, b in pairwise(turns) if b - a > _IDLE_TURN_S))
     await stop()
-    return median(holds)
+    return median(holds), median(costs)
 
 
 def main() -> None:
@@ -140,7 +147,7 @@ def main() -> None:
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
     uvloop.run(filled(10))
-    uvloop.run(filled(500))
+    uvloop.run(filled(1000))
 
 
 if __name__ == "__main__":

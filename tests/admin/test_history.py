@@ -1,15 +1,18 @@
 import gc
 import math
+import re
 import sys
 from collections import deque
+from importlib.resources import files
 
 import pytest
 
-from epp.admin.decisions import summary
+from epp.admin.decisions import MEANINGS, summary
 from epp.admin.text import brief, explain, show
 from epp.core.booking import Booking
 from epp.core.errors import Code, Rejected
 from epp.core.types import Column, Decision, Endpoint, Lease, ProfileRun, Request, Scores
+from epp.plugins.cost.prediction import TERMS
 from tests.support.admin import Rig
 from tests.support.routing import config_of, route
 
@@ -57,6 +60,22 @@ def test_a_decision_has_every_candidate_and_the_forecast_beside_the_outcome():
         assert candidate["terms"] == pytest.approx({k: v[i] for k, v in scores.terms.items()}, abs=1e-5)
         assert candidate["cost_seconds"] == pytest.approx(sum(candidate["terms"].values()), abs=1e-4)
     assert all(term["meaning"] for term in profile["terms"])
+
+
+def test_every_term_of_the_default_policy_has_a_caption():
+    sources = [file.read_text() for file in files("epp.plugins.cost").iterdir() if file.name.endswith(".py")]
+    assert {*TERMS, *re.findall(r'add_term\(\s*"(\w+)"', "".join(sources))} == MEANINGS.keys()
+
+
+def test_a_shortlist_is_called_one():
+    rig = Rig(map(str, range(100)))
+    rig.send()
+    (profile,) = rig.latest()["profiles"]
+    left_out = [c for c in profile["candidates"] if c["filtered_by"] == "shortlist"]
+    assert 80 < len(left_out) == profile["not_shortlisted"]
+    short, whole = ("\n".join(explain(rig.latest(), everyone=everyone)) for everyone in (False, True))
+    assert f"Not scored: {len(left_out)} more. A large pool scores only a shortlist" in short
+    assert (left_out[0]["address"] in short, whole.count(":8000)")) == (False, 1 + 100)
 
 
 def test_an_open_request_shows_its_first_token():

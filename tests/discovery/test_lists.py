@@ -120,8 +120,10 @@ async def test_dns_is_followed_and_an_outage_of_it_is_sat_out(source, names, tmp
         del names["dual"]
         await eventually(lambda: "cannot resolve 'dual'" in caplog.text)
         assert len(store.endpoints) == 2
+        assert "cannot resolve 'dual'" in discovery.error()
         names["dual"] = ["127.0.0.8"]
         await becomes(lambda: changes.seen, ["+127.0.0.8:80", "-127.0.0.5:80"])
+        assert discovery.error() is None
     assert [(e.name, e.labels) for e in store.endpoints] == [("dual:80", {"zone": "west"})]
     assert caplog.text.count("cannot resolve") == 1
 
@@ -238,7 +240,7 @@ async def test_a_config_map_is_followed_and_a_bad_version_is_sat_out(tmp_path, c
     path.symlink_to("..data/endpoints.yaml")
     publish("1", FILE)
     async with (
-        running(EndpointsFile(store, FileDiscovery(path, watch=True), interval=0.01)),
+        running(EndpointsFile(store, FileDiscovery(path, watch=True), interval=0.01)) as source,
         running(EndpointsFile(unwatched, FileDiscovery(path), interval=0.01)),
     ):
         await becomes(lambda: addresses(store), IN_FILE)
@@ -248,6 +250,8 @@ async def test_a_config_map_is_followed_and_a_bad_version_is_sat_out(tmp_path, c
             await eventually(lambda complaint=complaint: complaint in caplog.text)
             await asyncio.sleep(0.05)
             assert (caplog.text.count(complaint), changes.seen) == (1, [])
+            assert complaint in source.error()
         publish("4", FILE.replace("8001", "9001"))
         await becomes(lambda: changes.seen, ["-[::1]:8001", "+[::1]:9001"])
+        await becomes(source.error, None)
     assert addresses(unwatched) == IN_FILE

@@ -49,7 +49,7 @@ async def discovering(namespace, group=None):
         running(PoolDiscovery(client, store, group, QUICK)) as source,
     ):
         await eventually(lambda: store.synced, "the first sync")
-        yield store, lambda: " ".join(status.detail for status in source.status())
+        yield store, lambda: " ".join([*(s.detail for s in source.status()), f"error: {source.error()}"])
 
 
 def resolve(store, model, objective="", rng=None):
@@ -121,7 +121,8 @@ async def test_a_v1_pool_is_preferred_unless_the_group_is_given(namespace):
         namespace.delete(pool)
         await becomes(lambda: addresses(either), {"a-rank-0": "127.0.0.2:7000"})
         await becomes(lambda: (only_v1.synced, only_v1.endpoints), (False, ()))
-        assert f"Waiting for InferencePool {namespace.name}/pool: there is none in {V1}" in details()
+        waiting = f"Waiting for InferencePool {namespace.name}/pool: there is none in {V1}"
+        assert f"; {waiting}" in details() and f"error: {waiting}" in details()
         namespace.pool("pool", APP, [9000])
         await becomes(lambda: (only_v1.synced, addresses(only_v1)), (True, {"a-rank-0": "127.0.0.2:9000"}))
         assert "Waiting" not in details()

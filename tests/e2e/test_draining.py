@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from epp.tools.doctor.running import check_picker
 from epp.tools.testbed.cluster import loopback_ip, rule
 from epp.tools.testbed.wait import until
 from tests.support.stack import Envoy, ModelServers, Picker, free_port
@@ -74,6 +75,11 @@ def test_a_file_drains_a_server(tmp_path, listed):
         with Picker("--endpoints-file", path) as picker:
             check_drain(picker, old, new, "old", lambda: path.write_text(later))
             assert draining(picker) == ({"old": 0} if listed else {})
+            if listed:
+                path.write_text(later.replace("drain", "dran"))
+                until(lambda: "unknown field 'dran'" in str(picker.pool()["discovery_error"]), "the refusal")
+                faults = [each.check for each in check_picker(picker.pool()) if each.level == "fault"]
+                assert (faults, draining(picker)) == (["endpoints"], {"old": 0})
 
 
 def test_the_pre_stop_hook_waits_for_the_engine_to_be_idle():
