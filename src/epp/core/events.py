@@ -165,7 +165,7 @@ class Events:
                         named,
                         partial(_timed, hook, stopwatch("PreRequest", named.name, named.type)),
                     )
-        return partial(self.guard.notify, hooks)
+        return self.guard.notifier(hooks)
 
 
 def _timed(hook: Hook, record: Callable[[float], None], lease: Lease) -> None:

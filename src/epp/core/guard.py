@@ -86,13 +86,18 @@ class Guard:
                 if failed:
                     decision.faults.append(call)
 
-    def notify(self, hooks: Sequence[tuple[Named[object], Callable[..., None]]], *args: object) -> None:
-        """Calls each observer's hook with `args`. One that fails keeps no other from being called."""
-        for observer, hook in hooks:
-            try:
-                hook(*args)
-            except Exception:
-                self._record_fault("Observer", observer, "")
+    def notifier(self, hooks: Sequence[tuple[Named[object], Callable[..., None]]]) -> Callable[..., None]:
+        """A function that calls each observer's hook. One that fails keeps no other from being called."""
+
+        def notify(subject: object, *more: object) -> None:
+            for observer, hook in hooks:
+                try:
+                    # Python makes a call without `*` much faster, and most hooks take one argument.
+                    hook(subject, *more) if more else hook(subject)
+                except Exception:
+                    self._record_fault("Observer", observer, "")
+
+        return notify
 
     def _record_fault(self, point: str, plugin: Named[object], request_id: str) -> None:
         self.faults[point, plugin.name, plugin.type] += 1

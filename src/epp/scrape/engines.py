@@ -60,10 +60,12 @@ class ExtraSeries:
     tier: TierSeries | None = None
 
     def read(self, page: Page, metrics: Metrics) -> None:
-        if self.waiting and metrics.waiting is not None:
-            metrics.waiting += sum(_total(page, spec) or 0 for spec in self.waiting)
-        if self.running and metrics.running is not None:
-            metrics.running += sum(_total(page, spec) or 0 for spec in self.running)
+        if metrics.waiting is not None:
+            for spec in self.waiting:
+                metrics.waiting += _total(page, spec) or 0
+        if metrics.running is not None:
+            for spec in self.running:
+                metrics.running += _total(page, spec) or 0
         if awake := _by_replica(page, self.awake):
             metrics.asleep = not any(awake)
         if self.max_running:
@@ -100,7 +102,7 @@ class EngineMapping:
         if usage := _by_replica(page, spec.kv_usage):
             metrics.kv_usage = min(1.0, sum(usage) / len(usage))
         # Old adapter series stay on the page, and each one's value is the time at which it was last true.
-        if spec.lora and (newest := page.find_largest(spec.lora)):
+        if spec.lora and spec.lora.name not in page.absent and (newest := page.find_largest(spec.lora)):
             _read_lora(newest, metrics)
         if spec.cache_info and (samples := page.find(spec.cache_info)):
             # Data-parallel vLLM repeats the sum over its ranks in each rank's series.
@@ -303,7 +305,7 @@ class EngineMappings:
 def count_known(metrics: Metrics) -> int:
     """How many of the main and custom metrics a page gave."""
     values = (*_load(metrics), metrics.num_blocks, metrics.max_lora)
-    return sum(value is not None for value in values) + len(metrics.custom)
+    return len(values) - values.count(None) + len(metrics.custom)
 
 
 def _load(metrics: Metrics) -> tuple[float | None, ...]:
@@ -317,12 +319,13 @@ def _specs(spec: EngineSpec) -> Iterator[MetricSpec]:
 
 def _by_replica(page: Page, spec: MetricSpec | None) -> list[float]:
     """One value for each data-parallel rank or model behind the endpoint."""
-    if spec is None:
+    if spec is None or spec.name in page.absent:
         return []
+    samples = page.find(spec)
     # Engines write -1 for a metric that they lack.
-    samples = [sample for sample in page.find(spec) if 0 <= sample.value <= _MAX_COUNT]
-    if len(samples) < 2:
-        return [samples[0].value] if samples else []
+    if len(samples) == 1:
+        return [value] if 0 <= (value := samples[0].value) <= _MAX_COUNT else []
+    samples = [sample for sample in samples if 0 <= sample.value <= _MAX_COUNT]
     # SGLang gives the total under an empty priority, and then its parts.
     totals = [sample for sample in samples if sample.labels.get("priority") == ""]
     replicas: dict[frozenset[tuple[str, str]], float] = {}
@@ -333,7 +336,7 @@ def _by_replica(page: Page, spec: MetricSpec | None) -> list[float]:
 
 
 def _total(page: Page, spec: MetricSpec | None) -> int | None:
-    if spec is None:
+    if spec is None or spec.name in page.absent:
         return None
     values = _by_replica(page, spec)
     return round(sum(values)) if values else None
@@ -352,15 +355,19 @@ def _adapter_names(text: str) -> frozenset[str]:
 
 
 def _label_total(page: Page, spec: MetricSpec | None, label: str) -> int:
-    return _sum_of_label(page.find(spec), label) if spec else 0
+    return _sum_of_label(page.find(spec), label) if spec and spec.name not in page.absent else 0
 
 
 def _sum_of_label(samples: Sequence[Sample], label: str) -> int:
-    return sum(_parse_count(sample.labels.get(label, "")) or 0 for sample in samples)
+    return sum(_counts(samples, label))
 
 
 def _largest_label(samples: Sequence[Sample], label: str) -> int | None:
-    return max(_parse_count(sample.labels.get(label, "")) or 0 for sample in samples) or None
+    return max(_counts(samples, label)) or None
+
+
+def _counts(samples: Sequence[Sample], label: str) -> list[int]:
+    return [_parse_count(sample.labels.get(label, "")) or 0 for sample in samples]
 
 
 def _parse_count(text: str) -> int | None:

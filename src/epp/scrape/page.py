@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ _MAX_SERIES = 4096
 """Bounds the time that one page can hold the event loop."""
 _MAX_DRIFT_BYTES = 48
 """How far longer or shorter numbers may move a line. Less than a new series adds to a large page."""
-_ABSENT = 0, 0, 0
+_MAX_KEPT_LINES = 8
 
 _LABEL = re.compile(rb'[ \t]*(\w+)[ \t]*=[ \t]*"([^"\\]*(?:\\.[^"\\]*)*)"[ \t]*(?:,[ \t]*|\Z)')
 _ESCAPE = re.compile(r'\\([\\"n])')
@@ -24,19 +25,34 @@ class Sample(NamedTuple):
     value: float
 
 
+@dataclass(slots=True)
+class _Place:
+    """Where a name's lines start and end, and how many there are."""
+
+    pattern: re.Pattern[bytes]
+    start: int
+    end: int
+    count: int
+    spec: MetricSpec | None = None
+    lines: Sequence[bytes] = ()
+    samples: Sequence[Sample] = ()
+    """What `spec` last found in these `lines`."""
+
+
 class Page:
     """One endpoint's latest page.
 
     Searching a whole page for each name would be most of the cost of reading it. From one scrape to the next only
-    the digits change, so it remembers where each name's lines were, and which names were absent.
+    some digits change, so it remembers where each name's lines were, what they said, and which names were absent.
     """
 
     def __init__(self, text: bytes = b"") -> None:
         self._text = text
         self._searched_bytes = len(text)
         """The page's size when `_places` was last emptied."""
-        self._places: dict[str, tuple[int, int, int]] = {}
-        """For each name, where its lines start and end, and how many there are."""
+        self._places: dict[str, _Place] = {}
+        self.absent: set[str] = set()
+        """Names that were searched for in vain. Most series of an engine are optional."""
 
     def load(self, text: bytes) -> None:
         """Takes the next scrape's text. If its size has changed by as much as a line, series may have come."""
@@ -44,16 +60,23 @@ class Page:
         if abs(len(text) - self._searched_bytes) > min(_MAX_DRIFT_BYTES, len(text) >> 10):
             self._searched_bytes = len(text)
             self._places.clear()
+            self.absent.clear()
 
     def unload(self) -> None:
         """Frees the text, and keeps only what it knows of its layout."""
         self._text = b""
 
-    def find(self, spec: MetricSpec) -> list[Sample]:
+    def find(self, spec: MetricSpec) -> Sequence[Sample]:
         """The finite samples of exactly that name that carry the spec's labels. Broken lines are skipped."""
-        if self._places.get(spec.name) is _ABSENT:
+        if spec.name in self.absent or not (lines := self._lines(spec.name)):
             return []
-        return [sample for line in self._lines(spec.name)[:_MAX_SERIES] if (sample := _sample(line, spec))]
+        place = self._places[spec.name]
+        if lines == place.lines and spec is place.spec:
+            return place.samples
+        samples = [sample for line in lines[:_MAX_SERIES] if (sample := _sample(line, spec))]
+        if len(lines) <= _MAX_KEPT_LINES and max(map(len, lines)) <= _MAX_LINE_BYTES:
+            place.spec, place.lines, place.samples = spec, lines, samples
+        return samples
 
     def find_largest(self, spec: MetricSpec) -> Sample | None:
         """The largest of what `find` looks for. There may be thousands, so the others' labels are not read."""
@@ -64,25 +87,25 @@ class Page:
 
     def _lines(self, name: str) -> list[bytes]:
         """What follows the name on each of its lines: labels, a value, and perhaps a timestamp."""
-        text, (needle, pattern) = self._text, _patterns(name)
-        if place := self._places.get(name):
-            start, end, count = place
-            if not count:
-                return []
-            end = text.find(b"\n", end)
-            if (
-                start >= 0
-                and len(lines := pattern.findall(text, start, end if end >= 0 else len(text))) == count
-            ):
+        text = self._text
+        if (place := self._places.get(name)) and place.start >= 0:
+            end = text.find(b"\n", place.end)
+            lines: list[bytes] = place.pattern.findall(text, place.start, end if end >= 0 else len(text))
+            if len(lines) == place.count:
                 return lines
-        if (first := text.find(needle)) < 0:
-            self._places[name] = _ABSENT
+        elif name in self.absent:
             return []
-        start, last = text.rfind(b"\n", 0, first) + 1, text.rfind(needle)
-        end = text.find(b"\n", last)
-        lines = pattern.findall(b"\n" + text[start : end if end >= 0 else None])
-        self._places[name] = start - 1 - _MAX_DRIFT_BYTES, last + _MAX_DRIFT_BYTES, len(lines)
-        return lines
+        needle, pattern = _patterns(name)
+        if (first := text.find(needle)) >= 0:
+            start, last = text.rfind(b"\n", 0, first) + 1, text.rfind(needle)
+            end = text.find(b"\n", last)
+            if lines := pattern.findall(b"\n" + text[start : end if end >= 0 else None]):
+                start, end = start - 1 - _MAX_DRIFT_BYTES, last + _MAX_DRIFT_BYTES
+                self._places[name] = _Place(pattern, start, end, len(lines))
+                return lines
+        self._places.pop(name, None)
+        self.absent.add(name)
+        return []
 
 
 @cache

@@ -1,5 +1,6 @@
 """Reads one page as the metrics of each data-parallel rank behind its port."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from epp.config.resolved import MetricSpec
@@ -28,7 +29,7 @@ class _RankView(Page):
                 found.setdefault(sample.labels.get(self._label, ""), []).append(sample)
         return found
 
-    def find(self, spec: MetricSpec) -> list[Sample]:
+    def find(self, spec: MetricSpec) -> Sequence[Sample]:
         found = self.by_rank(spec)
         return found.get(self.value) or found.get("", [])
 
