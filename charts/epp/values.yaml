@@ -189,7 +189,7 @@ inferenceExtension:
       # Off, tokens bypass the picker. That saves most of its CPU, and gives up token counts, first-token
       # times, telling an abort from a completion, and restoring a rewritten model's name in responses.
       responseBodies: true
-      # On, clients cannot choose their objective, fairness id or target model by header.
+      # On, clients cannot choose their objective, tenant, latency targets, rank or target model by header.
       stripControlHeaders: false
 
 # [{name: batch, priority: -1}]

@@ -44,6 +44,7 @@ static_resources:
               - remove: x-slo-ttft-ms
               - remove: x-llm-d-slo-tpot-ms
               - remove: x-slo-tpot-ms
+              - remove: x-data-parallel-rank
           access_log:
           - name: envoy.access_loggers.stdout
             typed_config:

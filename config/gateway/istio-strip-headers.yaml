@@ -1,5 +1,5 @@
-# Keeps clients from choosing their own priority, fairness id or target model, and from choosing
-# a host while the picker is down and the gateway fails open.
+# Keeps clients from choosing their own priority, tenant, latency targets, rank or target model,
+# and from choosing a host while the picker is down and the gateway fails open.
 # An HTTPRoute's RequestHeaderModifier cannot: Envoy applies it after the picker has read the request.
 apiVersion: networking.istio.io/v1alpha3
 kind: EnvoyFilter
@@ -41,3 +41,8 @@ spec:
                     - remove: x-gateway-inference-fairness-id
                     - remove: x-llm-d-model-name-rewrite
                     - remove: x-gateway-model-name-rewrite
+                    - remove: x-llm-d-slo-ttft-ms
+                    - remove: x-slo-ttft-ms
+                    - remove: x-llm-d-slo-tpot-ms
+                    - remove: x-slo-tpot-ms
+                    - remove: x-data-parallel-rank

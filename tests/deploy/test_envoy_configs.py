@@ -8,8 +8,9 @@ import pytest
 import yaml
 
 from epp.core.errors import SetupError
-from epp.extproc.headers import CONTROL, OWNED
+from epp.extproc.headers import OWNED
 from epp.tools.envoy import program
+from epp.tools.envoy.config import UNTRUSTED
 from epp.tools.envoy.sidecar import SidecarConfig
 from epp.tools.testbed.wait import until
 from tests.support.chart import SELECTED, render
@@ -72,7 +73,7 @@ def test_every_config_has_the_settings_that_production_needs(name):
                 "inferencePool.modelServerProtocol": "grpc",
                 "inferencePool.parser": "passthrough-parser",
             },
-            {"host": "::", "stripped": (*OWNED, *CONTROL), "mode": "full-duplex-no-response-body"}
+            {"host": "::", "stripped": UNTRUSTED, "mode": "full-duplex-no-response-body"}
             | {"tls": False, "h2c": True},
         ),
         (

@@ -48,6 +48,11 @@ static_resources:
               - remove: x-gateway-inference-fairness-id
               - remove: x-llm-d-model-name-rewrite
               - remove: x-gateway-model-name-rewrite
+              - remove: x-llm-d-slo-ttft-ms
+              - remove: x-slo-ttft-ms
+              - remove: x-llm-d-slo-tpot-ms
+              - remove: x-slo-tpot-ms
+              - remove: x-data-parallel-rank
 {{- end }}
           access_log:
           - name: envoy.access_loggers.stdout
@@ -383,6 +388,11 @@ static_resources:
               - remove: x-gateway-inference-fairness-id
               - remove: x-llm-d-model-name-rewrite
               - remove: x-gateway-model-name-rewrite
+              - remove: x-llm-d-slo-ttft-ms
+              - remove: x-slo-ttft-ms
+              - remove: x-llm-d-slo-tpot-ms
+              - remove: x-slo-tpot-ms
+              - remove: x-data-parallel-rank
 {{- end }}
           access_log:
           - name: envoy.access_loggers.stdout

@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--trust-headers",
         action="store_true",
-        help="let clients choose their objective, tenant, deadline and target model by header",
+        help="let clients choose their objective, tenant, latency targets, rank and target model by header",
     )
     parser.add_argument(
         "--no-access-log", action="store_true", help="do not log each request to standard output"

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import yaml
 
+from epp.core.ranks import RANK_HEADER
+from epp.core.targets import TPOT_HEADERS, TTFT_HEADERS
 from epp.core.types import join_address
 from epp.extproc.headers import CONTROL, DESTINATION, FALLBACKS, FALLBACKS_ROUTE, OWNED
 from epp.tools.envoy import parts
@@ -18,8 +20,8 @@ from epp.tools.envoy.parts import MAX_STREAMS, Json, extension
 OLDEST_MINOR_VERSION = 37
 """Envoy 1.37 brought the composite cluster."""
 
-UNTRUSTED = (*OWNED, *CONTROL, "x-llm-d-slo-ttft-ms", "x-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-tpot-ms")
-"""The headers by which a client could choose its own server, priority, tenant, model or place in the queue."""
+UNTRUSTED = (*OWNED, *CONTROL, *TTFT_HEADERS, *TPOT_HEADERS, RANK_HEADER)
+"""The headers by which a client could choose its own server, rank, priority, tenant, model or latency targets."""
 
 SUBSET_NAMESPACE = "envoy.lb.subset_hint"
 _LB_NAMESPACE = "envoy.lb"

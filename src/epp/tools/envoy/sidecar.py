@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from epp.extproc.headers import CONTROL, OWNED
+from epp.extproc.headers import OWNED
 from epp.tools.envoy import parts
-from epp.tools.envoy.config import OLDEST_MINOR_VERSION, ProxyConfig
+from epp.tools.envoy.config import OLDEST_MINOR_VERSION, UNTRUSTED, ProxyConfig
 from epp.tools.envoy.parts import Json
 
 
@@ -55,7 +55,7 @@ _VALUES = {
 # Each condition of the template, and what changes in the config when it holds.
 _CONDITIONS: Mapping[str, Mapping[str, Any]] = {
     'eq $envoy.address "::"': {"host": "::"},
-    "$envoy.stripControlHeaders": {"stripped": (*OWNED, *CONTROL)},
+    "$envoy.stripControlHeaders": {"stripped": UNTRUSTED},
     "not $envoy.responseBodies": {"mode": "full-duplex-no-response-body"},
     "$f.h2c": {"h2c": True},
     "$f.tls": {"tls": True},
