@@ -33,6 +33,8 @@ class RankNamer(Observer):
         """Answers of 400 in a row."""
         self._unnamed_until: dict[Endpoint, float] = {}
         """Until then its requests go without the header, and the server picks a rank."""
+        self._answering: dict[Endpoint, set[Lease]] = {}
+        """Responses that began well and are still open. They show that the rank is there."""
         store.subscribe(self)
 
     def name_rank(self, request: Request, route: Route) -> None:
@@ -49,15 +51,27 @@ class RankNamer(Observer):
             route.stages, route.headers = stages, {**route.headers, RANK_HEADER: str(rank)}
 
     def responded(self, lease: Lease, served: str | None, headers: dict[str, str]) -> None:
-        endpoint = lease.endpoint
-        if not endpoint.rank or lease.started < self._unnamed_until.get(endpoint, -math.inf):
+        endpoint, request = lease.endpoint, lease.request
+        ours = endpoint.rank and request.is_inference and RANK_HEADER not in request.headers
+        if not ours or lease.started < self._unnamed_until.get(endpoint, -math.inf):
             return
         if lease.status < 400:
             self.endpoint_removed(endpoint)
-        elif lease.status == 400 and endpoint in self._store.ranks(endpoint):
+            self._answering.setdefault(endpoint, set()).add(lease)
+        elif (
+            lease.status == 400
+            and endpoint not in self._answering
+            and endpoint in self._store.ranks(endpoint)
+        ):
             self._refusals[endpoint] = self._refusals.get(endpoint, 0) + 1
             if self._refusals[endpoint] >= _MAX_REFUSALS:
                 self._unnamed_until[endpoint] = self._clock() + _UNNAMED_S
+
+    def released(self, lease: Lease) -> None:
+        if leases := self._answering.get(lease.endpoint):
+            leases.discard(lease)
+            if not leases:
+                del self._answering[lease.endpoint]
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
         self._refusals.pop(endpoint, None)
