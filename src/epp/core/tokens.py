@@ -23,7 +23,7 @@ def tokens_used(lease: Lease) -> Tokens:
     if prompt is not None and output is not None and lease.outcome is Outcome.COMPLETED:
         return Tokens(prompt, output, True, True)
     request, streamed = lease.request, streamed_tokens(lease)
-    worked = request.prefills and (lease.status < 400 or bool(streamed))
+    worked = request.prefills and (bool(streamed) or (lease.status < 400 and not request.evicted))
     tokens = Tokens(prompt or 0, output, prompt is not None, output is not None)
     if prompt is None and worked:
         size = request.prompt_bytes

@@ -294,6 +294,8 @@ class Lease:
         request, first_at = self.request, self.first_token_at
         if not request.has_targets or self.stage or self.ended_at is None:
             return None
+        if request.evicted:
+            return False
         if self.outcome not in (Outcome.COMPLETED, Outcome.ABORTED):
             return False if self.outcome is Outcome.FAILED else None
         ttft_s, tpot_s = request.ttft_target_s or math.inf, request.tpot_target_s or math.inf

@@ -8,6 +8,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from epp.core.booking import Booking
+from epp.core.errors import Code
 from epp.core.events import RouterObserver
 from epp.core.tokens import streamed_tokens
 from epp.core.types import Clock, Endpoint, Lease, Outcome, Request
@@ -98,6 +99,9 @@ class Outbox(RouterObserver):
         )
         status = UNSEEN_STATUS if booking.request.unseen else plausible(lease.status) or 0
         streamed = 0 if complete and usage.output_tokens is not None else streamed_tokens(lease)
+        if booking.request.evicted and not streamed:
+            # Its client was refused, so other replicas must not charge it either.
+            status = Code.RESOURCE_EXHAUSTED.status
         self._add(Ended(serial, complete, status, lease.chunks, prompt, output, cached, streamed))
 
     def response_stored(self, key: int, endpoint: Endpoint) -> None:

@@ -55,6 +55,7 @@ class RequestLogWriter(RouterObserver):
             endpoint=lease.endpoint.name,
             outcome=lease.outcome and lease.outcome.value,
             status=lease.status or None,
+            error="evicted by flow control" if request.evicted else None,
             queue_seconds=_since(request, lease.started),
             ttft_seconds=_since(request, lease.first_token_at),
             prompt_tokens=tokens.prompt,
