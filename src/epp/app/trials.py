@@ -75,9 +75,14 @@ class Trial(Observer):
             "parsers": config.apis,
             "file-discovery": config.file_discovery,
             "dcgm-data-source": config.dcgm,
+            "customMetrics": any(engine.custom for engine in config.scrape.engines.values()),
         }
         for name in filter(unused.get, unused):
             log.warning("%s: %s has no effect in a %s config", self.reloader.source, name, self.name)
+        for each in config.policy.observers:
+            if type(each.plugin).arrived is not Observer.arrived:
+                message = "%s: %s sets no tenant, priority or target in a %s config"
+                log.warning(message, self.reloader.source, each.name, self.name)
 
     def status(self) -> dict[str, object]:
         faults = sum(self.router.guard.faults.values())
@@ -162,14 +167,19 @@ class Trials(RouterObserver):
         if not (self._shadow and request.is_inference and self._rng.random() < self._sample):
             return
         shadow, own = self._shadow.router, Decision(request_id=request.id)
+        live_state = dict(request.state)
         try:
             picks = shadow.policy.scheduler.schedule(request, endpoints, own, shadow.guard).targets
         except Rejected:
             picks = ()
+        # A plugin of both configs may keep its data under one key.
+        request.state.update(live_state)
         result = "failed" if own.faults else _agreement(own, picks[0], live) if picks else "refused"
         self._results[result] += 1
         report: dict[str, object] = {"result": result, "endpoint": picks[0].name if picks else None}
-        predictors = shadow.policy.with_role(Predictor) or self._router.policy.with_role(Predictor)
+        if not (predictors := shadow.policy.with_role(Predictor)):
+            # A prediction notes what it matched on the request, and the live config has yet to book that.
+            predictors, request = self._router.policy.with_role(Predictor), replace(request, state={})
         if picks and predictors:
             arguments = (predictors[0].plugin, request, {"live": live, "shadow": picks[0]})
             ttfts: dict[str, float] = shadow.guard.call("Predictor", predictors[0], _ttfts, arguments, {})

@@ -34,6 +34,9 @@ class _Plan:
     prefill_only: Sequence[Endpoint] = ()
     """The candidates that the filter dropped, but that may still prefill."""
     split: Split | None = None
+    destination: Lease | None = None
+    followed: bool = False
+    """The request was booked as `split` says. In a shadow config, another policy routes it."""
 
 
 @register(_TYPE)
@@ -49,12 +52,13 @@ class CostSplitHandler(CostScorer):
 
     def route(self, request: Request, run: Run) -> Route:
         plan = request.state[self] = _Plan()
-        route = self._handler.route(request, run)
+        try:
+            route = self._handler.route(request, run)
+        finally:
+            del request.state[self]
         if plan.split and route.targets and route.targets[0] is plan.split.decoder.endpoint:
             add_stages(route, [plan.split.prefiller.endpoint], ())
-            plan.prefill_only = ()
-        else:
-            del request.state[self]
+            request.state[self] = _Plan(split=plan.split)
         if route.targets and request.is_inference:
             kind, model = (
                 "prefill-decode" if route.stages else "decode-only",
@@ -96,13 +100,24 @@ class CostSplitHandler(CostScorer):
 
     def booked(self, lease: Lease) -> None:
         request = lease.request
+        if plan := request.state.get(self):
+            self._follow(plan, lease)
         if lease.stage == "prefill" and (destination := self.model.estimate(request).destination):
             decoder, booked = destination
             self._links.book(decoder, booked.prompt_tokens - booked.matched_tokens, self._clock())
             # Nearly all requests may be split, and the speeds must still be learned.
             booked.shows_decode_speed = booked.waited = True
-        elif not lease.stage and request.stream and (plan := request.state.get(self)):
-            self._links.expect(plan.split.decoder, lease, plan.split.ttft_s)
+
+    def _follow(self, plan: _Plan, lease: Lease) -> None:
+        """A request's destination is booked first, and then its stages."""
+        if not lease.stage:
+            plan.destination = lease
+        elif (split := plan.split) and (destination := plan.destination):
+            pair = lease.endpoint, destination.endpoint
+            if pair == (split.prefiller.endpoint, split.decoder.endpoint):
+                plan.followed = True
+                if lease.request.stream:
+                    self._links.expect(split.decoder, destination, split.ttft_s)
 
     def first_token(self, lease: Lease) -> None:
         self._copied(lease, 0)
@@ -114,7 +129,7 @@ class CostSplitHandler(CostScorer):
 
     def _copied(self, lease: Lease, output_tokens: float | None) -> None:
         """The request's copy is over, and so many tokens have been decoded since. None if that is unknown."""
-        if plan := lease.request.state.pop(self, None):
+        if (plan := lease.request.state.pop(self, None)) and plan.followed:
             split, now = plan.split, self._clock()
             self._links.settle(decoder := split.decoder, lease)
             if output_tokens is not None and split.other_s is not None:

@@ -10,6 +10,7 @@ other endpoints have few answers to pause, and so become the prefill pods, for a
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from epp.plugin import Endpoint
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.links import HANDOVER_S, Links
 from epp.plugins.cost.targets import MISS_S, Outlook, Risk
@@ -44,6 +45,12 @@ class Split:
     """The rest of its predicted TTFT. None if that is too unsure to learn the link's speed by."""
 
 
+def _can_prefill_for(prefiller: Endpoint, decoder: Endpoint) -> bool:
+    """One header names the data-parallel rank for both stages, so a request cannot move between ranks."""
+    same_rank = prefiller.rank == decoder.rank or prefiller.rank is None or decoder.rank is None
+    return same_rank and prefiller.address != decoder.address
+
+
 class Stages:
     """Prices one request on the outlook's endpoints, of which the first `decoders` may be its destination."""
 
@@ -60,7 +67,8 @@ class Stages:
             self._pack()
         risk = outlook.add_terms(self._decoders)
         decoder = self._choose_decoder()
-        if not (prefillers := [index for index in prefillers if index != decoder]):
+        destination = loads[decoder].endpoint
+        if not (prefillers := [i for i in prefillers if _can_prefill_for(loads[i].endpoint, destination)]):
             return risk, None
 
         s_per_token, link_wait_s = links.s_per_token(now), links.wait_s(loads[decoder], now)
