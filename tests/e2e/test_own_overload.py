@@ -15,13 +15,13 @@ SLOW_PICKS = """
 import runpy, time
 from epp.core.router import Router
 place = Router.place
-Router.place = lambda *args: time.sleep(0.1) or place(*args)
+Router.place = lambda *args: time.sleep(0.05) or place(*args)
 runpy.run_module("epp", run_name="__main__")
 """
 
 
 async def test_requests_past_its_capacity_get_503_and_are_counted(transport):
-    flags = [*transport.flags, "--max-loop-lag=400ms"]
+    flags = [*transport.flags, "--max-loop-lag=900ms"]
     async with (
         ModelServer() as server,
         Picker(
@@ -46,6 +46,8 @@ async def test_requests_past_its_capacity_get_503_and_are_counted(transport):
 
         metrics = picker.metrics()
         assert metrics.value("epp_shed_requests_total", priority="0") == len(refused)
+        errors = metrics.value("inference_objective_request_error_total", error_code="ServiceUnavailable")
+        assert errors == len(refused)
         assert metrics.value("epp_loop_lag_seconds_sum") > 0.1
         assert (await client.post(PATH, json=BODY)).status_code == 200
 

@@ -2,13 +2,17 @@
 
 from collections import deque
 from dataclasses import dataclass
+from random import Random
 
 import pytest
 
+from epp.config.options import Settings
 from epp.core.model_rules import Rule
 from epp.extproc.arrivals import Arrivals
 from epp.extproc.backlog import Backlog
 from tests.extproc.test_exchange import Proxy, destination, request_body, request_headers, set_headers
+
+BOUND_S = Settings().max_loop_lag
 
 
 @dataclass(eq=False)
@@ -18,7 +22,8 @@ class Visit:
     priority: int
 
     def start(self):
-        self.loop.now += self.loop.pick_s
+        began, ended, times = self.loop.slow
+        self.loop.now += self.loop.pick_s * (times if began <= self.loop.now < ended else 1)
         self.loop.served.append((self, self.loop.now - self.at))
 
     def shed(self):
@@ -29,7 +34,9 @@ class Visit:
 class Loop:
     """An event loop that can route 1,000 requests a second."""
 
-    def __init__(self, max_lag_s=1.0, pick_s=0.001):
+    def __init__(self, max_lag_s=BOUND_S, pick_s=0.001, slow=(0, 0, 1)):
+        """`slow` is from when and until when the machine is slow, and how many times."""
+        self.slow = slow
         self.now, self.pick_s, self.served, self.refused, self._turns = 0.0, pick_s, [], [], []
         self.arrivals = Arrivals(Backlog(self._turns.append), lambda: self.now, max_lag_s)
 
@@ -53,55 +60,75 @@ def steady(rate, seconds, start=0.0):
     return [start + number / rate for number in range(int(rate * seconds))]
 
 
-@pytest.mark.parametrize("rate", [1500, 3000])
-def test_past_its_capacity_the_rest_are_served_and_the_excess_is_refused_within_the_bound(rate):
-    loop = Loop().run(steady(rate, 5))
-    assert len(loop.served) > 0.95 * 5000
-    assert max(wait for _, wait in loop.served + loop.refused) < 1
-    assert max(wait for visit, wait in loop.served + loop.refused if visit.at > 3) < 0.3
+def poisson(rate, seconds):
+    rng = Random(0)
+    return sorted(rng.uniform(0, seconds) for _ in range(rate * seconds))
+
+
+@pytest.mark.parametrize("rate", [150, 300])
+def test_past_its_capacity_the_rest_are_served_and_the_excess_is_refused_at_once(rate):
+    loop = Loop(pick_s=0.01).run(poisson(rate, 30))
+    assert sum(visit.at + wait < 30 for visit, wait in loop.served) > 0.95 * 3000
+    assert max(wait for _, wait in loop.refused) < 0.1
+    assert max(wait for visit, wait in loop.served if visit.at > 20) < 0.5
     assert loop.arrivals.refused == {0: len(loop.refused)}
 
 
 def test_the_lowest_priority_is_refused_first():
-    loop = Loop().run(steady(2400, 4), lambda number: number % 3 - 1)
+    loop = Loop(pick_s=0.01).run(steady(240, 30), lambda number: number % 3 - 1)
     refused = loop.arrivals.refused
-    assert (refused[1], refused[-1] > 3000, 1500 < refused[0] < 2600) == (0, True, True)
+    assert (refused[1], refused[-1] > 2300, 1400 < refused[0] < 1900) == (0, True, True)
+    assert max(wait for visit, wait in loop.served if visit.priority == 1) < 0.1
+    assert max(wait for visit, wait in loop.refused if visit.at > 5) < 1
 
 
 def test_a_starved_priority_is_refused_rather_than_left_waiting():
-    loop = Loop().run(steady(1020, 4), lambda number: -(number % 100 == 0))
-    assert loop.arrivals.refused[-1] > 20
-    assert max(wait for _, wait in loop.served + loop.refused) < 1
+    loop = Loop(pick_s=0.01).run(steady(112, 20), lambda number: -(number % 10 == 0))
+    assert loop.arrivals.refused[-1] > 200
+    assert max(wait for visit, wait in loop.served + loop.refused if visit.at > 5) < 1
 
 
-@pytest.mark.parametrize("spread_s", [0.001, 0.5])
-@pytest.mark.parametrize("pick_s", [0.001, 0.002])
-def test_a_burst_of_a_thousand_is_served(spread_s, pick_s):
-    assert not Loop(pick_s=pick_s).run(steady(1000 / spread_s, spread_s) + steady(50, 3, start=1)).refused
+@pytest.mark.parametrize("spread_s", [0.001, 0.5, 2])
+@pytest.mark.parametrize("pick_s", [0.001, 0.004, 0.01])
+def test_a_burst_of_a_thousand_is_served_even_by_a_slow_machine(spread_s, pick_s):
+    assert not Loop(pick_s=pick_s).run(sorted(steady(1000 / spread_s, spread_s, 1) + poisson(30, 20))).refused
+
+
+@pytest.mark.parametrize("slow", [(2, 4, 30), (2, 5, 10), (2, 7, 4)])
+def test_a_slow_spell_refuses_nothing(slow):
+    loop = Loop(pick_s=0.005, slow=slow).run(poisson(120, 15))
+    assert not loop.refused
+    assert 1 < max(wait for _, wait in loop.served) < BOUND_S
 
 
 @pytest.mark.parametrize("pause_s", [0.3, 2, 6])
 def test_one_pause_refuses_nothing(pause_s):
-    assert not Loop().run(steady(600, 12), pause=(1.1, pause_s)).refused
+    assert not Loop(pick_s=0.005).run(poisson(120, 25), pause=(1.1, pause_s)).refused
+
+
+def test_a_pause_while_a_burst_is_served_refuses_nothing():
+    assert not Loop(pick_s=0.006).run(steady(1e6, 0.001) + poisson(50, 20), pause=(3.5, 6)).refused
 
 
 def test_a_line_that_would_take_far_too_long_is_cut_although_it_shrinks():
     loop = Loop(pick_s=0.01).run(steady(1e6, 0.003))
-    assert 900 < len(loop.served) < 1100
+    assert 1400 < len(loop.served) < 1600
 
 
-def test_refusals_end_with_the_overload():
-    loop = Loop().run(steady(3000, 2) + steady(1e6, 0.001, start=4))
-    assert 2 > max(visit.at for visit, _ in loop.refused) > 1.9
+def test_refusals_end_once_the_excess_has_and_the_line_fits_in_the_bound():
+    loop = Loop(pick_s=0.01).run(steady(300, 20) + steady(80, 5, start=20) + steady(1e6, 0.001, start=25))
+    assert 19.9 < max(visit.at for visit, _ in loop.refused) < 20.5
+    loop = Loop(pick_s=0.01).run(steady(300, 6) + steady(50, 20, start=6))
+    assert 2 < max(wait for visit, wait in loop.served if visit.at > 6) < 3.1
 
 
 def test_waves_that_fit_are_served_however_soon_they_follow_an_overload():
-    waves = [at for start in (2.5, 3.3, 4.1, 4.9) for at in steady(1e6, 0.0005, start)]
-    assert max(visit.at for visit, _ in Loop().run(steady(3000, 2) + waves).refused) < 2
+    waves = [at for start in (20.5, 21.3, 22.1, 22.9) for at in steady(1e5, 0.0005, start)]
+    assert max(visit.at for visit, _ in Loop(pick_s=0.01).run(steady(300, 20) + waves).refused) < 20
 
 
 def test_a_bound_of_zero_refuses_nothing():
-    assert not Loop(max_lag_s=0).run(steady(3000, 2)).refused
+    assert not Loop(max_lag_s=0, pick_s=0.01).run(steady(300, 10)).refused
 
 
 def waiting_proxy():

@@ -60,7 +60,7 @@ class Settings:
 
     max_request_bytes: int = 64 << 20
     max_buffered_bytes: int = 512 << 20
-    max_loop_lag: float = 1.0
+    max_loop_lag: float = 3.0
     upload_timeout: float = 300.0
     grpc_max_recv_msg_size: int = 0
     control_headers: tuple[str, ...] | None = None

@@ -1,18 +1,19 @@
 """New requests wait here for the event loop, and are refused here if the picker's CPU cannot keep up.
 
 Tokens come first, so when CPU is short it is this line that grows. How long its oldest request has waited is
-the loop's lag. The picker is overloaded once the lag nears its bound while requests still come faster than they
-are routed. A burst that has ended, or the pile that a pause leaves, is not overload: that line is shrinking.
+the loop's lag. The picker is overloaded once the lag is past its bound and the line is not shrinking. As in
+CoDel, that is judged by the line's low points, which a burst or a pause raises only once.
 
-While it is overloaded, the line is kept to what was routed in the last quarter of the bound. That is enough
-to keep the CPU busy, and the rest are refused quickly, lowest priority first.
+While it is overloaded, a new request is refused at once if a ninth of the bound's work is already ahead of it.
+That is enough to keep the CPU busy. Lower priorities are never ahead, so they are refused first. Requests that
+have joined the line keep their place: a refusal is of use to a client only if it is quick.
 """
 
 import math
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -28,13 +29,17 @@ OVERLOADED = Rejected.for_now(Code.UNAVAILABLE, "the picker is out of CPU; see -
 _REQUEST_HEADERS_TAG = b"\x12"
 _SAMPLE_INTERVAL_S = 1.0
 _SLICE_S, _LONG_PASS_S = 0.002, 0.01
-# These are shares of the bound on lag.
-_WINDOW = 0.25
-"""Arrivals and starts are counted over this long."""
-_LATE = 0.75
-"""Refusals begin at this lag, so that they reach their clients within the bound."""
-_HOPELESS = 10
-"""Past this lag they begin even if the line is shrinking."""
+_WINDOWS = 9
+"""The bound on lag is cut into this many windows, and these into three spans."""
+_SPAN = _WINDOWS // 3
+_HOPELESS = 5
+"""No request waits longer than this many times the bound, even in a line that is shrinking."""
+
+
+class _Window(NamedTuple):
+    came: int
+    started: int
+    left_waiting: int
 
 
 class _Named(msgspec.Struct):
@@ -65,10 +70,14 @@ class Arrivals:
         self._now = self._window_began = 0.0
         """The time, without the process's pauses."""
         self._ticked_at = self._turn_ended = clock()
-        self._added = self._started = 0
-        self._growing = False
+        self._window_s = self._bound_s / _WINDOWS
+        self._windows: deque[_Window] = deque(maxlen=_WINDOWS)
+        self._came = self._started = 0
+        self._lowest_started = self._starved_below = math.inf
+        """The lowest priority that had a turn in this window, and in the last."""
         self._room = 1
-        self._overloaded_until = self._sampled_at = -math.inf
+        self._overloaded = False
+        self._sampled_at = -math.inf
         self.count_sleeps: Callable[[], int] = int
         """How often the loop has found nothing to do. Unless it is set, every request waits for a turn."""
         self._sleeps, self._woke_at = 0, -math.inf
@@ -81,18 +90,20 @@ class Arrivals:
             self._sleeps = self.count_sleeps()
             return
         self._tick()
-        self._added += 1
+        if self._refuses(priority):
+            arrival.shed()
+            return
+        self._came += 1
         self.waiting[arrival] = priority
         self._lines.setdefault(priority, OrderedDict())[arrival] = self._now
-        self._shed_one()
         self._ask_for_turn()
 
     def turns_away(self, message: bytes, rules: ModelRules) -> bool:
-        """Whether to refuse a stream at its first message, unread, which costs far less than in the line.
+        """Whether to refuse a stream at its first message, unread, which costs far less than after its body.
 
-        That needs a full line with nothing under priority 0, and request headers that can only mean priority 0.
+        That needs request headers that can only mean priority 0.
         """
-        if not self._overloaded() or len(self.waiting) < self._room or min(self._lines) < 0:
+        if not self._overloaded:
             return False
         text = message.lower()
         if rules.models_have_priorities or (rules.objectives and b"-objective" in text):
@@ -100,8 +111,7 @@ class Arrivals:
         # A gRPC client needs another form of refusal.
         if not message.startswith(_REQUEST_HEADERS_TAG) or b"application/grpc" in text:
             return False
-        self._count_refusal(0)
-        return True
+        return self._refuses(0)
 
     def wants_sample(self) -> bool:
         """Whether to show this refusal in the log and on the status page. Showing each would double its cost."""
@@ -133,41 +143,44 @@ class Arrivals:
     def _take_turn(self) -> None:
         self._due = False
         until = self._tick() + _SLICE_S
-        lag = self.lag_s() / self._bound_s
-        if lag > (_LATE if self._growing else _HOPELESS):
-            self._overloaded_until = self._ticked_at + self._bound_s
         while self._shed_one() and self._clock() < until:
             pass
         # Each new stream adds tokens, so while those alone keep the loop busy, a turn starts just one.
         until = self._clock() + (_SLICE_S if self._ticked_at - self._turn_ended < _LONG_PASS_S else 0)
         while self._lines:
             self._started += 1
-            self._pop(max(self._lines)).start()
+            self._lowest_started = min(self._lowest_started, priority := max(self._lines))
+            self._pop(priority).start()
             if self._clock() >= until:
                 break
         if not self._lines:
             # It has caught up. Otherwise, retries that come in waves would be refused by an idle picker.
-            self._overloaded_until = -math.inf
+            self._overloaded = False
         self._turn_ended = self._clock()
         self._ask_for_turn()
 
-    def _shed_one(self) -> bool:
-        """Refuses the oldest request of the lowest priority, if one has to go."""
-        if not self._overloaded() or not self._lines:
+    def _refuses(self, priority: int) -> bool:
+        """Whether a new request has to go. If so, it is counted."""
+        if not self._overloaded:
             return False
-        lowest = min(self._lines)
-        if len(self.waiting) <= self._room and self._wait_s(lowest) <= _LATE * self._bound_s:
+        if sum(len(line) for each, line in self._lines.items() if each >= priority) < self._room:
             return False
-        self._count_refusal(lowest)
-        self._pop(lowest).shed()
+        self._came += 1
+        self.refused[priority] += 1
         return True
 
-    def _overloaded(self) -> bool:
-        return self._ticked_at < self._overloaded_until
-
-    def _count_refusal(self, priority: int) -> None:
-        self._overloaded_until = self._ticked_at + self._bound_s
-        self.refused[priority] += 1
+    def _shed_one(self) -> bool:
+        """Refuses the oldest request of the lowest priority, if its turn is not coming."""
+        if not self._lines:
+            return False
+        lowest = min(self._lines)
+        starved = self._overloaded and lowest < self._starved_below < math.inf
+        if self._wait_s(lowest) <= (self._window_s if starved else _HOPELESS * self._bound_s):
+            return False
+        self._overloaded = True
+        self.refused[lowest] += 1
+        self._pop(lowest).shed()
+        return True
 
     def _pop(self, priority: int) -> Arrival:
         self.discard(arrival := next(iter(self._lines[priority])))
@@ -178,15 +191,29 @@ class Arrivals:
 
     def _tick(self) -> float:
         """Moves `_now` on, by one window at most, and returns the real time."""
-        now, window_s = self._clock(), _WINDOW * self._bound_s
-        self._now += min(now - self._ticked_at, window_s)
+        now = self._clock()
+        self._now += min(now - self._ticked_at, self._window_s)
         self._ticked_at = now
-        if self._now - self._window_began >= window_s:
-            self._growing = self._added > self._started
+        if self._now - self._window_began >= self._window_s:
+            self._windows.append(_Window(self._came, self._started, len(self.waiting)))
             # The room shrinks gradually, or one window that a pause cut short would empty the line.
             self._room = max(1, self._started, self._room // 2)
-            self._window_began, self._added, self._started = self._now, 0, 0
+            self._starved_below, self._lowest_started = self._lowest_started, math.inf
+            self._window_began, self._came, self._started = self._now, 0, 0
+            self._overloaded = not self._has_recovered() if self._overloaded else self._falls_behind()
         return now
+
+    def _falls_behind(self) -> bool:
+        """Whether the lag is past its bound, and the line's low point has not fallen in three spans."""
+        lengths = [window.left_waiting for window in self._windows]
+        lows = [min(lengths[at : at + _SPAN]) for at in range(0, len(lengths), _SPAN)]
+        return self.lag_s() > self._bound_s and lows == sorted(lows)
+
+    def _has_recovered(self) -> bool:
+        """Whether all that came in the last span could have been served, and the line fits in the bound."""
+        span = list(self._windows)[-_SPAN:]
+        came, started = sum(window.came for window in span), sum(window.started for window in span)
+        return came < started and len(self.waiting) < started * _WINDOWS / _SPAN
 
 
 def early_priority(request: Request, chunks: Sequence[bytes], rules: ModelRules) -> int:

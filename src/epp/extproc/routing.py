@@ -80,7 +80,11 @@ class Routing:
 
     def shed(self) -> None:
         arrivals = self._processor.arrivals
-        self._refuse(self._recorded(OVERLOADED) if arrivals and arrivals.wants_sample() else OVERLOADED)
+        if arrivals and arrivals.wants_sample():
+            self._recorded(OVERLOADED)
+        else:
+            self._processor.count_refusal(OVERLOADED)
+        self._refuse(OVERLOADED)
 
     def expire(self) -> None:
         message = f"the request body took longer than --upload-timeout ({self._processor.upload_timeout:g}s)"

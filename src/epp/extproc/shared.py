@@ -1,10 +1,11 @@
 """The settings and the state that all exchanges share."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
+from epp.core.errors import Rejected
 from epp.core.flow_control import CallAt
 from epp.core.router import Router
 from epp.extproc.arrivals import Arrivals
@@ -37,6 +38,8 @@ class Shared:
     backlog: Backlog = field(default_factory=Backlog)
     arrivals: Arrivals | None = None
     """Without it, a new request is routed at once."""
+    count_refusal: Callable[[Rejected], None] = lambda error: None
+    """Adds a refusal to the metrics, for those that are too many to tell the router of."""
     open_streams: int = 0
     uploads: dict["Routing", float] = field(default_factory=dict)
     """When each unfinished upload began, oldest first."""

@@ -38,6 +38,7 @@ _MAX_TARGETS = 100
 """Model names in one endpoint's count of attempts, besides configured ones."""
 _PLUGIN_LABELS = ("extension_point", "plugin_name", "plugin_type")
 _NO_ENDPOINT = {"status": "failure", "pod_name": "", "endpoint_name": "", "namespace": "", "port": ""}
+_UNREAD = Request()
 
 _CacheHit = tuple[float, float]
 """The share of the prompt that is predicted to be cached, and its size in bytes."""
@@ -156,9 +157,9 @@ class Telemetry(RouterObserver):
 
     def rejected(self, request: Request, error: Rejected, decision: Decision) -> None:
         # These errors can come before the body is parsed, when it is not yet known to be inference.
-        if not (
-            request.is_inference or error.code in (Code.BAD_REQUEST, Code.TOO_LARGE, Code.UPLOAD_TIMEOUT)
-        ):
+        early = error.code in (Code.BAD_REQUEST, Code.TOO_LARGE, Code.UPLOAD_TIMEOUT)
+        saturated = error.headers.get("x-llm-d-request-dropped-reason") == "rejected-saturated"
+        if not (request.is_inference or early or saturated):
             return
         row = self._rows.of(request)
         row.errors[error.code.label] += 1
@@ -168,6 +169,10 @@ class Telemetry(RouterObserver):
         if decision.calls:
             self._failed_picks[row.target] += 1
             self._record_decision(decision)
+
+    def count_unread(self, error: Rejected) -> None:
+        """Counts the refusal of a request that was not read, and so has no model."""
+        self._rows.of(_UNREAD).errors[error.code.label] += 1
 
     def abandoned(self, request: Request) -> None:
         if (target_s := request.ttft_target_s) and self._clock() - request.arrived > target_s:
