@@ -140,6 +140,7 @@ class Components:
             model_server_key=settings.environ.get(API_KEY_VARIABLE, "").strip(),
             backlog=self.backlog,
             arrivals=self.arrivals,
+            count_refusal=self.telemetry.count_unread,
         )
         self._supply_metrics()
 
