@@ -271,6 +271,12 @@ def test_an_endpoint_holds_one_item_for_two_mebibytes():
     assert [scores(show(pool, name, 0), MEDIA_SCORER)[1] for name in "abc"] == [1, 0, 1]
 
 
+def test_a_huge_request_is_judged_by_its_first_items():
+    pool = steered(MEDIA_SCORER)
+    show(pool, range(192, 1000), 1)
+    assert scores(show(pool, range(1000)), MEDIA_SCORER) == [0, 64 / 256, 0]
+
+
 def test_replicas_share_their_media():
     one, other = Replica("one", config(MEDIA_SCORER)), Replica("other", config(MEDIA_SCORER))
     for number in range(3):

@@ -222,7 +222,7 @@ def add_media(request: Request, fields: list[Any]) -> None:
         request.prompts = [digest + prompt for prompt in request.prompts or [b""]]
 
 
-def note_media(request: Request, name: bytes | str) -> None:
+def note_media(request: Request, name: bytes) -> None:
     """Adds an item to `Request.media_hashes`, by its digest or by the engine's name for it."""
     if len(request.media_hashes) < _MAX_MEDIA_HASHES:
         request.media_hashes = [*request.media_hashes, xxhash.xxh3_64_intdigest(name)]

@@ -107,11 +107,7 @@ class CostModel(Observer):
         estimate, load = self.estimate(request), self.loads.get(endpoint)
         if load is None or not estimate.prompt_bytes:
             return None
-        tokens = estimate.cached_tokens(load) * load.hit_trust
-        size = min(estimate.prompt_bytes, estimate.bytes_of(tokens))
-        offloaded = tokens * estimate.offloaded_share(load)
-        tiers = {"gpu": tokens - offloaded, "cpu": offloaded} if offloaded else {"gpu": tokens}
-        return CacheMatch(tiers, size, size / estimate.prompt_bytes)
+        return estimate.cache_match(load, estimate.cached_tokens(load))
 
     def cache_blocks(self) -> int:
         return sum(len(load.memory.cache.pins) + len(load.memory.cache.free) for load in self.loads.values())
