@@ -119,9 +119,10 @@ class Page:
             await self.call("Input.dispatchMouseEvent", type=event, x=x, y=y, **buttons)
 
     async def reload(self):
-        await self.js("document.body.classList.add('old')")
-        await self.call("Page.reload")
-        await self.wait("body:not(.old) h1")
+        # `Page.reload` would return before the old document has gone.
+        for url in ("about:blank", await self.js("location.href")):
+            await self.call("Page.navigate", url=url)
+        await self.wait("h1")
 
     async def use_scheme(self, scheme):
         await self.call(
