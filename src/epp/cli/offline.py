@@ -25,6 +25,13 @@ def add_recording_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_report_flags(parser: argparse.ArgumentParser, default: Path) -> None:
+    add = parser.add_argument
+    add("--seed", type=int, default=0, help="one seed gives one result (default: %(default)s)")
+    add("--json", action="store_true", help="print JSON, and write no report unless --report is given")
+    add("--report", metavar="FILE", type=Path, help=f"the HTML report, with plots (default: {default})")
+
+
 def open_recording(args: argparse.Namespace) -> Recording:
     return Recording(TraceFile(args.trace), [*filter(None, map(str.strip, args.model.split(",")))], say)
 

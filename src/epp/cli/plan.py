@@ -6,6 +6,7 @@ from pathlib import Path
 
 from epp.cli.offline import (
     add_recording_flags,
+    add_report_flags,
     between,
     duration,
     factor,
@@ -79,7 +80,5 @@ def _parser() -> argparse.ArgumentParser:
         default=5.0,
         help="plan for servers so much slower than the engine (default: 5)",
     )
-    add("--seed", type=int, default=0, help="one seed gives one result (default: %(default)s)")
-    add("--json", action="store_true", help="print JSON, and write no report unless --report is given")
-    add("--report", metavar="FILE", type=Path, help=f"the HTML report with plots (default: {_REPORT})")
+    add_report_flags(parser, _REPORT)
     return parser

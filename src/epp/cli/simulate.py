@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from epp.cli.offline import between, duration, factor, first_of_each_message, show_progress
+from epp.cli.offline import add_report_flags, between, duration, factor, first_of_each_message, show_progress
 from epp.core.errors import SetupError
 from epp.tools.sim import report
 from epp.tools.sim.comparison import Comparison, plots_by_size
@@ -203,7 +203,6 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--engine", default=DEFAULT_ENGINE, help=f"{', '.join(ENGINES)} or a YAML file (default: %(default)s)"
     )
-    add("--seed", type=int, default=0, help="one seed gives one result (default: %(default)s)")
     add(
         "--policies",
         metavar="A,B",
@@ -229,6 +228,5 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--priorities", metavar="P=SHARE,...", type=_priorities, help="such as 1=10%%,0=90%%; drawn at random"
     )
-    add("--json", action="store_true", help="print JSON, and write no report unless --report is given")
-    add("--report", metavar="FILE", type=Path, help=f"the HTML report (default: {_REPORT})")
+    add_report_flags(parser, _REPORT)
     return parser

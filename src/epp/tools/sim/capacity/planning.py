@@ -64,12 +64,12 @@ class Planner:
 
     def fewest_replicas(self) -> int:
         fewest = self._search(self.trials[0], 0, self._guess(self.trials[0]))
-        for trial in self.trials[1:]:
-            fewest = self._search(trial, fewest - 1, fewest)
+        while missed := next((trial for trial in self.trials if not self._meets(trial, fewest)), None):
+            fewest = self._search(missed, fewest - 1, fewest)
         # An operator will want to see what fewer and more would do, and the plot needs it.
-        for replicas in fewest, fewest - 1, fewest * 3 // 4, math.ceil(fewest * 1.25):
-            for trial in self.trials if replicas else ():
-                self._meets(trial, replicas)
+        hardest = max(self.trials, key=lambda trial: trial.strains[fewest])
+        for replicas in filter(None, (fewest - 1, fewest * 3 // 4, math.ceil(fewest * 1.25))):
+            self._meets(hardest, replicas)
         return fewest
 
     def _search(self, trial: Trial, too_few: int, replicas: int) -> int:
