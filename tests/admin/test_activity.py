@@ -104,6 +104,16 @@ def test_one_bad_request_or_impatient_clients_are_no_trouble_and_trouble_passes(
     assert troubles_after(200) == [None] * 3
 
 
+def test_a_server_that_pushes_back_is_full_and_not_failing():
+    rig = Rig()
+    for _ in range(4):
+        route(rig.router, rig.request(to=rig.endpoints[:1]))
+    for _ in range(3):
+        fail(rig, rig.endpoints[0], 429)
+    expected = {"state": "full", "cause": "status 429 once it has 4 requests"}
+    assert rig.pool()["endpoints"][0]["trouble"] == expected
+
+
 def test_a_stopped_server_has_its_real_cause_and_a_sleeping_one_is_not_healthy():
     rig = Rig()
     stopped, asleep, _ = rig.endpoints

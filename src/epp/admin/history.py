@@ -27,7 +27,7 @@ _RUN_BYTES = 500
 _DECAY = 0.98
 """Makes an endpoint's token counts cover about its last 50 requests."""
 _ERROR_DECAY = 0.95
-_FORGET_ERRORS_S = 60.0
+FORGET_ERRORS_S = 60.0
 ENDED_EARLY = "responses end early"
 
 _Scorer = tuple[str, float, tuple[str, ...], tuple[str, ...]]
@@ -124,7 +124,7 @@ class EndpointStats:
     error_at: float = -math.inf
 
     def failed_lately(self, now: float) -> bool:
-        return now - self.error_at < _FORGET_ERRORS_S
+        return now - self.error_at < FORGET_ERRORS_S
 
 
 class History(RouterObserver):

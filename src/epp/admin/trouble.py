@@ -4,7 +4,7 @@ The outlier detector acts only on an endpoint that does worse than its peers. An
 endpoints that all fail alike.
 """
 
-from epp.admin.history import ENDED_EARLY, EndpointStats
+from epp.admin.history import ENDED_EARLY, FORGET_ERRORS_S, EndpointStats
 from epp.core.outliers import OutlierDetector, State
 from epp.core.types import Endpoint
 
@@ -25,7 +25,10 @@ def errors(
     rate, failures, cause = 0.0, 0.0, ""
     if stats.failed_lately(now):
         rate, failures, cause = stats.recent_errors / stats.recent_requests, stats.recent_errors, stats.error
-    if (record := outliers.records.get(endpoint)) and record.cause and record.error_rate > rate:
+    record = outliers.records.get(endpoint)
+    # On a quiet pool the detector remembers for minutes, in which the endpoint may have recovered.
+    is_current = record and (endpoint in outliers.avoided or now - record.failed_at < FORGET_ERRORS_S)
+    if record and is_current and record.error_rate > rate:
         rate, failures = record.error_rate, sum(tally.failed for tally in record.tallies)
         cause = cause if record.failed_at <= stats.error_at and cause else record.cause
     return rate, cause if failures >= _MIN_FAILURES else ""
@@ -40,6 +43,8 @@ def trouble(
     if record := outliers.avoided.get(endpoint):
         state, cause = outliers.state(endpoint), record.cause
         word = "failing" if state is State.HEALTHY else state.value
+        if word == "failing" and record.is_full:
+            word, cause = "full", f"{cause} once it has {record.limit} requests"
     elif cause and rate >= (_FAILING_SHARE_IF_ENDED_EARLY if cause == ENDED_EARLY else _FAILING_SHARE):
         word = "failing"
     if scrape_error and cause and not endpoint.blank:

@@ -2,6 +2,7 @@
 
 import {ended, errorShare} from "./charts.js";
 import {count, duration, h, moment, percent, plural, sum} from "./dom.js";
+import {NO_FAULT} from "./endpoints.js";
 import {choosing} from "./view.js";
 
 const BYPASS_SECONDS = 30;
@@ -36,7 +37,7 @@ function* failures({endpoints, last_minute: recent}) {
     yield ["warn", `${percent(recent.aborted / ended(recent))} of requests ended early in the last minute.`,
       "Servers cut their responses, or clients left. The picker cannot tell which."];
   }
-  const down = endpoints.filter((e) => e.trouble && e.trouble.state !== "asleep");
+  const down = endpoints.filter((e) => e.trouble && !NO_FAULT.includes(e.trouble.state));
   const blind = down.filter((e) => e.trouble.state === "no metrics");
   for (const [found, what] of [[down.filter((e) => !blind.includes(e)), "Failing"], [blind, "No metrics"]]) {
     if (!found.length) continue;

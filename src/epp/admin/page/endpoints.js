@@ -7,6 +7,7 @@ const MAP_FROM = 25;
 const PAGE = 100;
 const SLOW = 0.8;
 const NOTABLE_ERRORS = 0.1;
+export const NO_FAULT = ["asleep", "full"];
 const byName = new Intl.Collator("en", {numeric: true}).compare;
 
 const load = (e) => Math.max(e.inflight, e.fresh ? (e.running ?? 0) + (e.waiting ?? 0) : 0);
@@ -18,7 +19,7 @@ function state(e) {
     const {state: word, cause} = e.trouble;
     const ejected = e.health?.state === "ejected" ? `; ejected for ${Math.ceil(e.health.seconds_left)} s more` : "";
     const used = word === "failing" && !e.health?.avoided ? "; it still gets requests" : "";
-    return [word === "asleep" ? "warn" : "bad", word, cause + ejected + used];
+    return [NO_FAULT.includes(word) ? "warn" : "bad", word, cause + ejected + used];
   }
   if (!e.fresh) return ["warn", e.engine ? "stale" : "new"];
   if (e.errors.cause && e.errors.rate >= NOTABLE_ERRORS) return ["warn", "errors", e.errors.cause];
