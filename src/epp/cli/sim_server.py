@@ -59,7 +59,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--lora", type=list_of(str), action="extend", metavar="NAME,...", help="LoRA adapters to serve")
     engine = parser.add_mutually_exclusive_group().add_argument
     engine(
-        "--engine", default=DEFAULT_ENGINE, help=f"{', '.join(ENGINES)} or a YAML file (default: %(default)s)"
+        "--engine",
+        default=DEFAULT_ENGINE,
+        metavar=f"{{{','.join(ENGINES)},FILE}}",
+        help="what to imitate, by name or as a YAML file (default: %(default)s)",
     )
     engine("--engine-file", metavar="FILE", help="the same as --engine FILE")
     add(
