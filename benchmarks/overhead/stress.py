@@ -21,6 +21,8 @@ from epp.tools.testbed.stack import EPP, Stack, picker_flags, picker_health
 _CORES, _PERIOD_S = 0.1, 0.1
 """The picker's CPU limit. With a whole core, Envoy and the clients could not offer it three times too much."""
 _WARM_UP_S, _SECONDS = 5.0, 8.0
+_ONSET_S = 20.0
+"""The picker takes an overload for a burst at first, and then serves the line that it has let grow."""
 _PROBE_TIMEOUT_S = 1.0
 """The kubelet's default."""
 _SHAPES = {"one reply": 0, "100 tokens": 100}
@@ -63,15 +65,15 @@ def _limited(picker: Contender) -> Iterator[None]:
         os.kill(picker.pid, signal.SIGCONT)
 
 
-async def _served_rate(picker: Contender, traffic: Traffic) -> float:
+async def _served_rate(picker: Contender, traffic: Traffic, after_s: float) -> float:
     """Requests served in a second, scaled to the CPU limit in case a busy machine gave the picker less."""
-    await asyncio.sleep(_WARM_UP_S)
+    await asyncio.sleep(after_s)
     served, cpu = len(traffic.requests), picker.cpu()
     await asyncio.sleep(_SECONDS)
     return (len(traffic.requests) - served) / (picker.cpu() - cpu) * _CORES
 
 
-async def _capacity(picker: Contender, shape: Shape, seed: int = 0) -> float:
+async def _capacity(picker: Contender, shape: Shape, seed: int = 0, after_s: float = _WARM_UP_S) -> float:
     """What it serves to enough clients to keep it busy, each of which asks again when it is answered."""
 
     async def client(delay_s: float) -> None:
@@ -83,7 +85,7 @@ async def _capacity(picker: Contender, shape: Shape, seed: int = 0) -> float:
     with _limited(picker):
         clients = [asyncio.create_task(client(2 + n / 100)) for n in range(250)]
         await asyncio.sleep(2)
-        rate = await _served_rate(picker, traffic)
+        rate = await _served_rate(picker, traffic, after_s)
     for task in clients:
         if task.done():
             task.result()
@@ -102,9 +104,9 @@ async def _overload(picker: Contender, health: int, shape: Shape) -> tuple[float
     traffic, probes = Traffic(picker.gateway, Prompts(seed=1)), []
     with _limited(picker):
         await asyncio.sleep(2)
-        count = round(shape.rate * (_WARM_UP_S + _SECONDS))
+        count = round(shape.rate * (_ONSET_S + _SECONDS))
         running = asyncio.create_task(traffic.run(shape, count, may_refuse=True))
-        rate = asyncio.create_task(_served_rate(picker, traffic))
+        rate = asyncio.create_task(_served_rate(picker, traffic, _ONSET_S))
         while not rate.done():
             probes.append(await asyncio.to_thread(probe))
             await asyncio.sleep(0.5)
@@ -124,7 +126,7 @@ async def excess(transports: Sequence[str]) -> Table:
                 picker, health = await asyncio.to_thread(_start, stack, pods, flag)
                 # Capacity is measured again beside the overload, so that a slow spell of the machine falls on both.
                 capacity, (served, traffic, probes) = await asyncio.gather(
-                    _capacity(patient, Shape(SMALL, tokens, 0), seed=2),
+                    _capacity(patient, Shape(SMALL, tokens, 0), seed=2, after_s=_ONSET_S),
                     _overload(picker, health, Shape(SMALL, tokens, offered)),
                 )
             waits = sorted(traffic.refusals)

@@ -59,7 +59,7 @@ class Soak:
                     (strains.block_log, 0.16),
                     (strains.slow_readers, 0.18),
                     (strains.pause, 0.22),
-                    (strains.surge, 0.33),
+                    (strains.surge, 0.29),
                 ):
                     group.create_task(self._schedule(fault, at))
                 await self._watch()

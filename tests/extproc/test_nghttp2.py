@@ -283,6 +283,34 @@ def test_a_call_that_reads_nothing_is_cut_once_another_has_waited_for_its_memory
         assert stalled.result(hoarder).reset == ErrorCodes.ENHANCE_YOUR_CALM
 
 
+def test_a_large_message_does_not_wait_for_ever_behind_many_small_unread_replies():
+    with (
+        Served(nghttp2.start, ServerLimits(patience_s=0.05), budget=Budget(100 * KIB)) as served,
+        Client(served.port, window=KIB) as stalled,
+        Client(served.port) as client,
+    ):
+        stalled.gives_window = False
+        for _ in range(3):
+            stalled.send(stalled.open(), framed(bytes(20 * KIB)))
+        stalled.sync()
+        assert client.call(b"hi", bytes(400 * KIB)).messages == [b"hi", bytes(400 * KIB)]
+
+
+def test_a_call_whose_large_message_has_come_and_had_a_small_reply_is_not_cut_for_it():
+    """In the buffered and streamed modes, the reply to a large chunk says only that it is unchanged."""
+    with Served(nghttp2.start, budget=Budget(100 * KIB)) as served, Client(served.port) as client:
+        message = framed(b"!make 2".ljust(400 * KIB))
+        first, *_ = streams = [client.open() for _ in range(3)]
+        for stream in streams:
+            client.send(stream, framed(b"hi") + message[: 60 * KIB])
+        client.send(first, message[60 * KIB :])
+        client.sync()
+        served.loop.call_soon_threadsafe(served.server._shared.buffers._lose_patience)
+        client.sync()
+        client.send(first, framed(b"a token"), end=True)
+        assert client.result(first).messages == [b"hi", bytes(2), b"a token"]
+
+
 def test_thousands_of_resets_leave_the_connection_alone(client, served):
     survivor = client.open()
     for _ in range(1500):

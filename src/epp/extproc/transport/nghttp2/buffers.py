@@ -30,7 +30,7 @@ class Buffers:
         self.free_bytes = max(budget.limit, 2 * max_message)
         """What may still be buffered before a call is cut."""
         self.unread: set[Stream] = set()
-        """The calls with large replies that have read nothing since the timer was set."""
+        """The calls with unsent replies that have read nothing since the timer was set."""
         self._budget = budget
         self._limits = limits
         self._streams = streams
@@ -72,8 +72,7 @@ class Buffers:
 
     def _set_timer(self) -> None:
         if self._waiting and self._timer is None:
-            large = self._limits.stream_window
-            self.unread = {stream for stream in self._streams() if stream.unsent_bytes > large}
+            self.unread = {stream for stream in self._streams() if stream.unsent_bytes}
             self._timer = self._loop.call_later(self._limits.patience_s, self._lose_patience)
 
     def _lose_patience(self) -> None:

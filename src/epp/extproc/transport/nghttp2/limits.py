@@ -20,7 +20,7 @@ class ServerLimits:
     reply_bytes: int = 16 << 10
     """A call with more than this waiting to be sent is given no further window."""
     patience_s: float = 30.0
-    """While others wait for room, a call that reads none of its large replies for this long is cancelled."""
+    """While others wait for room, a call that reads none of its replies for this long is cancelled."""
     handshake_timeout_s: float = 30.0
     """The time that a client has for the TLS handshake, and again for its first HTTP/2 frame."""
 

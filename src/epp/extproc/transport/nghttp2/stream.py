@@ -302,6 +302,9 @@ class Stream:
         return stop
 
     def _drop_partial(self) -> None:
+        if self._promised_bytes:
+            # That is progress too, and its reply may be too small to wait for a turn.
+            self._shared.buffers.unread.discard(self)
         self._shared.buffers.release(partial=self._partial_bytes, unsent=self._promised_bytes)
         self._partial = None
         self._missing_bytes = self._partial_bytes = self._promised_bytes = 0
