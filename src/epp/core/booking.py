@@ -52,8 +52,10 @@ class Booking:
         self._clock = clock
         self._wake_queue = wake_queue
         self.lease = self._acquire(route.targets[0], "", clock())
-        self.stages = [self._acquire(e, stage, self.lease.started) for stage, e in route.stages.items()]
+        self.stages: list[Lease] = []
         """The leases of earlier stages, until they are released."""
+        for stage, endpoint in route.stages.items():
+            self.stages.append(self._acquire(endpoint, stage, self.lease.started))
         events.routed(self)
 
     def forwarded(self) -> None:
@@ -74,7 +76,8 @@ class Booking:
         self.lease.status = status
         headers: dict[str, str] = {}
         self.events.responded(self.lease, served, headers)
-        self.request._drop_prompts()
+        if self.request.prompts:
+            self.request._drop_prompts()
         return headers
 
     def stream_began(self) -> None:

@@ -117,7 +117,10 @@ def _rounded(length: int) -> int:
 
 def _key(request: Request, prompt: bytes, length: int) -> int:
     """A key for the client and the first `length` bytes of its prompt."""
-    sample = prompt[: min(length, _SAMPLE_BYTES)] + prompt[max(0, length - _SAMPLE_BYTES) : length]
+    if length > _SAMPLE_BYTES:
+        sample = prompt[:_SAMPLE_BYTES] + prompt[length - _SAMPLE_BYTES : length]
+    else:
+        sample = prompt[:length]
     return hash(
         (request.fairness_id, request.headers.get("authorization"), request.target_model, length, sample)
     )

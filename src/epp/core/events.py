@@ -128,6 +128,9 @@ class Events:
         self.kv_events = self._fan_out("kv_events")
         self.arrived = self._fan_out("arrived", _edit_request)
         self.route_chosen = self._fan_out("route_chosen", _edit_route)
+        self.hears_routes = any(
+            _overrides(each, "route_chosen") for each in (*(named.plugin for named in plugins), *own)
+        )
         self.booked = self._fan_out("booked")
         self.forwarded = self._fan_out("forwarded")
         self.responded = self._fan_out("responded", _edit_headers)
@@ -148,14 +151,12 @@ class Events:
 
         `check` wraps each plugin's hook, to undo an invalid change.
         """
-        default = getattr(RouterObserver, name)
-        base = Observer if hasattr(Observer, name) else RouterObserver
         own = [Named(type(observer).__name__, type(observer).__name__, observer) for observer in self.own]
         hooks = [
             (named, partial(checked, getattr(named.plugin, name)) if checked else getattr(named.plugin, name))
             for observers, checked in ((self.plugins, check), (own, None))
             for named in observers
-            if isinstance(named.plugin, base) and getattr(type(named.plugin), name) is not default
+            if _overrides(named.plugin, name)
         ]
         if name == "booked" and (stopwatch := self.guard.stopwatch):
             plugins = set(map(id, self.plugins))
@@ -166,6 +167,11 @@ class Events:
                         partial(_timed, hook, stopwatch("PreRequest", named.name, named.type)),
                     )
         return self.guard.notifier(hooks)
+
+
+def _overrides(observer: object, hook: str) -> bool:
+    base = Observer if hasattr(Observer, hook) else RouterObserver
+    return isinstance(observer, base) and getattr(type(observer), hook) is not getattr(base, hook)
 
 
 def _timed(hook: Hook, record: Callable[[float], None], lease: Lease) -> None:

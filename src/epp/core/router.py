@@ -166,8 +166,9 @@ class Router:
                 self.trials.compare(request, endpoints, route.targets[0], decision)
             if "prefer" in request.headers:
                 check_available(request, route.targets[0], self.policy, self.guard)
-            picks = {run.profile: run.picked for run in decision.runs if run.picked}
-            self.store.events.route_chosen(request, picks, route)
+            if self.store.events.hears_routes:
+                picks = {run.profile: run.picked for run in decision.runs if run.picked}
+                self.store.events.route_chosen(request, picks, route)
         else:
             route = self._last_resort(request, endpoints, decision)
         if ranked := self.store.has_ranks:

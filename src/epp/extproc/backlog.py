@@ -62,8 +62,9 @@ class Backlog:
         self._ask_for_turn()
 
     def drop(self, job: Steps[None]) -> None:
-        for jobs in (self._short, self._long, self._background):
-            jobs.pop(job, None)
+        self._short.pop(job, None)
+        self._long.pop(job, None)
+        self._background.pop(job, None)
 
     def take_turn(self) -> None:
         while self.defer is None and self._short:

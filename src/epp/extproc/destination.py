@@ -48,13 +48,26 @@ def destination_reply(
     request, key = booking.request, options.destination_key
     addresses = booking.route.addresses()
     destination = ",".join(options.gateway.usable(request, addresses)) if len(addresses) > 1 else addresses[0]
+    edits_response = request.target_model != request.model or UsageHider in request.state
+    if (
+        end
+        and request.body_bytes
+        and request.headers.get("x-request-id")
+        and key == headers.DESTINATION
+        and not (booking.route.headers or edits_response or options.emit_scores)
+        and body is None
+    ):
+        length = b"%d" % request.body_bytes
+        control = tuple(filter(request.headers.__contains__, headers.CONTROL))
+        return length.join(
+            _around_length(kind, destination, control, options.metadata_namespace, len(length))
+        )
+
     fields = {**booking.route.headers, key: destination}
-    usual = len(fields) == 1 and key == headers.DESTINATION
-    remove = [*_OTHER_OWNED] if usual else [name for name in headers.OWNED if name not in fields]
+    remove = [name for name in headers.OWNED if name not in fields]
     remove += filter(request.headers.__contains__, headers.CONTROL)
     if not request.headers.get("x-request-id"):
         fields["x-request-id"] = request.id
-    edits_response = request.target_model != request.model or UsageHider in request.state
     if edits_response or (not request.body_bytes and asks_for_models(request)):
         # A compressed response cannot be edited.
         remove.append("accept-encoding")
@@ -68,20 +81,18 @@ def destination_reply(
         metadata = replies.destination(options.metadata_namespace, key, destination)
     # Over HTTP/1.1, a length would rule out the trailers that follow.
     if request.body_bytes and (end or "content-length" in request.headers):
-        if usual and len(fields) == 1 and body is None and not options.emit_scores:
-            length = b"%d" % request.body_bytes
-            return length.join(_around_length(kind, destination, tuple(remove), metadata, len(length)))
         fields["content-length"] = str(request.body_bytes)
     return replies.proceed(kind, fields, remove, body, metadata)
 
 
 @lru_cache(maxsize=4096)
 def _around_length(
-    kind: replies.MessageKind, destination: str, remove: tuple[str, ...], metadata: bytes, digits: int
+    kind: replies.MessageKind, destination: str, control: tuple[str, ...], namespace: str, digits: int
 ) -> list[bytes]:
     """The usual reply, before and after the digits of its length. Protobuf is slow to build it for each request."""
     fields = {headers.DESTINATION: destination, "content-length": "0" * digits}
-    reply = replies.proceed(kind, fields, remove, None, metadata)
+    metadata = replies.destination(namespace, headers.DESTINATION, destination)
+    reply = replies.proceed(kind, fields, [*_OTHER_OWNED, *control], None, metadata)
     at = reply.index(b"0", reply.index(b"content-length\x1a"))
     return [reply[:at], reply[at + digits :]]
 

@@ -204,18 +204,18 @@ class CacheModel:
     def pin(self, hashes: PromptHashes) -> None:
         """Holds a prompt's blocks while its request is in progress."""
         pins, free, new = self.pins, self.free, []
-        pinned = taken = 0
+        shared = taken = 0
         for key, size in zip(hashes.keys, hashes.sizes, strict=True):
             if key in pins:
                 pins[key] += 1
+                shared += size
                 continue
             pins[key] = 1
-            pinned += size
             if key in free:
                 taken += free.pop(key)
             else:
                 new.append(key)
-        self.pinned_bytes += pinned
+        self.pinned_bytes += sum(hashes.sizes) - shared
         self.free_bytes -= taken
         self._uncomputed.update(new)
         if self.on_device:
@@ -228,13 +228,14 @@ class CacheModel:
         pins, free, on_device, uncomputed = self.pins, self.free, self.on_device, self._uncomputed
         if computed:
             uncomputed.difference_update(hashes.keys)
-        unpinned = dropped = 0
+        unpinned, dropped, only_frees = sum(hashes.sizes), 0, computed and on_device is None
         for key, size in zip(reversed(hashes.keys), reversed(hashes.sizes), strict=True):
             if (count := pins.pop(key)) > 1:
                 pins[key] = count - 1
-                continue
-            unpinned += size
-            if computed or key not in uncomputed:
+                unpinned -= size
+            elif only_frees:
+                free[key] = size
+            elif computed or key not in uncomputed:
                 free[key] = size
                 if on_device is not None:
                     on_device[key] = size

@@ -91,7 +91,7 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
 
         own_step_s = pool_added_s * load.decode_slowdown.value
         step_s = load.step_s + own_step_s
-        s_per_work, running = load.loaded_s_per_work, load.running
+        s_per_work = load.loaded_s_per_work
         whole_prefill_s = s_per_work * work
         first_token_s = whole_prefill_s + first_token_steps * step_s
 
@@ -99,17 +99,20 @@ def forecast(model: CostModel, request: RequestEstimate, loads: list[EndpointLoa
         prefill_s = s_per_work * charged_work
         # lost_hit: a second copy of a prefix evicts something else, which must be computed again later.
         lost_hit_s = load.prefill_s_per_work * lost_work
-        # stall: its prefill pauses every answer that is running.
-        stall_s = (
-            stall_weight * running * prefill_s * whole_prefill_s / (whole_prefill_s + _NOTICEABLE_STALL_S)
-        )
-        # crowding: for as long as it runs, it lengthens each step of the other answers.
-        crowding_s = weighted_output * running * own_step_s
         # decode: its own answer, which later prefills will interrupt as often as recent ones have.
         decode_s = weighted_output * step_s * load.decode_stretch
-        cost_s = prefill_s + lost_hit_s + stall_s + crowding_s + decode_s
+        cost_s = prefill_s + lost_hit_s
 
-        backlog_s = queue_s = memory_s = 0.0
+        stall_s = crowding_s = backlog_s = queue_s = memory_s = 0.0
+        if running := load.running:
+            # stall: its prefill pauses every answer that is running.
+            stall_s = (
+                stall_weight * running * prefill_s * whole_prefill_s / (whole_prefill_s + _NOTICEABLE_STALL_S)
+            )
+            # crowding: for as long as it runs, it lengthens each step of the other answers.
+            crowding_s = weighted_output * running * own_step_s
+            cost_s = cost_s + stall_s + crowding_s
+        cost_s += decode_s
         # backlog: it waits for our earlier prefills, and also lengthens the step that they finish in.
         if (
             load.prefills.pending
