@@ -76,7 +76,10 @@ class _Key:
                     self.parts += memoryview(_json(value[at:]))[1:-1], b","
                     break
                 self.room -= 1
-                self.add(item)
+                if isinstance(item, dict):
+                    self._add_object(item)
+                else:
+                    self.add(item)
         elif isinstance(value, dict):
             self._add_object(value)
         elif value is not None:

@@ -117,10 +117,8 @@ def _rounded(length: int) -> int:
 
 def _key(request: Request, prompt: bytes, length: int) -> int:
     """A key for the client and the first `length` bytes of its prompt."""
-    if length > _SAMPLE_BYTES:
-        sample = prompt[:_SAMPLE_BYTES] + prompt[length - _SAMPLE_BYTES : length]
-    else:
-        sample = prompt[:length]
+    size = _SAMPLE_BYTES if length > _SAMPLE_BYTES else length
+    sample = prompt[:size] + prompt[length - size : length]
     return hash(
         (request.fairness_id, request.headers.get("authorization"), request.target_model, length, sample)
     )

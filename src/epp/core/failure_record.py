@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+import msgspec
+
 from epp.core.error_rates import Tally
 from epp.core.stalls import Progress, shows_tokens
 from epp.core.types import Endpoint, Lease, Request
@@ -16,8 +18,7 @@ _BUSY_STATUSES = (429, 503)
 _MAX_REFUSALS = 4
 
 
-@dataclass(slots=True, eq=False)
-class Attempt:
+class Attempt(msgspec.Struct, eq=False):
     """What is noted of a request when it is routed."""
 
     leases: list[Lease]

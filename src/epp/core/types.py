@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+import msgspec
+
 Clock = Callable[[], float]
 """Monotonic seconds. The simulator's are virtual."""
 
@@ -346,8 +348,7 @@ class Scores(list[float]):
         """What the scorer believed, such as `cached_tokens` and `ttft`."""
 
 
-@dataclass(slots=True)
-class Column:
+class Column(msgspec.Struct):
     """One scorer's scores in one run of a profile."""
 
     scorer: str
@@ -355,15 +356,14 @@ class Column:
     scores: Sequence[float]
 
 
-@dataclass(slots=True)
-class ProfileRun:
+class ProfileRun(msgspec.Struct):
     """How one profile chose. `columns` and `totals` line up with `scored`."""
 
     profile: str
-    dropped: list[tuple[str, Sequence[Endpoint]]] = field(default_factory=list)
+    dropped: list[tuple[str, Sequence[Endpoint]]] = msgspec.field(default_factory=list)
     """Each filter that removed endpoints, with those that it removed."""
     scored: Sequence[Endpoint] = ()
-    columns: list[Column] = field(default_factory=list)
+    columns: list[Column] = msgspec.field(default_factory=list)
     totals: Sequence[float] = ()
     picked: Sequence[Endpoint] = ()
 
@@ -388,8 +388,7 @@ class Route:
         return [join_address(e.host, self.port) if self.port else e.address for e in self.targets]
 
 
-@dataclass(slots=True)
-class PluginCall:
+class PluginCall(msgspec.Struct):
     """One call of a plugin, and how long it took."""
 
     point: str
@@ -399,16 +398,15 @@ class PluginCall:
     seconds: float
 
 
-@dataclass(slots=True)
-class Decision:
+class Decision(msgspec.Struct):
     """Why a request went where it did. `route` is None if it went nowhere."""
 
-    excluded: list[tuple[str, Sequence[Endpoint]]] = field(default_factory=list)
+    excluded: list[tuple[str, Sequence[Endpoint]]] = msgspec.field(default_factory=list)
     """Endpoints that no profile saw, by reason."""
-    runs: list[ProfileRun] = field(default_factory=list)
+    runs: list[ProfileRun] = msgspec.field(default_factory=list)
     route: Route | None = None
-    calls: list[PluginCall] = field(default_factory=list)
-    faults: list[PluginCall] = field(default_factory=list)
+    calls: list[PluginCall] = msgspec.field(default_factory=list)
+    faults: list[PluginCall] = msgspec.field(default_factory=list)
     """The calls that raised, or returned something invalid."""
     seconds: float = 0.0
     request_id: str = ""

@@ -8,7 +8,7 @@ the end of the turn before it by halving, to within 32 bytes however deep it lie
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Sequence
-from itertools import compress, pairwise
+from itertools import compress, pairwise, takewhile
 from math import isqrt, sqrt
 from typing import Self
 
@@ -101,11 +101,7 @@ class PromptHashes:
 
     def holders(self, index: Holders) -> list[tuple[Endpoint, ...]]:
         """The endpoints that hold some of the prompt: those with the most, then these and the next, and so on."""
-        found: list[tuple[Endpoint, ...]] = []
-        for key in self.keys[: self.blocks]:
-            if not (held := index.get(key)):
-                break
-            found.append(held)
+        found = list(takewhile(bool, map(index.get, self.keys[: self.blocks])))
         if not found:
             return found
         text, start, seed = self._text, _ENDS[len(found)], self.keys[len(found) - 1]
@@ -282,8 +278,7 @@ class CacheModel:
             self.on_device = None
         free, held = self.free, self.free_bytes
         gone: list[int] = []
-        excess = len(free) - max_entries
-        while (held > room and free) or (excess > 0 and len(gone) < excess):
+        while (held > room and free) or len(free) > max_entries:
             key, size = free.popitem(False)
             held -= size
             gone.append(key)

@@ -2,7 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from epp.plugin import BYTES_PER_TOKEN, CacheMatch, Lease, Request
 from epp.plugins.cost.cache_model import PromptHashes
@@ -24,8 +25,7 @@ _CONVERSATIONS = frozenset({"chat", "messages", "responses"})
 """The APIs whose next turn repeats the answer. A plain prompt may go on in any way."""
 
 
-@dataclass(slots=True)
-class RequestEstimate:
+class RequestEstimate(msgspec.Struct):
     """A request as the cost model sees it. It is made once, for all profiles."""
 
     model: str

@@ -6,6 +6,7 @@ from epp.plugin import Endpoint
 
 _SHARDS = 256
 """A dict copies itself to grow. One that held a large pool's millions of blocks would pause every stream."""
+_MASK = _SHARDS - 1
 
 
 class Holders:
@@ -17,17 +18,17 @@ class Holders:
         self._shards: list[dict[int, tuple[Endpoint, ...]]] = [{} for _ in range(_SHARDS)]
 
     def get(self, key: int) -> tuple[Endpoint, ...]:
-        return self._shards[key % _SHARDS].get(key, ())
+        return self._shards[key & _MASK].get(key, ())
 
     def add(self, keys: Iterable[int], holder: tuple[Endpoint]) -> None:
+        shards = self._shards
         for key in keys:
-            shard = self._shards[key % _SHARDS]
-            if (others := shard.setdefault(key, holder)) is not holder:
-                shard[key] = others + holder
+            if shards[key & _MASK].setdefault(key, holder) is not holder:
+                shards[key & _MASK][key] += holder
 
     def remove(self, keys: Iterable[int], holder: tuple[Endpoint]) -> None:
+        shards = self._shards
         for key in keys:
-            shard = self._shards[key % _SHARDS]
-            if len(held := shard.pop(key, ())) > 1:
+            if (held := shards[key & _MASK].pop(key, holder)) is not holder and len(held) > 1:
                 at = held.index(holder[0])
-                shard[key] = held[:at] + held[at + 1 :]
+                shards[key & _MASK][key] = held[:at] + held[at + 1 :]

@@ -5,9 +5,10 @@ function of its own, like `_adapter_s`, and is shown only when it applies.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import repeat
 from operator import add, mul
+
+import msgspec
 
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.estimate import RequestEstimate
@@ -36,8 +37,7 @@ _FIRST_SCRAPE_S = 5.0
 """How long a new endpoint may go without a scrape before that counts against it."""
 
 
-@dataclass(slots=True)
-class Forecast:
+class Forecast(msgspec.Struct):
     """Each column has one value for each endpoint."""
 
     matched_tokens: list[float]

@@ -2,7 +2,8 @@
 
 import math
 from collections import OrderedDict
-from dataclasses import dataclass
+
+import msgspec
 
 _BUSY_WINDOW_S = 20.0
 """The time constant of the share of time that goes to prefills."""
@@ -17,8 +18,7 @@ EarlierTurn = tuple[int, int]
 """The key that a request's earlier turn ended with, and the number of the pool's next answer when it was booked."""
 
 
-@dataclass(slots=True, eq=False)
-class LeaseLoad:
+class LeaseLoad(msgspec.Struct, eq=False):
     """The load that one lease puts on its endpoint, and the endpoint's state when it began."""
 
     prompts: int

@@ -67,7 +67,7 @@ class CostScorer(Observer):
         model.catch_up(now)
         if now >= self._next_report_at:
             self._report(now)
-        estimate, loads = model.estimate(request), [model.loads[endpoint] for endpoint in endpoints]
+        estimate, loads = model.estimate(request), list(map(model.loads.__getitem__, endpoints))
         result = forecast(model, estimate, loads, now)
         estimate.remember_matches(loads, result.matched_tokens, result.ttft_s)
         if (request.ttft_target_s or request.tpot_target_s) and self._follows_targets and request.prefills:

@@ -2,10 +2,10 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
+import msgspec
 from xxhash import xxh3_64_intdigest
 
 from epp.plugins.cost.cache_model import CacheModel, PromptHashes
@@ -20,8 +20,7 @@ _LEAST_QUOTED_SHARE = 0.6
 _DECAY = 0.98
 
 
-@dataclass(slots=True)
-class Answer:
+class Answer(msgspec.Struct):
     serial: int
     """Names its entry in the cache model that holds it. No other has that entry."""
     size: int
