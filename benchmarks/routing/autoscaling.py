@@ -182,6 +182,7 @@ def against_queue_length(lab):
             means.append((hours, share))
             rows.append([name, str(scaler), hours, f"{share:.1%}"])
         (our_hours, our_share), (queue_hours, queue_share), _ = means
+        # Queue length must not be better on both counts.
         met &= our_hours < queue_hours or our_share > queue_share
     show("Autoscaling, simulated", ["Case", "Signal, target and window", "Pod-hours", "In limits"], rows)
     return met
