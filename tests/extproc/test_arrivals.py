@@ -122,9 +122,20 @@ def test_refusals_end_once_the_excess_has_and_the_line_fits_in_the_bound():
     assert 2 < max(wait for visit, wait in loop.served if visit.at > 6) < 3.1
 
 
-def test_waves_that_fit_are_served_however_soon_they_follow_an_overload():
-    waves = [at for start in (20.5, 21.3, 22.1, 22.9) for at in steady(1e5, 0.0005, start)]
+def test_waves_that_fit_are_served_once_the_picker_has_been_idle_after_an_overload():
+    waves = [at for start in (20.8, 21.6, 22.4, 23.2) for at in steady(1e5, 0.0005, start)]
     assert max(visit.at for visit, _ in Loop(pick_s=0.01).run(steady(300, 20) + waves).refused) < 20
+
+
+def test_a_line_that_empties_for_a_moment_does_not_end_the_overload():
+    times = [at for at in steady(300, 30) if not 20 < at < 20.5]
+    assert max(wait for visit, wait in Loop(pick_s=0.01).run(times).served if visit.at > 19) < 1
+
+
+def test_quick_waves_that_fit_are_soon_served_after_an_overload_that_left_little_room():
+    waves = [at for wave in range(40) for at in steady(1e5, 0.0006, 20 + wave / 4)]
+    loop = Loop(pick_s=0.001, slow=(0, 20, 20)).run(steady(150, 20) + waves)
+    assert 19 < max(visit.at for visit, _ in loop.refused) < 22
 
 
 def test_a_bound_of_zero_refuses_nothing():

@@ -76,7 +76,7 @@ class Arrivals:
         self._lowest_started = self._starved_below = math.inf
         """The lowest priority that had a turn in this window, and in the last."""
         self._room = 1
-        self._overloaded = False
+        self._overloaded = self._caught_up = False
         self._sampled_at = -math.inf
         self.count_sleeps: Callable[[], int] = int
         """How often the loop has found nothing to do. Unless it is set, every request waits for a turn."""
@@ -89,7 +89,9 @@ class Arrivals:
             # A plugin that blocks is no sign of spare time.
             self._sleeps = self.count_sleeps()
             return
-        self._tick()
+        if self._tick() - self._turn_ended > self._window_s and not self.waiting:
+            # A line that is empty for less time is no proof: tokens and arrivals come in waves.
+            self._overloaded = False
         if self._refuses(priority):
             arrival.shed()
             return
@@ -153,9 +155,7 @@ class Arrivals:
             self._pop(priority).start()
             if self._clock() >= until:
                 break
-        if not self._lines:
-            # It has caught up. Otherwise, retries that come in waves would be refused by an idle picker.
-            self._overloaded = False
+        self._caught_up |= not self._lines
         self._turn_ended = self._clock()
         self._ask_for_turn()
 
@@ -197,7 +197,9 @@ class Arrivals:
         if self._now - self._window_began >= self._window_s:
             self._windows.append(_Window(self._came, self._started, len(self.waiting)))
             # The room shrinks gradually, or one window that a pause cut short would empty the line.
-            self._room = max(1, self._started, self._room // 2)
+            # If the line did empty, the picker could have started more, and the room grows.
+            self._room = max(1, self._started * (2 if self._caught_up else 1), self._room // 2)
+            self._caught_up = False
             self._starved_below, self._lowest_started = self._lowest_started, math.inf
             self._window_began, self._came, self._started = self._now, 0, 0
             self._overloaded = not self._has_recovered() if self._overloaded else self._falls_behind()
@@ -213,7 +215,7 @@ class Arrivals:
         """Whether all that came in the last span could have been served, and the line fits in the bound."""
         span = list(self._windows)[-_SPAN:]
         came, started = sum(window.came for window in span), sum(window.started for window in span)
-        return came < started and len(self.waiting) < started * _WINDOWS / _SPAN
+        return came <= started and len(self.waiting) < started * _WINDOWS / _SPAN
 
 
 def early_priority(request: Request, chunks: Sequence[bytes], rules: ModelRules) -> int:
