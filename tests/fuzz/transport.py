@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections import defaultdict
 from itertools import cycle
+from types import SimpleNamespace
 
 import hpack
 from hyperframe import frame as h2
@@ -42,7 +43,7 @@ class Echo:
 
 class Socket(asyncio.Transport):
     def __init__(self):
-        super().__init__()
+        super().__init__({"socket": SimpleNamespace(setsockopt=lambda *option: None)})
         self.written, self.closing = bytearray(), False
 
     def write(self, data):
