@@ -34,7 +34,10 @@ def start(text, *flags):
 
 def ask(picker, extra=None, data=b'{"model": "m", "prompt": "hi"}'):
     first = headers("request", {":path": "/v1/completions", **(extra or {})})
-    return Stream(picker.processor).feed(first, body("request", data, end=True))
+    stream = Stream(picker.processor).feed(first, body("request", data, end=True))
+    while picker.processor.arrivals.waiting:
+        picker.backlog.take_turn()
+    return stream
 
 
 @pytest.mark.parametrize(

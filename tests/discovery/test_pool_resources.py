@@ -208,12 +208,12 @@ async def test_objectives_and_rewrites_come_from_both_groups(namespace, old_rewr
         ({"criticality": "Urgent"}, "criticality"),
         ({"poolRef": None}, "poolRef"),
         ({"targetModels": [{"name": "a", "weight": 1}, {"name": "b"}]}, "targetModels"),
-        ({"targetModels": [{"name": "a", "weight": 0}]}, "weight"),
+        ({"targetModels": [{"name": "a", "weight": -1}]}, "weight"),
         ({"targetModels": [{"name": str(i)} for i in range(11)]}, "targetModels"),
     ],
 )
 def test_the_inference_model_crd_refuses_what_upstreams_did(namespace, change, field):
-    model = namespace.model("m", "pool", "chat", {"a": 1_000_000})
+    model = namespace.model("m", "pool", "chat", {"a": 1_000_000, "retired": 0})
     assert model["spec"]["poolRef"] == {"name": "pool", "group": ALPHA, "kind": "InferencePool"}
     with pytest.raises(AssertionError, match=f"422 .*{field}"):
         namespace.server.patch(namespace.path(model), {"spec": change})
