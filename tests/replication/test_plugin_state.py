@@ -10,6 +10,7 @@ import pytest
 
 from epp.core.context import registry
 from epp.plugin import Observer, ReplicatedState
+from epp.plugins.cost.model import CostModel
 from epp.replication import outbox
 from epp.replication.messages import MAX_PARTS, MAX_STATE_BYTES, encode
 from epp.testkit import config
@@ -178,3 +179,16 @@ def test_another_replica_protects_a_requests_targets(a):
     b.hear(a)
     scores = b.route(prompt("long", 40_000), tpot_target_s=0.05, to=0).decision.runs[0].columns[0].scores
     assert scores.terms["harm"][0] > 0
+
+
+def test_another_replica_books_a_requests_real_work(a):
+    b = Replica("b", CONFIG)
+    a.route(to=0, choices=8, media_items=3)
+    a.route(to=1, prefills=False)
+    b.hear(a)
+    ours, theirs = (
+        list(replica.router.policy.with_role(CostModel)[0].plugin.loads.values()) for replica in (a, b)
+    )
+    assert theirs[0].sequences == ours[0].sequences == 8
+    assert theirs[0].context_tokens == pytest.approx(ours[0].context_tokens)
+    assert not theirs[1].prefills.pending

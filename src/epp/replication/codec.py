@@ -6,7 +6,7 @@ formats of state, which the functions at the end translate. Any other format goe
 
 from collections.abc import Callable, Sequence
 from itertools import repeat
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple, TypedDict
 
 import msgspec
 
@@ -167,6 +167,16 @@ def _write_cost(event: Booked, named: Named[Replicated], state: ReplicatedState)
     event.chains = [PromptKeys(keys, sizes) for keys, sizes in state.data["hashes"][:MAX_PARTS]]
     for claim, cached_bytes in zip(event.claims, state.data["cached_bytes"], strict=True):
         claim.cached_bytes = cached_bytes
+    # What has no field of its own goes with the other formats. Most requests have none of it.
+    implied = {
+        "sequences": event.prompts or 1,
+        "prompts": event.prompts or 1,
+        "media_items": 0,
+        "prefills": True,
+    }
+    rest = {key: value for key, value in state.data.items() if key not in ("hashes", "cached_bytes")}
+    if rest != implied:
+        _write_other(event, named, ReplicatedState(rest))
 
 
 def _read_cost(event: Booked, named: Named[Replicated], store: Datastore) -> ReplicatedState:
@@ -176,7 +186,22 @@ def _read_cost(event: Booked, named: Named[Replicated], store: Datastore) -> Rep
         "hashes": [(prompt.keys, prompt.sizes) for prompt in event.chains],
         "cached_bytes": [claim.cached_bytes for claim in event.claims],
     }
+    if event.states and (rest := _read_other(event, named, store)):
+        data |= _cost_extras(rest.data)
     return ReplicatedState(data, _claimed(event, store))
+
+
+def _cost_extras(data: object) -> dict[str, Any]:
+    """Checks what came with no schema, since a bad count would spoil the load until its request ends."""
+    return dict(msgspec.convert(data, _CostExtras))
+
+
+class _CostExtras(TypedDict, total=False):
+    sequences: Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]
+    prompts: Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]
+    media_items: Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
+    prefills: bool
+    targets_s: list[Annotated[float, msgspec.Meta(gt=0)] | None]
 
 
 def _write_blocks(event: Booked, named: Named[Replicated], state: ReplicatedState) -> None:
