@@ -213,7 +213,7 @@ async def test_objectives_and_rewrites_come_from_both_groups(namespace, old_rewr
     ],
 )
 def test_the_inference_model_crd_refuses_what_upstreams_did(namespace, change, field):
-    model = namespace.model("m", "pool", "chat", {"a": 1_000_000, "retired": 0})
+    model = namespace.model("m", "pool", "chat", {"a": 1_000_000})
     assert model["spec"]["poolRef"] == {"name": "pool", "group": ALPHA, "kind": "InferencePool"}
     with pytest.raises(AssertionError, match=f"422 .*{field}"):
         namespace.server.patch(namespace.path(model), {"spec": change})

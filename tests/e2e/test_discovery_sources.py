@@ -26,6 +26,11 @@ def test_the_inference_model_example_applies(namespace):
     )
 
 
+def test_a_target_may_have_no_share(namespace):
+    example = yaml.safe_load(MODEL.replace("weight: 10", "weight: 0"))
+    assert namespace.server.apply(example, namespace.name)["spec"]["targetModels"][1]["weight"] == 0
+
+
 def test_a_selector_routes_under_a_role_with_only_pods(namespace):
     namespace.service_account("epp", [rule("", "pods", verbs=["list", "watch"])])
     with ModelServers(hosts=[loopback_ip()], ports=[free_port()]) as (server,):

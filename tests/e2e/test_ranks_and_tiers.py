@@ -40,8 +40,10 @@ def test_each_follow_up_finds_its_rank_though_its_device_has_evicted_it(site):
     for name in asked:
         reply = send(name, TOKENS + 50).raise_for_status()
         assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == TOKENS // 16 * 16
-        predicted = ask(admin, f"decisions/{reply.headers['x-request-id']}")["cached_tokens"]["predicted"]
-        assert predicted == pytest.approx(TOKENS, rel=0.15)
+        decision = ask(admin, f"decisions/{reply.headers['x-request-id']}")
+        # These servers take no time, so their timings may suggest that hits are not real, until usage confirms them.
+        trust = decision["profiles"][0]["candidates"][0]["facts"].get("cache_trust", 1)
+        assert decision["cached_tokens"]["predicted"] == pytest.approx(trust * TOKENS, rel=0.15)
     assert sum(counters("vllm:external_prefix_cache_hits_total")) > 3 * TOKENS
 
 
