@@ -1,13 +1,23 @@
 """Recording, calibrating and planning, on simulated servers whose figures the fit is not told."""
 
 import json
+import os
+import time
 from dataclasses import replace
+from random import Random
 
 import pytest
 
 from benchmarks.capacity import virtual
 from epp.tools.sim.engine import ENGINES
 from epp.tools.sim.experiment import TARGET
+
+
+@pytest.fixture(autouse=True)
+def same_trace_each_time(monkeypatch):
+    """A recorder draws a key for its hashes and reads the date. A short trace's plan can turn on either."""
+    monkeypatch.setattr(os, "urandom", Random(0).randbytes)
+    monkeypatch.setattr(time, "time", lambda: 1_700_000_000.0)
 
 
 def test_the_planned_pool_meets_its_limits_and_one_a_quarter_smaller_does_not(tmp_path):
