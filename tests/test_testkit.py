@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from epp.core.context import registry
 from epp.plugin import Observer, Outcome, Usage
+from epp.plugin.context import registry
 from epp.testkit import Pool, SetupError, config
 
 ONE_AT_A_TIME = config(

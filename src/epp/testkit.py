@@ -17,15 +17,17 @@ from random import Random
 from typing import Any
 
 from epp.apis.parse import read_body
+from epp.apis.slo_headers import read_targets
 from epp.config import build_router
 from epp.config.document import LLM_D_API
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
+from epp.core.decision import Decision
 from epp.core.errors import Rejected, SetupError
 from epp.core.events import RouterObserver
-from epp.core.plugin_metrics import PluginMetric
-from epp.core.targets import read_targets
-from epp.core.types import Decision, Endpoint, Metrics, Request, Route, Ticket, Usage
+from epp.core.queue import Ticket
+from epp.core.types import Endpoint, Metrics, Request, Route, Usage
+from epp.plugin.metrics import PluginMetric
 
 __all__ = ["Pool", "Sent", "SetupError", "config"]
 

@@ -10,8 +10,9 @@ import pytest
 from epp.admin.decisions import MEANINGS, summary
 from epp.admin.text import brief, explain, show
 from epp.core.booking import Booking
+from epp.core.decision import Column, Decision, ProfileRun, Scores
 from epp.core.errors import Code, Rejected
-from epp.core.types import Column, Decision, Endpoint, Lease, ProfileRun, Request, Scores
+from epp.core.types import Endpoint, Lease, Request
 from epp.plugins.cost.prediction import TERMS
 from tests.support.admin import Rig
 from tests.support.routing import config_of, route

@@ -5,8 +5,8 @@ from random import Random
 import pytest
 
 from epp.core.ranks import RANK_HEADER
-from epp.core.tokens import tokens_used
 from epp.plugin import Code, Rejected, register
+from epp.plugin.tokens import tokens_used
 from epp.plugins.cost.links import Links
 from epp.plugins.cost.shedding import Shedder
 from epp.testkit import Pool, config

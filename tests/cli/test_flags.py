@@ -8,7 +8,7 @@ from epp.cli.flag_table import FLAGS
 from epp.cli.flags import parse
 from epp.config.resolved import MetricSpec
 from epp.core.errors import SetupError
-from epp.core.units import parse_duration, parse_quantity
+from epp.plugin.units import parse_duration, parse_quantity
 
 
 def settings(line, **environ):

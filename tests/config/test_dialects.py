@@ -108,7 +108,7 @@ def test_an_older_sign_outranks_one_of_llm_d_and_a_note_says_so(plugins, fields,
 )
 def test_the_queues_defaults_are_the_dialects_and_the_note_quotes_them(plugins, ttl, status, band_requests):
     resolved = resolve(gie(*plugins, featureGates=["flowControl"]))
-    flow = resolved.policy.flow
+    flow = resolved.flow
     assert (flow.ttl, flow.expired.status, flow.band(0).limits.requests) == (ttl, status, band_requests)
     if resolved.dialect == "llm-d":
         (note,) = dialect_notes(resolved)
@@ -208,4 +208,4 @@ def test_a_variable_that_nothing_reads_gets_a_note(variable):
 )
 def test_flow_control_is_turned_on_by_a_gate_or_a_variable(variable, gates, on):
     environ = {"ENABLE_EXPERIMENTAL_FLOW_CONTROL_LAYER": variable}
-    assert bool(resolve(gie(featureGates=gates), environ=environ).policy.flow) == on
+    assert bool(resolve(gie(featureGates=gates), environ=environ).flow) == on

@@ -5,9 +5,9 @@ import functools
 import pytest
 
 from epp.config.role_check import ROLES
-from epp.core.context import registry
 from epp.core.errors import SetupError
 from epp.plugin import CacheIndex, Observer, Params, Predictor, Scorer
+from epp.plugin.context import registry
 from epp.testkit import Pool, config
 from tests.support.pipeline import profile
 

@@ -2,10 +2,12 @@
 
 import pytest
 
+from epp.apis.model_list import model_list
 from epp.core.errors import Rejected
 from epp.core.model_rules import Rule
-from epp.core.served_models import StoredResponses, model_list, targets_served
+from epp.core.stored_responses import StoredResponses
 from epp.core.types import Endpoint, Metrics
+from epp.telemetry.model_targets import targets_served
 from tests.support.routing import completed, config_of
 from tests.support.traffic import UPSTREAM, Pool, listed, refuse
 

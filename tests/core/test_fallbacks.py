@@ -2,9 +2,10 @@ from base64 import b64encode
 
 import pytest
 
+from epp.core.decision import Decision, ProfileRun
 from epp.core.errors import Code, Rejected
 from epp.core.fallbacks import add_fallbacks
-from epp.core.types import Decision, Endpoint, ProfileRun, Request, Route
+from epp.core.types import Endpoint, Request, Route
 from epp.plugins.sessions import SessionFilter
 from tests.support.routing import config_of, make_router, route
 

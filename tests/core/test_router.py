@@ -3,9 +3,10 @@ from random import Random
 
 import pytest
 
+from epp.core.addresses import canonical_address
 from epp.core.errors import Code, Rejected
 from epp.core.model_rules import ModelRules, Rule
-from epp.core.types import Endpoint, Metrics, Outcome, Request, Route, canonical_address
+from epp.core.types import Endpoint, Metrics, Outcome, Request, Route
 from epp.plugin import Observer, register
 from epp.testkit import Pool, config
 from tests.support.routing import completed, config_of, make_router, route

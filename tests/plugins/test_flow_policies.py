@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from epp import testkit
-from epp.core.plugin_metrics import PluginMetric
+from epp.plugin.metrics import PluginMetric
 from tests.support.flow import Pool, flow_config
 
 PROGRAMS, SOFT = "program-aware-fairness", "soft-reflective-ceiling-policy"

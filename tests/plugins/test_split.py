@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from epp.config import read_file
-from epp.core.context import registry
 from epp.core.errors import Rejected, SetupError
-from epp.core.plugin_metrics import MAX_SERIES, PluginMetric
+from epp.plugin.context import registry
+from epp.plugin.metrics import MAX_SERIES, PluginMetric
 from epp.plugins.cost.model import CostModel
 from tests.support.pipeline import Pipeline, config, plugin, profile, request, resolve
 from tests.support.routing import completed, route

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from epp.core.context import registry
 from epp.plugin import Observer, ReplicatedState
+from epp.plugin.context import registry
 from epp.plugins.cost.model import CostModel
 from epp.replication import outbox
 from epp.replication.messages import MAX_PARTS, MAX_STATE_BYTES, encode

@@ -4,8 +4,8 @@ import pytest
 
 from epp import config
 from epp.config.resolved import ScrapeSettings
-from epp.core.context import registry
 from epp.plugin import Context
+from epp.plugin.context import registry
 
 HEAD = "apiVersion: llm-d.ai/v1alpha1\nkind: EndpointPickerConfig\n"
 

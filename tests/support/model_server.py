@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from epp.core.types import join_address
+from epp.core.addresses import join_address
 from epp.tools.testbed import replies
 from epp.tools.testbed.process import LOOPBACK, Running, free_port
 

@@ -3,12 +3,13 @@ from random import Random
 
 import pytest
 
+from epp.apis.slo_headers import read_targets
 from epp.config import build_router
 from epp.core.datastore import Datastore
+from epp.core.decision import Scores
 from epp.core.errors import Code, Rejected, SetupError
 from epp.core.model_rules import Rule
-from epp.core.targets import read_targets
-from epp.core.types import Endpoint, Metrics, Request, Route, Scores, Usage
+from epp.core.types import Endpoint, Metrics, Request, Route, Usage
 from epp.plugin import Context, Observer, register
 from epp.telemetry import series
 from epp.telemetry.metrics import Telemetry

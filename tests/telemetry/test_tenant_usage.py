@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from epp.core.errors import SetupError
-from epp.core.tokens import Tokens, tokens_used
 from epp.core.types import Request, Usage
 from epp.extproc.exchange import Processor
+from epp.plugin.tokens import Tokens, tokens_used
 from epp.telemetry.request_log import RequestLogWriter
 from epp.telemetry.rows import MAX_ROWS
 from epp.telemetry.tenants import TenantUsage

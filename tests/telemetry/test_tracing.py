@@ -8,8 +8,9 @@ from contextlib import contextmanager
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from epp.core.decision import Decision
 from epp.core.errors import Code, Rejected
-from epp.core.types import Decision, Request
+from epp.core.types import Request
 from epp.telemetry import tracing
 from epp.tools.testbed.wait import until
 from tests.support.stack import ModelServer

@@ -8,9 +8,10 @@ from typing import Any
 
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
+from epp.core.decision import Decision
 from epp.core.errors import Rejected
 from epp.core.events import RouterObserver
-from epp.core.types import Clock, Decision, Endpoint, Request
+from epp.core.types import Clock, Endpoint, Request
 
 log = logging.getLogger(__name__)
 

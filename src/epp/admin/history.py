@@ -14,10 +14,11 @@ from msgspec import Struct
 from epp.admin.activity import Activity
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
+from epp.core.decision import Decision, ProfileRun, Scores
 from epp.core.errors import Rejected
 from epp.core.events import RouterObserver
-from epp.core.tokens import tokens_used
-from epp.core.types import Clock, Decision, Endpoint, Lease, ProfileRun, Request, Scores
+from epp.core.types import Clock, Endpoint, Lease, Request
+from epp.plugin.tokens import tokens_used
 
 MAX_NAME_LENGTH = 128
 """Ids, paths, tenants and model names come from clients, and are cut to this."""

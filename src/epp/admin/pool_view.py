@@ -15,11 +15,11 @@ from epp.admin.decisions import Json, rounded
 from epp.admin.gateway import GatewayWatch
 from epp.admin.history import EndpointStats, History
 from epp.admin.trouble import errors, trouble
+from epp.config import WiredRouter
 from epp.config.options import Settings
 from epp.core.model_rules import Rule
-from epp.core.roles import Predictor
-from epp.core.router import Router
 from epp.core.types import Endpoint
+from epp.plugin.roles import Predictor
 
 _TRAFFIC_REQUESTS = 1000
 _TRAFFIC_ROWS = 100
@@ -54,7 +54,7 @@ class Config(Protocol):
 @dataclass(frozen=True, slots=True)
 class PoolView:
     settings: Settings
-    router: Router
+    router: WiredRouter
     history: History
     gateway: GatewayWatch
     ready: Callable[[], bool]

@@ -10,8 +10,9 @@ from operator import attrgetter
 from typing import TypeVar
 
 from epp.admin.history import MAX_NAME_LENGTH, Entry, History
-from epp.core.flow_control import FlowControl
-from epp.core.types import Request, Ticket
+from epp.core.queue import Ticket
+from epp.core.types import Request
+from epp.flow_control.control import FlowControl
 
 T = TypeVar("T")
 

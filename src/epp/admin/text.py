@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from epp.admin import decisions
 from epp.admin.decisions import VISIBLE, Json
 from epp.admin.history import pack
+from epp.core.decision import Decision
 from epp.core.scheduler import SHORTLIST
-from epp.core.types import Decision
 
 _LABEL_WIDTH = 36
 _CELL_WIDTH = 10

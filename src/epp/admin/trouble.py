@@ -5,8 +5,8 @@ endpoints that all fail alike.
 """
 
 from epp.admin.history import ENDED_EARLY, FORGET_ERRORS_S, EndpointStats
-from epp.core.outliers import OutlierDetector, State
 from epp.core.types import Endpoint
+from epp.outliers.detector import OutlierDetector, State
 
 _MIN_FAILURES = 2.5
 """Older failures weigh less, so this takes three."""

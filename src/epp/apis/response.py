@@ -10,7 +10,7 @@ from epp.apis import events
 from epp.apis.table import Api
 from epp.apis.usage import UsageReader
 from epp.core.booking import Booking
-from epp.core.served_models import StoredResponses
+from epp.core.stored_responses import StoredResponses
 from epp.core.types import Usage
 
 _NEWLINE = ord("\n")

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from epp.config.options import Settings
+from epp.core.addresses import join_address
 from epp.core.errors import SetupError
-from epp.core.types import join_address
 from epp.extproc.transport import nghttp2
 from epp.extproc.transport.interface import Listen, Server, Tls
 from epp.extproc.transport.tls import CertificateFiles, self_signed

@@ -19,14 +19,15 @@ from epp.config.options import Settings
 from epp.config.resolved import Resolved
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
+from epp.core.decision import Decision
 from epp.core.errors import Rejected
 from epp.core.events import Events, Observer, RouterObserver
 from epp.core.guard import Named
 from epp.core.kv_event import KvEvent
-from epp.core.roles import Predictor
 from epp.core.router import Router
 from epp.core.scheduler import Scheduler
-from epp.core.types import Decision, Endpoint, Lease, Outcome, Request, Route
+from epp.core.types import Endpoint, Lease, Outcome, Request, Route
+from epp.plugin.roles import Predictor
 from epp.telemetry.exposition import Histogram, Sample, Supplier
 from epp.telemetry.series import new_histogram
 
@@ -68,7 +69,7 @@ class Trial(Observer):
 
     def note_unused(self, config: Resolved) -> None:
         unused = {
-            "flowControl": config.policy.flow,
+            "flowControl": config.flow,
             "admitters": config.policy.admitters,
             "models": config.rules,
             "objectives": config.objectives,

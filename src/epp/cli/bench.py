@@ -18,7 +18,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from epp.cli.sim_server import list_of, positive
 from epp.core.errors import SetupError
-from epp.core.units import parse_duration
+from epp.plugin.units import parse_duration
 from epp.tools.bench import display
 from epp.tools.bench.client import Target
 from epp.tools.bench.local import ROUTERS, Starter, find_router

@@ -48,7 +48,7 @@ def _describe(resolved: Resolved) -> Iterator[str]:
     apis = "all" if resolved.apis is None else ", ".join(sorted(resolved.apis)) or "none"
     yield f"\nProfile handler  {_title(scheduler.handler)}"
     yield f"Saturation       {resolved.detector}"
-    if flow := resolved.policy.flow:
+    if flow := resolved.flow:
         bands = ", ".join(map(str, sorted(flow.bands, reverse=True))) or "made as needed"
         ttl = f"{flow.ttl:g}s" if math.isfinite(flow.ttl) else "none"
         yield f"Flow control     on; priority bands {bands}; TTL {ttl}"

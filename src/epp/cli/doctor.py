@@ -18,8 +18,8 @@ from epp.cli.flag_table import FLAGS
 from epp.cli.goflags import scan
 from epp.config.options import Settings
 from epp.core.errors import SetupError
-from epp.core.units import parse_duration
 from epp.discovery.kube import Json
+from epp.plugin.units import parse_duration
 from epp.tools.doctor import Inputs, examine
 from epp.tools.doctor.findings import Finding, Level, counted
 

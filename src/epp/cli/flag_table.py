@@ -8,7 +8,7 @@ from pathlib import Path
 
 from epp.cli.goflags import Flag, boolean
 from epp.config.resolved import parse_metric_spec
-from epp.core.units import parse_duration, parse_quantity
+from epp.plugin.units import parse_duration, parse_quantity
 
 
 def _integer(text: str) -> int:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from epp.core.units import parse_duration
+from epp.plugin.units import parse_duration
 from epp.tools.sim.capacity.windows import Recording
 from epp.tools.sim.traces import TraceFile
 from epp.tools.sim.workloads import Job

@@ -13,8 +13,8 @@ from pathlib import Path
 from epp.cli import flags
 from epp.cli.serve import prepare_process
 from epp.config.options import Settings
+from epp.core.addresses import join_address
 from epp.core.errors import SetupError
-from epp.core.types import join_address
 from epp.discovery.static import parse_endpoints, parse_port
 from epp.extproc.headers import DESTINATION, OWNED
 from epp.tools.envoy.config import OLDEST_MINOR_VERSION, UNTRUSTED, ProxyConfig

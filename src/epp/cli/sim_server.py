@@ -13,8 +13,8 @@ from typing import TypeVar
 
 import uvloop
 
+from epp.core.addresses import join_address
 from epp.core.errors import SetupError
-from epp.core.types import join_address
 from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES
 from epp.tools.sim.engine_file import find_engine
 from epp.tools.testbed.server import ServerSpec, serving

@@ -3,27 +3,35 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 
 from epp.config.loader import build
 from epp.config.options import Settings
 from epp.config.resolved import Resolved
-from epp.core.context import Context
 from epp.core.datastore import Datastore
 from epp.core.events import Observer
-from epp.core.flow_control import CallAt
-from epp.core.outliers import OutlierDetector
 from epp.core.router import Router
-from epp.core.types import Clock
+from epp.core.types import CallAt, Clock
+from epp.flow_control.control import FlowControl
+from epp.outliers.detector import OutlierDetector
+from epp.plugin.context import Context
 
 _DEFAULTS = Settings()
+
+
+class WiredRouter(Router):
+    """A router whose queue and outlier detector are known in full, for the adapters that show or drive them."""
+
+    flow: FlowControl
+    outliers: OutlierDetector
 
 
 @dataclass(slots=True)
 class ConfiguredRouter:
     """A router, and the config that is in force on it."""
 
-    router: Router
+    router: WiredRouter
     config: Resolved
     context: Context
     source: str
@@ -44,6 +52,7 @@ class ConfiguredRouter:
         if old.rules or old.objectives or config.rules or config.objectives:
             self.apply_rules()
         self.router.adopt(config.policy)
+        self.router.flow.configure(config.flow)
 
     def apply_rules(self) -> None:
         """Puts the config's `models` and `objectives` in force, unless an InferencePool's objects give them."""
@@ -89,7 +98,8 @@ def build_router(
     outliers = OutlierDetector(store, clock, settings.stall_timeout, ejects=settings.eject_sick_pods)
     for observer in (outliers, *observers):
         store.subscribe(observer)
-    router = Router(store, config.policy, clock, rng, call_at, outliers)
+    router = WiredRouter(store, config.policy, clock, rng, outliers, partial(FlowControl, call_at=call_at))
+    router.flow.configure(config.flow)
     # A request's priority is known only once it has been read, so a full queue must leave room for uploads.
     router.flow.cap_bytes(settings.buffer_budget * 3 // 4)
     configured = ConfiguredRouter(router, config, context, source, settings)

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import epp.plugins
 from epp.config.settings_entries import ENTRY_TYPES
-from epp.core.context import registry
+from epp.plugin.context import registry
 
 _TYPES_BY_MODULE = {
     "attributes": "endpoint-attribute-filter endpoint-attribute-scorer",

@@ -10,9 +10,9 @@ from epp.config.document import Band, FlowControl, Quantity
 from epp.config.plugins import Plugins
 from epp.config.report import Location, Report
 from epp.core.errors import Code
-from epp.core.flow_queues import BandSpec, EvictionSpec, FlowSpec, QueueLimits
-from epp.core.units import parse_duration, parse_quantity
+from epp.flow_control.spec import BandSpec, EvictionSpec, FlowSpec, QueueLimits
 from epp.plugin import Fairness, Ordering, PacedUsageLimit, UsageLimit
+from epp.plugin.units import parse_duration, parse_quantity
 
 N = TypeVar("N", int, float)
 

@@ -131,10 +131,11 @@ def _build(
     if flow and document.flow_control.enable_eviction:
         interval_s = scrape.interval or Pacing().busy_interval
         flow = replace(flow, eviction=eviction_spec(detector.type, interval_s, context.staleness))
-    policy = Policy(scheduler, detector, observers, admitters, flow, list(named.values()), shared)
+    policy = Policy(scheduler, detector, observers, admitters, list(named.values()), shared)
     return Resolved(
         policy,
-        scrape=replace(scrape, interval=scrape.interval or _scrape_interval(policy)),
+        scrape=replace(scrape, interval=scrape.interval or _scrape_interval(policy, queues=bool(flow))),
+        flow=flow,
         models=models,
         dcgm=dcgm,
         kv_events=kv_events,
@@ -149,7 +150,7 @@ def _build(
     )
 
 
-def _scrape_interval(policy: Policy) -> float:
+def _scrape_interval(policy: Policy, *, queues: bool) -> float:
     """A predictor goes by its own bookings, so where only predictors decide, a fifth of the scrapes will do."""
     by_bookings = all(
         profile.scorers
@@ -158,7 +159,7 @@ def _scrape_interval(policy: Policy) -> float:
         for profile in policy.scheduler.profiles.values()
     )
     admits_by_load = len(policy.admitters) > len(policy.arrival_admitters)
-    return 0.25 if by_bookings and not policy.flow and not admits_by_load else Pacing().busy_interval
+    return 0.25 if by_bookings and not queues and not admits_by_load else Pacing().busy_interval
 
 
 def _built_in_document(report: Report) -> Document:

@@ -13,10 +13,10 @@ from epp.config.report import Location, Report, suggest
 from epp.config.resolved import PluginInfo
 from epp.config.role_check import check_role
 from epp.config.validate import spellings, validate
-from epp.core.context import available_types
 from epp.core.errors import SetupError
 from epp.core.guard import Named
 from epp.plugin import Context, Params
+from epp.plugin.context import available_types
 
 
 @cache

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from epp.core.model_rules import Rule
 from epp.core.policy import Policy
+from epp.flow_control.spec import FlowSpec
 
 _LABEL = r"""\s*([a-zA-Z_]\w*)\s*=\s*(?:"([^"]*)"|([^\s,"{}=~][^,"{}=]*?))\s*(?:,|$)"""
 _SPEC = re.compile(r"([a-zA-Z_:][\w:]*)\s*(?:\{(.*)\})?", re.ASCII)
@@ -119,6 +120,8 @@ class Resolved:
     models: ScrapeSettings = ScrapeSettings(path="/v1/models", interval=10.0)
     """How to poll each endpoint's list of models."""
     dcgm: DcgmSettings | None = None
+    flow: FlowSpec | None = None
+    """None while flow control is off."""
     kv_events: KvEventSettings = field(default_factory=KvEventSettings)
     file_discovery: FileDiscovery | None = None
     apis: frozenset[str] | None = None

@@ -7,7 +7,6 @@ from operator import attrgetter
 
 from epp.core.datastore import Datastore
 from epp.core.events import Observer
-from epp.core.served_models import lacks
 from epp.core.types import BYTES_PER_TOKEN, Clock, Endpoint, Lease, Request
 
 _SPILL_MARGIN = 12
@@ -21,6 +20,11 @@ _ANY_ADAPTER = ""
 _MODELS = attrgetter("models")
 _LARGE_POOL, _COMPARE_S = 32, 0.25
 """A pool this large is looked through for new lists so often, and not at every pick."""
+
+
+def lacks(endpoint: Endpoint, model: str) -> bool:
+    """Whether the endpoint's list of models is known, and does not have this one."""
+    return bool(model) and endpoint.models is not None and model not in endpoint.models
 
 
 @dataclass(slots=True)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+from epp.core.addresses import canonical_address
 from epp.core.datastore import Datastore
+from epp.core.decision import Decision
 from epp.core.errors import Rejected
 from epp.core.events import Events
-from epp.core.types import Clock, Decision, Endpoint, Lease, Outcome, Request, Route, Usage, canonical_address
+from epp.core.types import Clock, Endpoint, Lease, Outcome, Request, Route, Usage
 
 
 class Booking:

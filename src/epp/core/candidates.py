@@ -1,14 +1,13 @@
 """Which endpoints may serve a request, before any plugin is asked. This holds under every config."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from epp.core.abilities import Abilities
 from epp.core.datastore import Datastore
 from epp.core.errors import Code, Rejected
 from epp.core.events import Observer
-from epp.core.outliers import OutlierDetector
-from epp.core.served_models import StoredResponses
+from epp.core.stored_responses import StoredResponses
 from epp.core.types import Clock, Endpoint, Request
 
 Excluded = list[tuple[str, Sequence[Endpoint]]]
@@ -20,6 +19,13 @@ _UNWELL, _UNFIT = (_ERROR_RATE, _EJECTED, _ASLEEP), (_TOO_LONG, _MODEL)
 # The preferences to waive, in turn. A failing endpoint comes back first: it may have recovered, while one
 # that lacks the model is sure to refuse.
 _WAIVERS = ((), _UNWELL[:1], _UNWELL[:2], _UNWELL, _UNFIT[:1], _UNFIT, (*_UNFIT, *_UNWELL))
+
+
+class Outliers(Protocol):
+    """All that the router knows of outlier detection, which is in `epp.outliers`."""
+
+    def left_out(self, request: Request | None) -> tuple[Collection[Endpoint], Collection[Endpoint]]:
+        """The ejected endpoints that the request should not go to, and the other outliers. None is any request."""
 
 
 class _Split(NamedTuple):
@@ -35,7 +41,7 @@ class Candidates(Observer):
         store: Datastore,
         clock: Clock,
         responses: StoredResponses,
-        outliers: OutlierDetector,
+        outliers: Outliers,
         queued: Callable[[str], int],
     ) -> None:
         """`queued` says how many requests for a model wait in the picker."""

@@ -6,16 +6,17 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from epp.core.decision import Decision
 from epp.core.errors import Rejected
 from epp.core.guard import Guard, Named, check_headers
 from epp.core.kv_event import KvEvent
 from epp.core.scheduler import check_route
-from epp.core.types import Decision, Endpoint, Lease, Request, Route
+from epp.core.types import Endpoint, Lease, Request, Route
 
 if TYPE_CHECKING:
     from epp.core.booking import Booking
-    from epp.core.flow_queues import QueueOutcome
     from epp.core.policy import Policy
+    from epp.core.queue import QueueOutcome
 
 Hook = Callable[..., None]
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from heapq import nlargest, nsmallest
 
+from epp.core.decision import Decision
 from epp.core.guard import Guard
 from epp.core.scheduler import Scheduler
-from epp.core.types import Decision, Endpoint, Request, Route
+from epp.core.types import Endpoint, Request, Route
 
 
 def add_fallbacks(

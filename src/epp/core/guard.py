@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
+from epp.core.decision import Decision, PluginCall
 from epp.core.errors import Code, Rejected
-from epp.core.types import Decision, PluginCall
 
 log = logging.getLogger(__name__)
 

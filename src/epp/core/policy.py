@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from epp.core.events import Observer
-from epp.core.flow_queues import FlowSpec
 from epp.core.guard import Named
 from epp.core.roles import Admitter, SaturationDetector
 from epp.core.scheduler import Scheduler
@@ -19,8 +18,6 @@ class Policy:
     detector: Named[SaturationDetector]
     observers: Sequence[Named[Observer]] = ()
     admitters: Sequence[Named[Admitter]] = ()
-    flow: FlowSpec | None = None
-    """None while flow control is off."""
     plugins: Sequence[Named[object]] = ()
     """Every declared plugin."""
     shared: Sequence[Named[object]] = ()

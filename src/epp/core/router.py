@@ -1,27 +1,27 @@
 """One request's story: resolve its model, queue or admit it, schedule it, book it."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from random import Random
-from typing import Protocol
+from typing import Protocol, Self
 
 from epp.core.booking import Booking
-from epp.core.candidates import Candidates
+from epp.core.candidates import Candidates, Outliers
 from epp.core.datastore import Datastore
+from epp.core.decision import Decision
 from epp.core.errors import Code, Rejected
 from epp.core.events import Events, Observer
 from epp.core.fallbacks import add_fallbacks
-from epp.core.flow_control import CallAt, Done, FlowControl
 from epp.core.guard import Named, number_from
 from epp.core.if_available import check_available
-from epp.core.outliers import OutlierDetector
 from epp.core.policy import Policy
+from epp.core.queue import Done, Queue, Ticket
 from epp.core.ranks import RankNamer, of_clients_rank
 from epp.core.roles import SaturationDetector
 from epp.core.scheduler import Scheduler
-from epp.core.served_models import StoredResponses
-from epp.core.types import Clock, Decision, Endpoint, Request, Route, Ticket
+from epp.core.stored_responses import StoredResponses
+from epp.core.types import Clock, Endpoint, Request, Route
 
 log = logging.getLogger(__name__)
 
@@ -50,15 +50,15 @@ class Router:
         policy: Policy,
         clock: Clock,
         rng: Random,
-        call_at: CallAt,
-        outliers: OutlierDetector,
+        outliers: Outliers,
+        make_queue: Callable[[Self], Queue],
     ) -> None:
         self.store = store
         self.clock = clock
         self.outliers = outliers
         self.guard = store.events.guard
         self.responses = StoredResponses(store)
-        self.flow = FlowControl(self, call_at)
+        self.flow = make_queue(self)
         self.candidates = Candidates(store, clock, self.responses, outliers, self.flow.waiting_for)
         self.policy = Policy(policy.scheduler, policy.detector)
         self.trials: Trials | None = None
@@ -74,7 +74,7 @@ class Router:
         """
         self.store.models.resolve(request, self._rng)
         self.store.events.arrived(request)
-        if self.flow.spec is not None and request.is_inference:
+        if self.flow.enabled and request.is_inference:
             if self.policy.arrival_admitters and (refusal := self._refusal_on_arrival(request)):
                 return refusal
             return self.flow.enter(request, done)
@@ -134,7 +134,6 @@ class Router:
         observers = [*policy.observers, *self.trials.observers] if self.trials else policy.observers
         self.store.events = Events(guard, observers, self.store.events.own, policy)
         self.plugin_events = Events(guard, observers, (), policy)
-        self.flow.configure(policy.flow)
 
     def _refusal_on_arrival(self, request: Request) -> Rejected | None:
         decision = Decision(request_id=request.id)
@@ -179,7 +178,7 @@ class Router:
 
     def _admit(self, request: Request, endpoints: Sequence[Endpoint], decision: Decision) -> None:
         # With flow control, a sheddable request has waited for room instead.
-        if request.priority < 0 and self.policy.flow is None and self.saturation(endpoints) >= 1:
+        if request.priority < 0 and not self.flow.enabled and self.saturation(endpoints) >= 1:
             message = "system saturated, sheddable request dropped"
             raise Rejected.for_now(Code.RESOURCE_EXHAUSTED, message, "saturated")
         for each in self.policy.admitters:

@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 
+from epp.core.decision import Column, Decision, ProfileRun, Scores
 from epp.core.errors import Rejected
 from epp.core.guard import Guard, Named, check_headers
 from epp.core.roles import Filter, Picker, ProfileHandler, Scorer
-from epp.core.types import Column, Decision, Endpoint, ProfileRun, Request, Route, Scores
+from epp.core.types import Endpoint, Request, Route
 
 _SMALL_POOL = 32
 """Up to this many endpoints are all scored."""

@@ -1,43 +1,20 @@
-"""The nouns of routing: requests, endpoints, leases and decisions."""
+"""The nouns of routing: requests, endpoints, leases and routes."""
 
-import ipaddress
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-import msgspec
+from epp.core.addresses import canonical_host, join_address
 
 Clock = Callable[[], float]
 """Monotonic seconds. The simulator's are virtual."""
+CallAt = Callable[[float, Callable[[], None]], object]
+"""Calls a function once the clock has reached a time."""
 
 BYTES_PER_TOKEN = 4
 """The usual size of a token of text. The picker has no tokenizer, so its estimates start from this."""
-
-
-def canonical_host(host: str) -> str:
-    """Normalises an IP address, and strips its brackets. A host name is left alone."""
-    if ":" not in host:
-        return host
-    try:
-        return str(ipaddress.IPv6Address(host.strip("[]")))
-    except ValueError:
-        return host
-
-
-def join_address(host: str, port: int | str) -> str:
-    """`host:port`, with brackets around an IPv6 address."""
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def canonical_address(text: str) -> str:
-    """Normalises `host:port` to compare with `Endpoint.address`, or a bare host with `Endpoint.host`."""
-    text = text.strip()
-    if text.startswith("[") and "]:" in text:
-        host, _, port = text.rpartition(":")
-        return join_address(canonical_host(host), port)
-    return text if text.count(":") == 1 else canonical_host(text)
 
 
 class ModelSource(Enum):
@@ -315,59 +292,6 @@ class Lease:
         return True if waited_s <= min(ttft_s, decode_s if request.tpot_target_s else math.inf) else None
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
-    """A request that waits in the flow-control queue."""
-
-    request: Request
-    enqueued: float
-    """When it began to wait."""
-    size: int
-    """Its body, in bytes."""
-    order: tuple[float, int] = (0.0, 0)
-    """Its rank from the ordering policy, then its place in the order of arrival. The lowest goes first."""
-    base_model: str = ""
-    """The base model of the endpoints that it waits for, if they list one. Tenants compete within one."""
-
-
-class Scores(list[float]):
-    """A scorer's scores, with an explanation. Each term and fact has one value for each endpoint."""
-
-    __slots__ = ("facts", "terms")
-
-    def __init__(
-        self,
-        scores: Sequence[float],
-        terms: Mapping[str, Sequence[float]] | None = None,
-        facts: Mapping[str, Sequence[float]] | None = None,
-    ) -> None:
-        super().__init__(scores)
-        self.terms = terms or {}
-        """The parts of a cost, in seconds."""
-        self.facts = facts or {}
-        """What the scorer believed, such as `cached_tokens` and `ttft`."""
-
-
-class Column(msgspec.Struct):
-    """One scorer's scores in one run of a profile."""
-
-    scorer: str
-    weight: float
-    scores: Sequence[float]
-
-
-class ProfileRun(msgspec.Struct):
-    """How one profile chose. `columns` and `totals` line up with `scored`."""
-
-    profile: str
-    dropped: list[tuple[str, Sequence[Endpoint]]] = msgspec.field(default_factory=list)
-    """Each filter that removed endpoints, with those that it removed."""
-    scored: Sequence[Endpoint] = ()
-    columns: list[Column] = msgspec.field(default_factory=list)
-    totals: Sequence[float] = ()
-    picked: Sequence[Endpoint] = ()
-
-
 @dataclass(slots=True)
 class Route:
     """Where a request goes."""
@@ -386,46 +310,3 @@ class Route:
     def addresses(self) -> list[str]:
         """What the proxy is told to connect to."""
         return [join_address(e.host, self.port) if self.port else e.address for e in self.targets]
-
-
-class PluginCall(msgspec.Struct):
-    """One call of a plugin, and how long it took."""
-
-    point: str
-    """Upstream's name for the extension point, such as `Scorer`."""
-    name: str
-    type: str
-    seconds: float
-
-
-class Decision(msgspec.Struct):
-    """Why a request went where it did. `route` is None if it went nowhere."""
-
-    excluded: list[tuple[str, Sequence[Endpoint]]] = msgspec.field(default_factory=list)
-    """Endpoints that no profile saw, by reason."""
-    runs: list[ProfileRun] = msgspec.field(default_factory=list)
-    route: Route | None = None
-    calls: list[PluginCall] = msgspec.field(default_factory=list)
-    faults: list[PluginCall] = msgspec.field(default_factory=list)
-    """The calls that raised, or returned something invalid."""
-    seconds: float = 0.0
-    request_id: str = ""
-    trial: Mapping[str, object] | None = None
-    """Whether a canary config made it, and what a shadow config would have done."""
-
-    def predicted(self) -> tuple[float | None, float | None]:
-        """The TTFT and the cached tokens that the scorers predicted for the destination."""
-        target, ttft, cached = self.route and self.route.targets[0], None, None
-        for run in self.runs:
-            for column in run.columns if run.picked and run.picked[0] is target else ():
-                if isinstance(scores := column.scores, Scores):
-                    facts, at = scores.facts, run.scored.index(target)
-                    try:
-                        if "ttft" in facts and math.isfinite(facts["ttft"][at]):
-                            ttft = float(facts["ttft"][at])
-                        if "cached_tokens" in facts and math.isfinite(facts["cached_tokens"][at]):
-                            cached = float(facts["cached_tokens"][at])
-                    except Exception:
-                        # Nothing checks a plugin's facts, and bad ones must not lose the request's record.
-                        continue
-        return ttft, cached

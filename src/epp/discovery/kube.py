@@ -16,8 +16,8 @@ from urllib.parse import urlencode
 import msgspec
 
 from epp import __version__
+from epp.core.addresses import join_address
 from epp.core.errors import SetupError
-from epp.core.types import join_address
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,10 @@ import re
 from collections.abc import Mapping
 from functools import partial
 
+from epp.core.addresses import join_address
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
-from epp.core.types import Endpoint, join_address
+from epp.core.types import Endpoint
 from epp.discovery.dns import REFRESH_INTERVAL_S, HostNames, Resolve, look_up
 
 _ADDRESS = re.compile(r"(?:\[([^\]]*:[^\]]*)\]|([^:/\[\]]+)):([^:/]*)")

@@ -12,7 +12,7 @@ import msgspec
 from epp.apis.table import api_at
 from epp.core.booking import Booking
 from epp.core.errors import Rejected
-from epp.core.policy import Policy
+from epp.core.router import Router
 from epp.core.types import Request
 
 log = logging.getLogger(__name__)
@@ -98,13 +98,18 @@ class GatewayLimits:
         self._warn(gateway_of(request) or "the proxy", _NO_USAGE)
         return False
 
-    def check_unseen(self, request: Request, policy: Policy, result: Booking | Rejected) -> None:
+    def check_unseen(self, request: Request, router: Router, result: Booking | Rejected) -> None:
         """NGINX is being answered, and it reads only the destination."""
         if isinstance(result, Booking) and result.route.stages:
             self._warn(NGINX, _NO_HEADERS)
         if isinstance(result, Booking) and result.lease.endpoint.rank is not None:
             self._warn(NGINX, "sets no headers, so it cannot choose a rank; give --route-to-ranks=false")
-        if policy.flow or policy.admitters or request.priority < 0 or isinstance(result, Rejected):
+        if (
+            router.flow.enabled
+            or router.policy.admitters
+            or request.priority < 0
+            or isinstance(result, Rejected)
+        ):
             self._warn(NGINX, _NO_REFUSALS)
 
     def _warn(self, gateway: str, problem: str) -> None:

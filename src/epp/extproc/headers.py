@@ -6,8 +6,9 @@ from uuid import uuid4
 from google.protobuf.struct_pb2 import Value
 
 from epp._proto import ext_proc_pb2 as pb
-from epp.core.targets import TPOT_HEADERS, TTFT_HEADERS, read_targets
-from epp.core.types import Request, canonical_address
+from epp.apis.slo_headers import TPOT_HEADERS, TTFT_HEADERS, read_targets
+from epp.core.addresses import canonical_address
+from epp.core.types import Request
 
 DESTINATION = "x-gateway-destination-endpoint"
 

@@ -7,9 +7,9 @@ the key that the picker read it with.
 from collections.abc import Mapping
 from hmac import compare_digest
 
+from epp.apis.model_list import Entry, with_rule_names
 from epp.core.datastore import Datastore
 from epp.core.events import Observer
-from epp.core.served_models import Entry, with_rule_names
 from epp.core.types import Endpoint, Request
 from epp.extproc import replies
 from epp.extproc.listing import asks_for_models

@@ -5,9 +5,9 @@ The request still goes to one model server, so that server decides whether the c
 
 import json
 
+from epp.apis.model_list import entries_of, model_list
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
-from epp.core.served_models import entries_of, model_list
 from epp.core.types import Request
 from epp.extproc import replies
 

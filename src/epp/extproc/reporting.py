@@ -8,11 +8,11 @@ from collections.abc import Mapping
 
 from epp._proto import ext_proc_pb2 as pb
 from epp.core.booking import Booking
-from epp.core.roles import Reporter
 from epp.core.router import Router
 from epp.core.types import Request, Usage
 from epp.extproc.response import Response
 from epp.extproc.transport.interface import Sink, Status
+from epp.plugin.roles import Reporter
 
 
 class _HoldingSink:

@@ -8,13 +8,13 @@ from epp.apis.rename import NameRestorer
 from epp.apis.response import ResponseReader
 from epp.apis.table import APIS, OTHER, Api, Grpc, stored_at
 from epp.core.booking import Booking
-from epp.core.roles import Reporter
 from epp.core.router import Router
 from epp.core.types import Request
 from epp.extproc import replies, wire
 from epp.extproc.grpc_status import http_status
 from epp.extproc.listing import ModelListing, asks_for_models
 from epp.extproc.transport.interface import Sink
+from epp.plugin.roles import Reporter
 
 _MARK = {"x-went-into-resp-headers": "true"}
 _PLAIN_HEADERS = replies.proceed("response_headers", _MARK)

@@ -11,7 +11,8 @@ from epp.apis.parse import reading
 from epp.apis.steps import SMALL_BODY, Steps, joined
 from epp.core.booking import Booking
 from epp.core.errors import Code, Rejected
-from epp.core.types import Request, Ticket
+from epp.core.queue import Ticket
+from epp.core.types import Request
 from epp.extproc import headers, replies, wire
 from epp.extproc.arrivals import OVERLOADED, early_priority
 from epp.extproc.budget import Holding
@@ -191,7 +192,7 @@ class Routing:
         request, send, options = self._request, self._sink.send, self._processor
         assert request is not None
         if request.unseen:
-            options.gateway.check_unseen(request, options.router.policy, result)
+            options.gateway.check_unseen(request, options.router, result)
         if isinstance(result, Rejected):
             self._refuse(result)
             return

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
+from epp.config import WiredRouter
 from epp.core.errors import Rejected
-from epp.core.flow_control import CallAt
-from epp.core.router import Router
+from epp.core.types import CallAt
 from epp.extproc.arrivals import Arrivals
 from epp.extproc.backlog import Backlog
 from epp.extproc.budget import Budget
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class Shared:
-    router: Router
+    router: WiredRouter
     call_at: CallAt = lambda at, action: None
     apis: Container[str] | None = None
     max_request_bytes: int = 64 << 20

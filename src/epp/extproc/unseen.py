@@ -8,11 +8,10 @@ from functools import partial
 
 from epp.core.booking import Booking
 from epp.core.events import RouterObserver
-from epp.core.flow_control import CallAt
 from epp.core.guard import number_from
-from epp.core.roles import Predictor
 from epp.core.router import Router
-from epp.core.types import BYTES_PER_TOKEN, Endpoint, Request
+from epp.core.types import BYTES_PER_TOKEN, CallAt, Endpoint, Request
+from epp.plugin.roles import Predictor
 
 _TYPICAL_OUTPUT_TOKENS = 256
 _MAX_OUTPUT_TOKENS = 1024

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import zmq
 
-from epp.core.types import join_address
+from epp.core.addresses import join_address
 from epp.kv_events.wire import MAX_BYTES
 
 QUEUED_MESSAGES = 64

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from epp.apis.steps import Steps
 from epp.config.resolved import KvEventSettings
+from epp.core.addresses import canonical_address, join_address
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
 from epp.core.events import Observer, RouterObserver
-from epp.core.types import Clock, Endpoint, Lease, canonical_address, join_address
+from epp.core.types import Clock, Endpoint, Lease
 from epp.kv_events.feed import STATES, Feed, Totals, session_key
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from epp.apis.parse import set_api
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
 from epp.core.guard import Named
-from epp.core.roles import Replicated, ReplicatedState
 from epp.core.router import Router
 from epp.core.types import Endpoint, Request
+from epp.plugin.roles import Replicated, ReplicatedState
 from epp.replication.messages import (
     MAX_BLOCKS,
     MAX_COUNT,

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from epp.core.booking import Booking
 from epp.core.errors import Code
 from epp.core.events import RouterObserver
-from epp.core.tokens import streamed_tokens
 from epp.core.types import Clock, Endpoint, Lease, Outcome, Request
+from epp.plugin.tokens import streamed_tokens
 from epp.replication.codec import encode_booking, encode_sessions, plausible
 from epp.replication.messages import (
     MAX_BYTES,

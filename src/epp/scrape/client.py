@@ -13,8 +13,8 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from epp import __version__
 from epp.config.resolved import ScrapeSettings
+from epp.core.addresses import join_address
 from epp.core.errors import SetupError
-from epp.core.types import join_address
 
 MAX_PAGE_BYTES = 8 * 1024 * 1024
 

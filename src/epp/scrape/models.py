@@ -12,11 +12,11 @@ from weakref import WeakValueDictionary
 import msgspec
 from xxhash import xxh3_128_intdigest
 
+from epp.apis.model_list import entries_of
 from epp.config.resolved import ScrapeSettings
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
 from epp.core.events import Observer
-from epp.core.served_models import entries_of
 from epp.core.types import Endpoint
 from epp.scrape.client import Client, ScrapeError, tls_context
 from epp.scrape.following import follow_pool

@@ -9,11 +9,12 @@ from collections import deque
 from dataclasses import dataclass
 
 from epp.core.booking import Booking
+from epp.core.decision import Decision
 from epp.core.errors import Rejected
 from epp.core.events import RouterObserver
-from epp.core.roles import CapacityModel
 from epp.core.router import Router
-from epp.core.types import Decision, Outcome, Request
+from epp.core.types import Outcome, Request
+from epp.plugin.roles import CapacityModel
 
 _WINDOW_S, _BUCKET_S = 60.0, 5.0
 _CATCH_UP_S = 180.0

@@ -6,9 +6,9 @@ from functools import partial
 
 from epp.core.booking import Booking
 from epp.core.events import RouterObserver
-from epp.core.roles import Predictor, Speed
 from epp.core.router import Router
 from epp.core.types import Endpoint, Outcome
+from epp.plugin.roles import Predictor, Speed
 from epp.telemetry.exposition import Histogram, Sample, Supplier
 from epp.telemetry.series import new_histogram
 

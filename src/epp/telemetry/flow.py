@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from epp.core.events import RouterObserver
-from epp.core.flow_control import FlowControl
-from epp.core.flow_queues import QueueLimits, QueueOutcome
+from epp.core.queue import QueueOutcome
 from epp.core.types import Request
+from epp.flow_control.control import FlowControl
+from epp.flow_control.spec import QueueLimits
 from epp.telemetry.exposition import Histogram, Sample, Supplier
 from epp.telemetry.rows import Row, Rows
 from epp.telemetry.series import new_histogram

@@ -10,9 +10,10 @@ from datetime import UTC, datetime
 from typing import Any, TextIO
 
 from epp.core.booking import Booking
+from epp.core.decision import Decision, ProfileRun, Scores
 from epp.core.errors import Rejected, SetupError
 from epp.core.events import RouterObserver
-from epp.core.types import Clock, Decision, Outcome, ProfileRun, Request, Scores
+from epp.core.types import Clock, Outcome, Request
 from epp.telemetry.writer import Descriptor, LineWriter
 
 log = logging.getLogger(__name__)

@@ -10,16 +10,16 @@ from typing import Any
 from prometheus_client import CollectorRegistry, PlatformCollector, ProcessCollector, generate_latest
 
 from epp import __version__
-from epp.core import plugin_metrics
+from epp.config import WiredRouter
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
+from epp.core.decision import Decision, Scores
 from epp.core.errors import Code, Rejected
 from epp.core.events import RouterObserver
 from epp.core.guard import Named
-from epp.core.plugin_metrics import PluginMetric
 from epp.core.roles import CacheIndex
-from epp.core.router import Router
-from epp.core.types import BYTES_PER_TOKEN, Clock, Decision, Endpoint, Outcome, Request, Scores
+from epp.core.types import BYTES_PER_TOKEN, Clock, Endpoint, Outcome, Request
+from epp.plugin.metrics import PREFIX, PluginMetric
 from epp.telemetry import series
 from epp.telemetry.demand import Demand
 from epp.telemetry.endpoints import EndpointMetrics
@@ -84,7 +84,7 @@ class Telemetry(RouterObserver):
             raise KeyError(f"{sorted(unknown)} need a row in telemetry/series.py")
         self._suppliers |= suppliers
 
-    def watch(self, router: Router) -> None:
+    def watch(self, router: WiredRouter) -> None:
         """Adds the metrics of the router's flow control, its outlier detector, each endpoint and the demand."""
         store = self._store
         flow = FlowMetrics(router.flow, Rows(store, by_flow=True), store.name, by_stage=self._staged)
@@ -133,7 +133,7 @@ class Telemetry(RouterObserver):
             ):
                 suppliers[metric.name] = supplier
             else:
-                family = Family(plugin_metrics.PREFIX + metric.name, metric.kind, metric.help, labels)
+                family = Family(PREFIX + metric.name, metric.kind, metric.help, labels)
                 declared.append((family, supplier))
         return [*((family, suppliers[key]) for key, family in self._families if key in suppliers), *declared]
 

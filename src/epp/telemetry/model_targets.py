@@ -4,10 +4,10 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 
+from epp.core.abilities import lacks
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
 from epp.core.events import RouterObserver
-from epp.core.served_models import lacks, targets_served
 from epp.telemetry.exposition import Sample, Supplier
 
 log = logging.getLogger(__name__)
@@ -74,3 +74,10 @@ class ModelTargets(RouterObserver):
 
     def _labels(self, model: str, target: str) -> dict[str, str]:
         return {"pool_name": self._store.name, "model_name": model, "target_model_name": target}
+
+
+def targets_served(store: Datastore) -> dict[tuple[str, str], int]:
+    """How many endpoints list each target of each rule, by the client's name and the target's."""
+    rules = (*store.models.inference_models.values(), *store.models.rewrites.values())
+    pairs = {(r.model or "*", name) for r in rules for name in [n for n, _ in r.targets] or [r.model or ""]}
+    return {pair: sum(pair[1] in (e.models or ()) for e in store.endpoints) for pair in pairs}

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
+from epp.config import WiredRouter
 from epp.core.datastore import Datastore
-from epp.core.outliers import State
-from epp.core.router import Router
 from epp.core.types import Clock, Endpoint
+from epp.outliers.detector import State
 from epp.telemetry.exposition import Sample, Supplier
 
 
@@ -54,7 +54,7 @@ def pool_suppliers(store: Datastore, clock: Clock, staleness_s: float) -> dict[s
     }
 
 
-def outlier_suppliers(router: Router) -> dict[str, Supplier]:
+def outlier_suppliers(router: WiredRouter) -> dict[str, Supplier]:
     outliers, each = router.outliers, partial(_by_endpoint, router.store)
     return {
         "endpoint_error_rate": lambda: each(outliers.records, lambda e: outliers.records[e].error_rate),

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from epp.core.booking import Booking
+from epp.core.decision import Decision
 from epp.core.errors import Rejected, SetupError
 from epp.core.events import RouterObserver
-from epp.core.types import BYTES_PER_TOKEN, Clock, Decision, Lease, Outcome, Request, Usage
+from epp.core.types import BYTES_PER_TOKEN, Clock, Lease, Outcome, Request, Usage
 from epp.telemetry.writer import LineWriter
 
 log = logging.getLogger(__name__)

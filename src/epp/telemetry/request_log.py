@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from epp.core.booking import Booking
+from epp.core.decision import Decision
 from epp.core.errors import Rejected, SetupError
 from epp.core.events import RouterObserver
-from epp.core.tokens import tokens_used
-from epp.core.types import Clock, Decision, Request
+from epp.core.types import Clock, Request
+from epp.plugin.tokens import tokens_used
 from epp.telemetry.writer import Descriptor, LineWriter
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,9 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from epp.core.addresses import join_address
 from epp.core.errors import SetupError
-from epp.core.types import Clock, join_address
+from epp.core.types import Clock
 from epp.telemetry.metrics import Telemetry
 
 log = logging.getLogger(__name__)

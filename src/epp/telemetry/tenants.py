@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from epp.core.booking import Booking
 from epp.core.events import RouterObserver
-from epp.core.tokens import tokens_used
+from epp.plugin.tokens import tokens_used
 from epp.telemetry.exposition import Sample
 from epp.telemetry.rows import MAX_ROWS, OTHER, is_valid_label
 

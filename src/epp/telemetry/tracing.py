@@ -15,9 +15,10 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from epp import __version__
 from epp.core.booking import Booking
+from epp.core.decision import Decision
 from epp.core.errors import Rejected, SetupError
 from epp.core.events import RouterObserver
-from epp.core.types import Clock, Decision, Lease, Outcome, Request
+from epp.core.types import Clock, Lease, Outcome, Request
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 from pytest import approx
 
-from epp.core.plugin_metrics import PluginMetric
 from epp.plugin import ReplicatedState, Route, Usage
+from epp.plugin.metrics import PluginMetric
 from epp.plugins.cost.least_squares import LeastSquares
 from tests.plugins.cost.rig import Pool
 

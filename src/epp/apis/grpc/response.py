@@ -7,7 +7,7 @@ from epp.apis.grpc.frames import FrameReader
 from epp.apis.response import ResponseReader
 from epp.apis.table import Api, Grpc
 from epp.core.booking import Booking
-from epp.core.served_models import StoredResponses
+from epp.core.stored_responses import StoredResponses
 from epp.core.types import BYTES_PER_TOKEN, Usage
 
 _MAX_MESSAGES = 4096

@@ -10,8 +10,8 @@ from typing import Any
 
 import grpc
 
+from epp.core.addresses import join_address
 from epp.core.errors import SetupError
-from epp.core.types import join_address
 from epp.extproc.transport.interface import CallHandler, KeyPair, Listen, Server, Sink, Status, Tls
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import yaml
 
+from epp.apis.slo_headers import TPOT_HEADERS, TTFT_HEADERS
+from epp.core.addresses import join_address
 from epp.core.ranks import RANK_HEADER
-from epp.core.targets import TPOT_HEADERS, TTFT_HEADERS
-from epp.core.types import join_address
 from epp.extproc.headers import CONTROL, DESTINATION, FALLBACKS, FALLBACKS_ROUTE, OWNED
 from epp.tools.envoy import parts
 from epp.tools.envoy.parts import MAX_STREAMS, Json, extension

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from random import Random
 
+from epp.config import WiredRouter
 from epp.core.datastore import Datastore
 from epp.core.events import Observer
-from epp.core.router import Router
 from epp.core.types import Endpoint, Lease
 from epp.replication.mirror import Mirror
 from epp.replication.outbox import MIN_INTERVAL_S, Outbox
@@ -38,7 +38,7 @@ class Fleet(Simulation, Observer):
             if own := router.store.find(endpoint.address):
                 router.store.set_metrics(own, endpoint.metrics)
 
-    def _build_routers(self, build: Build, seed: int, observers: Sequence[Observer]) -> list[Router]:
+    def _build_routers(self, build: Build, seed: int, observers: Sequence[Observer]) -> list[WiredRouter]:
         routers = []
         for i in range(self._replicas):
             store = Datastore(self.store.name)
@@ -51,7 +51,7 @@ class Fleet(Simulation, Observer):
                 self._mirrors.append(Mirror(outbox.name, router))
         return routers
 
-    def _choose_router(self) -> Router:
+    def _choose_router(self) -> WiredRouter:
         return self._gateway.choice(self.routers)
 
     def _wake(self, outbox: Outbox) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from epp.config import build_router
+from epp.config import WiredRouter, build_router
 from epp.config.options import Settings
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
@@ -21,9 +21,9 @@ from epp.core.errors import Rejected
 from epp.core.events import Observer
 from epp.core.guard import Named
 from epp.core.policy import Policy
-from epp.core.router import Router
+from epp.core.queue import Ticket
 from epp.core.scheduler import Scheduler
-from epp.core.types import Request, Ticket
+from epp.core.types import Request
 from epp.plugin import Context
 from epp.tools.sim.observed import SimulatedResponse, read_job
 from epp.tools.sim.pool import Engines, SimulatedPool
@@ -128,15 +128,15 @@ class Simulation(SimulatedPool):
 
     # Routing.
 
-    def _build_routers(self, build: Build, seed: int, observers: Sequence[Observer]) -> list[Router]:
+    def _build_routers(self, build: Build, seed: int, observers: Sequence[Observer]) -> list[WiredRouter]:
         return [self._build_router(self.store, build, Random(f"policy/{seed}"), observers)]
 
-    def _choose_router(self) -> Router:
+    def _choose_router(self) -> WiredRouter:
         return self.routers[0]
 
     def _build_router(
         self, store: Datastore, build: Build, rng: Random, observers: Sequence[Observer]
-    ) -> Router:
+    ) -> WiredRouter:
         configured = build_router(
             store,
             lambda: self.now,

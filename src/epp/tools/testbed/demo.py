@@ -15,9 +15,10 @@ from rich.console import Console
 
 from epp.admin.text import brief
 from epp.core.booking import Booking
+from epp.core.decision import Decision
 from epp.core.errors import Rejected, SetupError
 from epp.core.events import RouterObserver
-from epp.core.types import Decision, Lease, Outcome, Request
+from epp.core.types import Lease, Outcome, Request
 from epp.tools.sim.text import Prompt
 from epp.tools.testbed.replies import Json, output_text
 

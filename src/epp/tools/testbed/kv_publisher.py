@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import zmq
 
+from epp.core.addresses import join_address
 from epp.core.errors import SetupError
-from epp.core.types import join_address
 from epp.tools.sim.engine import Generation
 
 

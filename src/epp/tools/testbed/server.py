@@ -14,9 +14,9 @@ import msgspec
 from aiohttp import web
 from xxhash import xxh3_64_intdigest
 
+from epp.core.addresses import join_address
 from epp.core.errors import SetupError
 from epp.core.ranks import RANK_HEADER
-from epp.core.types import join_address
 from epp.tools.sim.engine import EngineModel, Generation
 from epp.tools.sim.text import TOKEN_PATTERN, tokenize
 from epp.tools.testbed import prompts, replies

@@ -11,9 +11,9 @@ from typing import Annotated, Any, TypeVar, cast
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
-from epp.core.plugin_metrics import Counter, Gauge, PluginMetric, drop_unowned_series
 from epp.core.types import Clock
-from epp.core.units import parse_duration
+from epp.plugin.metrics import Counter, Gauge, PluginMetric, drop_unowned_series
+from epp.plugin.units import parse_duration
 
 log = logging.getLogger(__name__)
 

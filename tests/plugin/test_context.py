@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import epp.plugins
-from epp.core.context import registry
-from epp.core.plugin_metrics import MAX_SERIES, Counter, PluginMetric
 from epp.plugin import Context, Filter, Observer, Scorer
+from epp.plugin.context import registry
+from epp.plugin.metrics import MAX_SERIES, Counter, PluginMetric
 from epp.testkit import Pool, SetupError, config
 
 

@@ -6,89 +6,20 @@ Everything is kept in order, so that choosing, adding or removing a request take
 import math
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 
-from epp.core.errors import Code
-from epp.core.guard import Guard, Named, number_from
-from epp.core.roles import Fairness, Ordering, UsageLimit
-from epp.core.types import Endpoint, Request, Ticket
+from epp.core.guard import Guard, number_from
+from epp.core.queue import Ticket
+from epp.core.types import Endpoint, Request
+from epp.flow_control.spec import BandSpec
 
 _MAX_LANES = 64
 """For each band. Clients choose model names, so further requests share the lane of their base model."""
 _MAX_MOVES = 64
 """The most flows that are moved back for one dispatch. Past it, a flow keeps a place that is out of date."""
-
-
-class QueueOutcome(Enum):
-    """How a wait ended. The values are upstream's `outcome` label."""
-
-    DISPATCHED = "Dispatched"
-    FULL = "RejectedCapacity"
-    FULL_AND_NO_ENDPOINTS = "RejectedNoEndpoints"
-    EXPIRED = "EvictedTTL"
-    EXPIRED_WITH_NO_ENDPOINTS = "EvictedNoEndpoints"
-    CANCELLED = "EvictedContextCancelled"
-    SHUT_DOWN = "EvictedOther"
-
-
-@dataclass(frozen=True, slots=True)
-class QueueLimits:
-    """The most that may wait. Zero is no limit."""
-
-    requests: int = 0
-    bytes: int = 0
-
-    def exceeded_by(self, requests: int, size: int) -> bool:
-        return 0 < self.requests < requests or 0 < self.bytes < size
-
-
-@dataclass(frozen=True, slots=True)
-class BandSpec:
-    """What a config says about one priority."""
-
-    limits: QueueLimits
-    fairness: Named[Fairness]
-    ordering: Named[Ordering]
-    ttl: float | None = None
-    """Takes the place of `FlowSpec.ttl`."""
-    shares_room: bool = False
-    """When the band is full, the tenant with the most waiting gives way to another."""
-
-
-@dataclass(frozen=True, slots=True)
-class EvictionSpec:
-    grace_s: float
-    """How long the saturation detector may take to see that a request has ended."""
-    staleness_s: float | None
-    """The age at which an endpoint's metrics are too old to evict by. None if the detector reads none."""
-
-
-@dataclass(frozen=True, slots=True)
-class FlowSpec:
-    """What a config says about flow control."""
-
-    usage_limit: Named[UsageLimit]
-    limits: QueueLimits
-    bands: Mapping[int, BandSpec]
-    default_band: BandSpec
-    negative_band: BandSpec
-    ttl: float
-    """The longest wait, in seconds."""
-    no_endpoint_ttl: float
-    """The longest wait while the pool is empty."""
-    expired: Code
-    """The answer to a request that waited too long, on which GIE and llm-d differ."""
-    paced: bool = False
-    """`usage_limit` is a `PacedUsageLimit`."""
-    eviction: EvictionSpec | None = None
-    """Set if sheddable requests in flight may be evicted."""
-
-    def band(self, priority: int) -> BandSpec:
-        return self.bands.get(priority) or (self.negative_band if priority < 0 else self.default_band)
 
 
 @dataclass(slots=True, eq=False)

@@ -1,9 +1,4 @@
-"""Keeps requests away from endpoints that fail more than their peers, and finds out when they recover.
-
-An endpoint that fails fast has no queue and nothing in flight, so every measure of load would favour it.
-Such an outlier is *avoided* by the group of requests that it fails (see `error_rates`), but for one probe now
-and then. If it serves nobody while its peers do, it is *ejected*, which holds for all requests.
-"""
+"""Follows each request to its result, and judges the endpoints by those results."""
 
 import logging
 import math
@@ -11,14 +6,14 @@ from collections.abc import Collection
 from enum import Enum
 from itertools import islice
 
+from epp.core.abilities import lacks
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
-from epp.core.error_rates import PromptHistory, prompt_keys
 from epp.core.events import RouterObserver
-from epp.core.failure_record import Attempt, Faults, Record
-from epp.core.served_models import lacks
-from epp.core.stalls import shows_tokens
 from epp.core.types import Clock, Endpoint, Lease, Outcome, Request
+from epp.outliers.error_rates import PromptHistory, prompt_keys
+from epp.outliers.records import Attempt, Faults, Record
+from epp.outliers.stalls import shows_tokens
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from epp.core.booking import Booking
 from epp.core.datastore import Datastore
 from epp.core.errors import Code, Rejected
 from epp.core.events import RouterObserver
-from epp.core.flow_queues import EvictionSpec
-from epp.core.flow_room import Stop
 from epp.core.types import Clock
+from epp.flow_control.room import Stop
+from epp.flow_control.spec import EvictionSpec
 
 _MAX_VICTIMS = 2
 _CONFIRM_S = 10.0

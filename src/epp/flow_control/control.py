@@ -1,4 +1,4 @@
-"""The queue in front of the scheduler. It holds a request while the endpoints that could serve it are saturated.
+"""Takes requests into the queue, and lets them go when there is room or their time is up.
 
 It does not poll: the router calls `dispatch` after anything that may have made room. Each call does a bounded
 step, and leaves the rest to `call_soon`, so that tokens pass while thousands of requests are let go.
@@ -15,18 +15,15 @@ from typing import TYPE_CHECKING
 
 from epp.core.booking import Booking
 from epp.core.errors import Code, Rejected
-from epp.core.flow_queues import Band, EvictionSpec, FlowSpec, QueueOutcome
-from epp.core.flow_room import Room, saturation_by_stage
-from epp.core.types import Endpoint, Request, Ticket
+from epp.core.queue import Done, QueueOutcome, Ticket
+from epp.core.router import Router
+from epp.core.types import CallAt, Endpoint, Request
+from epp.flow_control.queues import Band
+from epp.flow_control.room import Room, saturation_by_stage
+from epp.flow_control.spec import EvictionSpec, FlowSpec
 
 if TYPE_CHECKING:
-    from epp.core.eviction import Evictor
-    from epp.core.router import Router
-
-Done = Callable[[Booking | Rejected], None]
-"""Is given the result of a request's wait. It must not raise."""
-CallAt = Callable[[float, Callable[[], None]], object]
-"""Calls a function once the router's clock has reached a time."""
+    from epp.flow_control.eviction import Evictor
 
 # Metrics go stale and ejections end with no event, so a queue that stands still is checked this often.
 _RECHECK_S = 0.25
@@ -56,9 +53,9 @@ _REFUSALS = {
 
 
 class FlowControl:
-    def __init__(self, router: "Router", call_at: CallAt) -> None:
+    def __init__(self, router: Router, call_at: CallAt) -> None:
         self.spec: FlowSpec | None = None
-        """None while the feature is off."""
+        self.enabled = False
         self.bands: dict[int, Band] = {}
         """Highest priority first. Priorities come from the cluster's objects, never from clients."""
         self.waiting: OrderedDict[Ticket, Done] = OrderedDict()
@@ -89,7 +86,7 @@ class FlowControl:
         """Waiting requests keep their places under a new spec. With no spec, they all go."""
         if spec and self._max_bytes and not 0 < spec.limits.bytes < self._max_bytes:
             spec = replace(spec, limits=replace(spec.limits, bytes=self._max_bytes))
-        self.spec, self.bands = spec, {}
+        self.spec, self.enabled, self.bands = spec, spec is not None, {}
         self._configure_eviction(spec.eviction if spec else None)
         if spec is not None:
             self._router.guard.declare("UsageLimitPolicy", spec.usage_limit)
@@ -160,7 +157,7 @@ class FlowControl:
         if spec and self.evictor:
             self.evictor.spec = spec
         elif spec:
-            from epp.core.eviction import Evictor
+            from epp.flow_control.eviction import Evictor
 
             self.evictor = Evictor(spec, store, self._clock)
             store.subscribe(self.evictor)

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from epp.core.booking import Booking
 from epp.core.errors import Rejected, SetupError
-from epp.core.types import Request, Ticket
+from epp.core.queue import Ticket
+from epp.core.types import Request
 from epp.telemetry.metrics import Telemetry
 from tests.support.flow import GIE, Pool, flow_config
 from tests.support.routing import route

@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-from epp.core.flow_queues import Band, FlowSpec, Lane
 from epp.core.guard import number_from
-from epp.core.roles import PacedUsageLimit
-from epp.core.types import Endpoint, Ticket
-
-if TYPE_CHECKING:
-    from epp.core.router import Router
+from epp.core.queue import Ticket
+from epp.core.router import Router
+from epp.core.types import Endpoint
+from epp.flow_control.queues import Band, Lane
+from epp.flow_control.spec import FlowSpec
+from epp.plugin.roles import PacedUsageLimit
 
 _ROLE_LABEL = "llm-d.ai/role"
 _PREFILL_ROLES = ("prefill", "encode-prefill")
@@ -44,7 +44,7 @@ class Stop:
 class Room:
     """What one step of dispatch has found out. Dispatching only adds load, so a full lane stays full."""
 
-    def __init__(self, router: "Router", spec: FlowSpec, usable: Sequence[Endpoint]) -> None:
+    def __init__(self, router: Router, spec: FlowSpec, usable: Sequence[Endpoint]) -> None:
         self.stops: dict[Lane, Stop] = {}
         """The lanes that were found full, highest priority first."""
         self.held: dict[Endpoint, int] = {}

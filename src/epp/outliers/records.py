@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from epp.core.error_rates import Tally
-from epp.core.stalls import Progress, shows_tokens
 from epp.core.types import Endpoint, Lease, Request
+from epp.outliers.error_rates import Tally
+from epp.outliers.stalls import Progress, shows_tokens
 
 _RESTS_S = (1.0, 2.0, 4.0, 8.0)
 """How long an outlier waits for its next probe. Each relapse takes the next value."""

@@ -5,48 +5,40 @@ A plugin is a class with the methods of one or more roles, such as `Scorer`. Its
 tokens of other requests: they must not block, and they need no locks.
 """
 
-from epp.core.context import Context, Duration, Params, register
+from epp.core.addresses import canonical_address
+from epp.core.decision import Scores
 from epp.core.errors import Code, Rejected
 from epp.core.events import Observer
 from epp.core.kv_event import KvEvent
-from epp.core.plugin_metrics import Counter, Gauge
+from epp.core.queue import Ticket
 from epp.core.roles import (
     Admitter,
     CacheIndex,
     CacheMatch,
+    Filter,
+    Picker,
+    ProfileHandler,
+    SaturationDetector,
+    Scorer,
+)
+from epp.core.types import BYTES_PER_TOKEN, Clock, Endpoint, Lease, Metrics, Outcome, Request, Route, Usage
+from epp.plugin.context import Context, Duration, Params, register
+from epp.plugin.metrics import Counter, Gauge
+from epp.plugin.roles import (
     Decider,
     Fairness,
-    Filter,
     Ordering,
     PacedUsageLimit,
-    Picker,
     Prediction,
     Predictor,
-    ProfileHandler,
     Replicated,
     ReplicatedState,
     Reporter,
-    SaturationDetector,
-    Scorer,
     SessionSource,
     Speed,
     UsageLimit,
 )
-from epp.core.tokens import Tokens, tokens_used
-from epp.core.types import (
-    BYTES_PER_TOKEN,
-    Clock,
-    Endpoint,
-    Lease,
-    Metrics,
-    Outcome,
-    Request,
-    Route,
-    Scores,
-    Ticket,
-    Usage,
-    canonical_address,
-)
+from epp.plugin.tokens import Tokens, tokens_used
 
 __all__ = [
     "BYTES_PER_TOKEN",
