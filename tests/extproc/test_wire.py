@@ -1,4 +1,4 @@
-"""Our protos against Envoy's own, and the shortcut for chunks against the full decoder."""
+"""Our protos against Envoy's own, and the shortcuts for chunks and headers against the full decoder."""
 
 import dataclasses
 
@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epp._proto import ext_proc_pb2 as pb
-from epp.extproc import wire
+from epp.extproc import messages, wire
 
 TWINS = {
     "PhaseResponse": [envoy.HeadersResponse, envoy.BodyResponse],
@@ -126,3 +126,55 @@ def test_a_token_is_echoed_by_its_layout_only_if_the_decoder_would_agree(size):
         whole + b"\x2a\x02\x10\x01",
     ]
     assert [echo(message) for message in others] == [None] * len(others)
+
+
+def header_message(kind, pairs, end=False, **beside):
+    headers = {"headers": [{"key": name, "raw_value": value} for name, value in pairs]}
+    return pb.ProcessingRequest(**{kind: {"headers": headers, "end_of_stream": end}}, **beside)
+
+
+@pytest.mark.parametrize("kind", ["request_headers", "response_headers"])
+@pytest.mark.parametrize("end", [False, True])
+@pytest.mark.parametrize("size", [0, 1, 10, 26, 110, 127, 128, 16_384])
+def test_envoys_headers_of_every_size_take_the_shortcut(kind, end, size):
+    pairs = [(":path", b"/"), ("Authorization", b"x" * size), ("a", b"first"), ("a", b"last")]
+    beside = {"protocol_config": {"request_body_mode": pb.BUFFERED}}
+    encoding = header_message(kind, pairs, end, **beside).SerializeToString()
+    fields = {":path": "/", "authorization": "x" * size, "a": "last"}
+    assert wire.header_block(encoding) == (
+        kind,
+        fields,
+        end,
+        pb.ProcessingRequest(**beside).SerializeToString(),
+    )
+    assert messages.decode(encoding).envelope.body_modes == (pb.BUFFERED, pb.NONE)
+
+
+def test_a_value_that_looks_like_another_header_stays_a_value():
+    inner = pb.HeaderMap(headers=[{"key": "x-gateway-inference-objective", "raw_value": b"top"}])
+    value = inner.SerializeToString()
+    encoding = header_message("request_headers", [("a", value)]).SerializeToString()
+    assert messages.decode(encoding).fields == {"a": value.decode()}
+
+
+def test_headers_that_are_not_ascii_are_read_as_utf8():
+    encoding = header_message("request_headers", [("É", "é".encode()), ("b", b"\xff")]).SerializeToString()
+    assert messages.decode(encoding).fields == {"é": "é", "b": "\ufffd"}
+
+
+def test_the_shortcut_takes_no_truncated_headers():
+    whole = header_message("request_headers", [("a", b"x" * 200), ("b", b"")], True).SerializeToString()
+    assert [wire.header_block(whole[:size]) for size in range(len(whole))] == [None] * len(whole)
+
+
+texts = st.sampled_from([b"", b"A", b"\n\x01k", b"\x1a\x01v", "é".encode(), b"x" * 130])
+names, raw_values = field(1, texts), field(3, texts)
+entries = st.builds(bytes.__add__, names, raw_values) | message(names, field(2, texts), raw_values)
+header_maps = field(1, message(field(1, entries), field(1, entries), field(2, entries)))
+blocks = header_maps | message(header_maps, flags)
+
+
+@given(st.lists(message(field(2, blocks), field(3, blocks), field(11, empty), field(4, empty)), min_size=20))
+def test_headers_are_read_as_the_decoder_reads_them_in_every_valid_encoding(encodings):
+    for encoding in encodings:
+        assert messages.decode(encoding) == messages.decode_in_full(pb.ProcessingRequest.FromString(encoding))

@@ -1,6 +1,7 @@
 """The ext_proc messages of one exchange."""
 
 import json
+from contextlib import suppress
 from random import Random
 
 from google.protobuf.message import DecodeError
@@ -9,7 +10,7 @@ from epp._proto import ext_proc_pb2 as pb
 from epp.config import build_router
 from epp.core.datastore import Datastore
 from epp.core.types import Endpoint
-from epp.extproc import wire
+from epp.extproc import messages, wire
 from epp.extproc.exchange import Processor
 from epp.extproc.transport.interface import Status
 from epp.telemetry.logs import RequestLog
@@ -27,6 +28,10 @@ def served_by(message, address):
 CHUNKS = [
     *(body(phase, b"x" * size, size == 0) for phase in ("request", "response") for size in (0, 5, 200)),
     served_by(body("response", b"y" * 200), "127.0.0.1:1"),
+    pb.ProcessingRequest(
+        request_headers={"headers": {"headers": [{"key": "A", "raw_value": b"z" * n} for n in (0, 3, 130)]}},
+        protocol_config={},
+    ),
 ]
 
 
@@ -37,8 +42,9 @@ def chunks(data):
         message = pb.ProcessingRequest.FromString(data)
     except DecodeError:
         message = None
-    # The second call meets the layout that the first has learnt.
-    for kind, read in (*[("response_body", wire.response_chunk)] * 2, ("request_body", wire.request_chunk)):
+    with suppress(DecodeError):
+        assert messages.decode(data) == (message and messages.decode_in_full(message))
+    for kind, read in (("response_body", wire.response_chunk), ("request_body", wire.request_chunk)):
         if (chunk := read(data)) is not None and message is not None:
             piece = getattr(message, kind)
             assert (message.WhichOneof("request"), piece.body, piece.end_of_stream) == (kind, *chunk)

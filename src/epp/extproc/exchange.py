@@ -13,7 +13,7 @@ from epp._proto import ext_proc_pb2 as pb
 from epp.apis.steps import finish
 from epp.core.errors import Code, Rejected
 from epp.core.types import Request
-from epp.extproc import headers, replies, wire
+from epp.extproc import headers, messages, replies, wire
 from epp.extproc.phases import Phase
 from epp.extproc.response import Response, new_response
 from epp.extproc.routing import Routing
@@ -54,59 +54,53 @@ class Exchange(Routing):
             elif self.phase is Phase.NEW and self._processor.turns_away(message):
                 self.shed()
             elif self.phase is not Phase.ENDED:
-                self._dispatch(pb.ProcessingRequest.FromString(message))
+                self._dispatch(messages.decode(message))
         except DecodeError:
             self._sink.finish(Status.INVALID_ARGUMENT, "the message is not a ProcessingRequest")
         except Rejected as error:
             self._refuse(error)
 
-    def _dispatch(self, message: pb.ProcessingRequest) -> None:
-        kind = message.WhichOneof("request")
+    def _dispatch(self, message: messages.Message) -> None:
+        kind, envelope = message.kind, message.envelope
         if kind == "request_headers":
             if self.phase is not Phase.NEW:
                 return
-            fields, processor = headers.as_dict(message.request_headers.headers), self._processor
-            self._request = headers.new_request(fields, processor.router.clock(), processor.ignored_headers)
-            self._request.fallbacks = headers.fallbacks_wanted(message)
-        if message.HasField("protocol_config"):
-            if fault := headers.unusable_mode(config := message.protocol_config):
-                raise self._misconfigured(fault)
-            self._duplex = config.request_body_mode == pb.FULL_DUPLEX_STREAMED
-            self._response_mode = config.response_body_mode
-        if message.observability_mode:
-            raise self._misconfigured("observability_mode is on, so the picker's choice would be ignored")
+            clock, ignored = self._processor.router.clock, self._processor.ignored_headers
+            self._request = headers.new_request(message.fields, clock(), ignored)
+            self._request.fallbacks = envelope.fallbacks
+        if envelope.fault:
+            raise self._misconfigured(envelope.fault)
+        if envelope.body_modes:
+            request_mode, self._response_mode = envelope.body_modes
+            self._duplex = request_mode == pb.FULL_DUPLEX_STREAMED
 
         if kind == "response_headers":
-            served = headers.served_endpoint(message)
-            fields = headers.as_dict(message.response_headers.headers)
             had_prompts = self._request is not None and self._request.prompts
-            self._responding().headers(fields, served, message.response_headers.end_of_stream)
+            self._responding().headers(message.fields, envelope.served, message.end)
             if had_prompts and self.phase is Phase.RESPONDING:
                 self._held.keep(self._request)
         elif kind == "response_body":
-            self._responding().body(message.response_body.body, message.response_body.end_of_stream)
+            self._responding().body(message.data, message.end)
         elif kind == "response_trailers":
-            self._responding().trailers(headers.as_dict(message.response_trailers.trailers))
+            self._responding().trailers(message.fields)
         elif kind is None:
             self._sink.finish(Status.INVALID_ARGUMENT, "the message is of no kind that the picker knows")
         elif self._request is None:
             raise self._misconfigured("request_header_mode must be SEND")
         else:
-            self._on_request_message(self._request, kind, message)
+            self._on_request_message(self._request, message)
 
-    def _on_request_message(self, request: Request, kind: str, message: pb.ProcessingRequest) -> None:
-        if self._processor.honour_subset and message.HasField("metadata_context"):
-            subset = headers.subset_hint(message.metadata_context)
-            request.subset = request.subset if subset is None else subset
+    def _on_request_message(self, request: Request, message: messages.Message) -> None:
+        if message.envelope.subset is not None and self._processor.honour_subset:
+            request.subset = message.envelope.subset
 
-        if kind == "request_headers":
-            self._on_request_headers(request, message.request_headers.end_of_stream)
-        elif kind == "request_body":
-            data, end = message.request_body.body, message.request_body.end_of_stream
+        if message.kind == "request_headers":
+            self._on_request_headers(request, message.end)
+        elif message.kind == "request_body":
             if self.phase is Phase.UPLOADING:
-                self._on_upload_chunk(data, end)
+                self._on_upload_chunk(message.data, message.end)
             elif self._tunnel:
-                self._sink.send(wire.streamed_body(wire.REQUEST_BODY, data, end))
+                self._sink.send(wire.streamed_body(wire.REQUEST_BODY, message.data, message.end))
         elif self.phase is not Phase.UPLOADING:
             self._sink.send(replies.REQUEST_TRAILERS)
         elif self._duplex:

@@ -1,4 +1,7 @@
-"""Body chunks, read and written without protobuf objects: every streamed token is one of these."""
+"""Body chunks and blocks of headers, read and written without protobuf objects.
+
+Every streamed token is such a chunk. Protobuf's objects for the headers would add a twentieth to a request's CPU.
+"""
 
 from functools import lru_cache
 
@@ -9,6 +12,9 @@ RESPONSE_BODY = 4
 _END = b"\x10\x01"
 _REQUEST_TAG, _RESPONSE_TAG, _METADATA_TAG, _DATA_TAG = 0x22, 0x2A, 0x42, 0x0A
 _NO_METADATA = b"\x42\x00"
+_HEADER_KINDS = {0x12: "request_headers", 0x1A: "response_headers"}
+_ENDS_AT_HEADERS = b"\x18\x01"
+_RAW_VALUE_TAG = 0x1A
 
 
 def response_chunk(message: bytes) -> tuple[bytes, bool] | None:
@@ -60,6 +66,54 @@ def request_chunk(message: bytes) -> tuple[bytes, bool] | None:
     except IndexError:
         return None
     return (message[start:stop], end) if message[after:] in (b"", _NO_METADATA) else None
+
+
+def header_block(message: bytes) -> tuple[str, dict[str, str], bool, bytes] | None:
+    """The kind, headers and end flag of a message of headers, and the encoded fields that follow them.
+
+    None means anything but Envoy's layout with ASCII text, and leaves the message to the full decoder.
+    """
+    try:
+        kind = _HEADER_KINDS[message[0]]
+        size, start = _varint(message, 1)
+        after = start + size
+        size, at = _varint(message, start + 1)
+        stop = at + size
+        if message[start] != _DATA_TAG or stop > after or after > len(message):
+            return None
+        if stop != after and message[stop:after] != _ENDS_AT_HEADERS:
+            return None
+        return kind, _headers(message, at, stop), stop != after, message[after:]
+    except LookupError:
+        return None
+
+
+def _headers(message: bytes, at: int, stop: int) -> dict[str, str]:
+    """Reads entries of the form: tag, length, (tag, length, name), (tag, length, value). Else raises IndexError."""
+    text, headers = message[:stop].decode("latin-1"), {}
+    while at < stop:
+        tag, size = message[at], message[at + 1]
+        if size < 0x80:
+            at += 2
+        else:
+            size, at = _varint(message, at + 1)
+        name_size, end = message[at + 1], at + size
+        name_end = value_at = at + 2 + name_size
+        if name_end != end:  # An empty value is left out.
+            if (size := message[name_end + 1]) < 0x80:
+                value_at += 2
+            else:
+                size, value_at = _varint(message, name_end + 1)
+            if message[name_end] != _RAW_VALUE_TAG or value_at + size != end:
+                raise IndexError
+        name, value = text[at + 2 : name_end], text[value_at:end]
+        if not (tag == message[at] == _DATA_TAG and name_size < 0x80 and name.isascii() and value.isascii()):
+            raise IndexError
+        headers[name.lower()] = value
+        at = end
+    if at != stop:
+        raise IndexError
+    return headers
 
 
 def _body(message: bytes, tag: int) -> tuple[int, int, bool, int]:

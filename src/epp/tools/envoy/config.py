@@ -13,7 +13,8 @@ import yaml
 from epp.apis.slo_headers import TPOT_HEADERS, TTFT_HEADERS
 from epp.core.addresses import join_address
 from epp.core.ranks import RANK_HEADER
-from epp.extproc.headers import CONTROL, DESTINATION, FALLBACKS, FALLBACKS_ROUTE, OWNED
+from epp.extproc.headers import CONTROL, DESTINATION, OWNED
+from epp.extproc.messages import FALLBACKS, FALLBACKS_ROUTE
 from epp.tools.envoy import parts
 from epp.tools.envoy.parts import MAX_STREAMS, Json, extension
 
