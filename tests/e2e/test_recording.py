@@ -184,3 +184,16 @@ def test_with_tracing_off_its_library_is_not_even_imported():
         assert "epp.app.wiring" in picker.log()
         assert "opentelemetry.sdk" not in picker.log()
         assert "$OTEL_TRACES_EXPORTER has no effect: tracing is off" in picker.log()
+
+
+def test_a_stream_with_no_usage_is_recorded_in_tokens_and_not_in_chunks(tmp_path):
+    router, _ = make_router("127.0.0.1:1")
+    recorder = TraceRecorder(path := tmp_path / "trace", 1 << 20, router.clock)
+    recorder.routed(booking := route(router, Request(api="chat", prompts=[b"x" * 50])))
+    booking.stream_began()
+    for text_bytes in None, 32, 32, None:
+        booking.count_chunk(100, text_bytes)
+    booking.release(complete=True)
+    recorder.finished(booking)
+    recorder.close()
+    assert rows(path)[1]["output_length"] == 16

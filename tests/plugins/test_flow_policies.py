@@ -137,3 +137,14 @@ def test_if_available_is_served_only_from_the_cache_and_a_refusal_warms_nothing(
     warmed.finish()
     assert pool.send(SYSTEM + DOCUMENT + "Why?", headers=PREFERS).endpoint is warmed.endpoint
     assert pool.send(SYSTEM + DOCUMENT.upper(), headers=PREFERS).error.code.status == 412
+
+
+@pytest.mark.parametrize("policy", [PROGRAMS, "token-fairness-policy"])
+def test_a_stream_is_charged_for_its_tokens_and_not_for_its_chunks(policy):
+    pool = Pool(flow_config(policy, defaultPriorityBand={"fairnessPolicyRef": policy}))
+    for tenant, chunks, tokens_in_each in ("packed", 10, 8), ("single", 40, 1):
+        pool.send(tenant, tenant=tenant)
+        for _ in range(chunks):
+            pool.open[0].count_chunk(100, 4 * tokens_in_each)
+        pool.finish()
+    assert first_of(pool, "packed", "single") == "single"

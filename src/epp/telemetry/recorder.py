@@ -16,6 +16,7 @@ from epp.core.decision import Decision
 from epp.core.errors import Rejected, SetupError
 from epp.core.events import RouterObserver
 from epp.core.types import BYTES_PER_TOKEN, Clock, Lease, Outcome, Request, Usage
+from epp.plugin import tokens_used
 from epp.telemetry.writer import LineWriter
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class TraceRecorder(RouterObserver):
     def finished(self, booking: Booking) -> None:
         lease, ids = booking.lease, booking.request.state.pop(self)
         if lease.outcome is not Outcome.REFUSED:
-            counted = lease.usage.output_tokens or (lease.chunks if lease.streaming else 0)
+            counted = tokens_used(lease).output
             if counted and lease.outcome is Outcome.COMPLETED:
                 self._last_output_tokens = counted
             service = _service(lease, split="prefill" in booking.route.stages) if self._version > 1 else {}

@@ -5,7 +5,17 @@ from collections.abc import Iterator
 
 from pydantic import NonNegativeFloat
 
-from epp.plugin import BYTES_PER_TOKEN, Context, Lease, Observer, Params, Request, Ticket, register
+from epp.plugin import (
+    BYTES_PER_TOKEN,
+    Context,
+    Lease,
+    Observer,
+    Params,
+    Request,
+    Ticket,
+    register,
+    tokens_used,
+)
 
 MAX_TENANTS = 10_000
 _Queue = tuple[int, str]
@@ -92,7 +102,7 @@ class _TokenQueue(_FairQueue, Observer):
         if not lease.stage and (charge := lease.request.state.get(self)):
             tenant, cost_per_token = charge
             if (tag := self._tags.get(tenant)) is not None:
-                self._set_tag(tenant, tag + cost_per_token * (lease.usage.output_tokens or lease.chunks))
+                self._set_tag(tenant, tag + cost_per_token * (tokens_used(lease).output or 0))
 
 
 class TokenFairnessParams(Params):

@@ -9,13 +9,14 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from epp.plugin import Context, Lease, Observer, Outcome, Params, Ticket, register
+from epp.plugin import Context, Lease, Observer, Outcome, Params, Ticket, register, tokens_used
 from epp.plugins.flow.fairness import MAX_TENANTS, prompt_tokens
 
 _SHORTLIST = 32
 """Only this many programs are scored for a turn: the first by whichever of the two weights is greater."""
 _OUTPUT_WEIGHT = 2
 _MAX_ID_CHARS = 257
+"""One more than a label may have, so that a longer id is still exported as `other`."""
 
 
 class ProgramParams(Params):
@@ -118,7 +119,7 @@ class ProgramAwareFairness(Observer):
             return
         estimate, usage, tokens = prompt_tokens(lease.request), lease.usage, 0.0
         if lease.outcome not in (Outcome.MOVED, Outcome.REFUSED):
-            output_tokens = usage.output_tokens or lease.output_events
+            output_tokens = tokens_used(lease).output or 0
             tokens = (usage.prompt_tokens or estimate) + _OUTPUT_WEIGHT * output_tokens
         account = self._charge(lease.request.fairness_id, tokens - estimate)
         account.inflight = max(0, account.inflight - 1)
