@@ -197,3 +197,16 @@ def test_a_stream_with_no_usage_is_recorded_in_tokens_and_not_in_chunks(tmp_path
     recorder.finished(booking)
     recorder.close()
     assert rows(path)[1]["output_length"] == 16
+
+
+@pytest.mark.parametrize("field", ["model", "adapter", "cache_salt"])
+def test_prompts_that_share_no_cache_share_no_hashes(tmp_path, field):
+    router, _ = make_router("127.0.0.1:1")
+    recorder = TraceRecorder(path := tmp_path / "trace", 1 << 20, router.clock)
+    for value in "aab":
+        with completed(route(router, Request(api="chat", prompts=[b"x" * 50], **{field: value}))) as booking:
+            recorder.routed(booking)
+        recorder.finished(booking)
+    recorder.close()
+    first, same, other = (row["hash_ids"] for row in rows(path)[1:])
+    assert first == same != other

@@ -120,7 +120,7 @@ class TraceRecorder(RouterObserver):
 
     def _hash(self, request: Request, prompts: Sequence[bytes], ids: "array[int]") -> None:
         state = self._keyed.copy()
-        state.update(json.dumps([request.target_model, request.cache_salt]).encode())
+        state.update(json.dumps([request.target_model, request.adapter, request.cache_salt]).encode())
         prompt = memoryview(b"".join(prompts))
         for start in range(0, len(prompt), _BLOCK_BYTES):
             state.update(prompt[start : start + _BLOCK_BYTES])
