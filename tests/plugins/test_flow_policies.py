@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from epp import testkit
+from epp.plugin import Request, Route
 from epp.plugin.metrics import PluginMetric
 from tests.support.flow import Pool, flow_config
 
@@ -148,3 +149,10 @@ def test_a_stream_is_charged_for_its_tokens_and_not_for_its_chunks(policy):
             pool.open[0].count_chunk(100, 4 * tokens_in_each)
         pool.finish()
     assert first_of(pool, "packed", "single") == "single"
+
+
+def test_other_replicas_requests_are_not_charged_to_the_default_program():
+    pool = programs()
+    pool.router.book_remote(Request(remote_bytes=4000), Route(pool.store.endpoints)).release(complete=True)
+    serve(pool, "own", 100)
+    assert gauge(pool, "attained_service_tokens") == {"own": 100}

@@ -111,11 +111,11 @@ class ProgramAwareFairness(Observer):
         return ticket
 
     def booked(self, lease: Lease) -> None:
-        if not lease.stage:
+        if _counts(lease):
             self._charge(lease.request.fairness_id, prompt_tokens(lease.request)).inflight += 1
 
     def released(self, lease: Lease) -> None:
-        if lease.stage:
+        if not _counts(lease):
             return
         estimate, usage, tokens = prompt_tokens(lease.request), lease.usage, 0.0
         if lease.outcome not in (Outcome.MOVED, Outcome.REFUSED):
@@ -148,6 +148,11 @@ class ProgramAwareFairness(Observer):
             self._ledger.set_mean_wait(accounts.pop(key), 0.0)
             self._service_gauge.remove(program_id=account.label)
             self._wait_gauge.remove(program_id=account.label)
+
+
+def _counts(lease: Lease) -> bool:
+    """Another replica's request does not name its program, and would be charged to the default one."""
+    return not lease.stage and lease.request.remote_bytes is None
 
 
 def _scaled(values: Sequence[float]) -> list[float]:
