@@ -45,6 +45,7 @@ def ask(picker, extra=None, data=b'{"model": "m", "prompt": "hi"}'):
     [
         (None, [], ["inference_objective"]),
         (config("cost-scorer"), [], ["inference_objective"]),
+        (config("cost-split-handler"), [], ["inference_objective"]),
         (GIES, [], ["inference_objective"]),
         (LLM_DS, [], ["inference_objective", "llm_d_epp"]),
         (config("decode-filter", api=GIE), [], ["inference_objective", "llm_d_epp"]),
@@ -52,7 +53,7 @@ def ask(picker, extra=None, data=b'{"model": "m", "prompt": "hi"}'):
         (LLM_DS, ["--metric-names=gie"], ["inference_objective"]),
         (None, ["--metric-names=llm-d"], ["llm_d_epp"]),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 async def test_the_config_chooses_the_metric_names_unless_the_flag_does(text, flags, prefixes):
     ask(picker := start(text, *flags)).close()

@@ -9,7 +9,7 @@ _METRIC_NAMES = {Dialect.LLM_D.value: ("gie", "llm-d"), Dialect.GIE_0_5.value: (
 
 def is_upstreams(config: Resolved) -> bool:
     """No Go picker could have run a config with the built-in policy in it."""
-    return all(plugin.type != "cost-scorer" for plugin in config.plugins)
+    return all(plugin.type not in ("cost-scorer", "cost-split-handler") for plugin in config.plugins)
 
 
 def metric_names(settings: Settings, config: Resolved) -> tuple[str, ...]:
