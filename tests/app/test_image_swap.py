@@ -8,12 +8,13 @@ import pytest
 
 from epp.app.wiring import Components
 from epp.cli.flags import parse
-from epp.core.errors import SetupError
+from epp.core.errors import Code, Rejected, SetupError
 from epp.core.types import Endpoint, Request, Route
 from epp.extproc import timed
 from epp.extproc.exchange import Processor
 from epp.tools.testbed.wait import eventually
 from tests.support.ext_proc import SSE, Stream, body, headers
+from tests.support.flow import flow_config
 from tests.support.pipeline import GIE, config
 from tests.support.routing import Recorder
 from tests.support.stack import ModelServer, Samples, free_port
@@ -211,3 +212,13 @@ async def test_under_gies_config_the_extra_headers_are_announced(caplog, text, f
 def test_a_wrong_list_of_control_headers_is_refused(value):
     with pytest.raises(SetupError, match="--control-headers: "):
         parse([f"--control-headers={value}"], {})
+
+
+async def test_an_evicted_request_is_timed_once():
+    picker = start(flow_config(enableEviction=True))
+    picker.store.models.set_objectives({"low": -1})
+    ask(picker, {"x-llm-d-inference-objective": "low"})
+    assert picker.bookings[0].evict(Rejected(Code.RESOURCE_EXHAUSTED, "evicted"))
+    picker.backlog.take_turn()
+    assert picker.bookings[0].request.evicted
+    assert picker.page().value("llm_d_epp_request_processing_duration_seconds_count") == 1

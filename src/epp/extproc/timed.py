@@ -113,5 +113,7 @@ class _TimedExchange(Exchange):
         super()._enter(phase)
 
     def _refuse(self, error: Rejected) -> None:
-        self._timings.request_answered(perf_counter() - self._opened_at)
+        # A request that is evicted has been answered once already.
+        if self.phase < Phase.FORWARDED:
+            self._timings.request_answered(perf_counter() - self._opened_at)
         super()._refuse(error)
