@@ -7,9 +7,11 @@ import pytest
 from epp.admin.pool_view import PoolView
 from epp.cli import main
 from epp.core.model_rules import Rule
+from epp.core.types import Request
 from epp.tools.testbed.process import free_port
 from tests.support.admin import Rig, client
 from tests.support.doctor import Report
+from tests.support.routing import route
 from tests.support.stack import ModelServer
 
 
@@ -33,6 +35,8 @@ async def test_the_pool_has_speeds_hits_ejections_models_and_the_traffic_split()
     rig = Rig()
     a, b, c = rig.endpoints
     rig.store.models.set_inference_models([Rule("split", "chat", [("v1", 3), ("v2", 1)])])
+    # A health check teaches no speed.
+    route(rig.router, Request(path="/health", subset=frozenset([c.address]))).release(complete=True)
     async with rig.serving() as url, client(url) as http:
         assert [e["speed"] for e in (await http.get("/api/pool")).json()["endpoints"]] == [None] * 3
         sent = [rig.send(model="chat", to=[a], cached=400).request.target_model for _ in range(40)]

@@ -198,10 +198,10 @@ class History(RouterObserver):
         if entry.status >= 400 or entry.faults or entry.moved:
             entry.troubled = True
             self.troubled.append(entry)
-        self.completions += entry.state == "completed"
         if (stats := self.endpoint_stats.get(lease.endpoint)) is not None:
             _update_stats(stats, entry)
         if lease.request.is_inference:
+            self.completions += entry.state == "completed"
             self._count_end(lease, entry)
             if stats and entry.state != "unseen" and not lease.request.evicted:
                 _update_errors(stats, entry, self._clock())
