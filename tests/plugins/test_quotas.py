@@ -146,7 +146,8 @@ def test_weights_that_do_nothing_say_so(gates, cause):
 
 
 @pytest.mark.parametrize(
-    "quota", [{"weight": 0}, {"maxConcurrent": True}, {"tokensPerMinute": -1}, {"tpm": 1}]
+    "quota",
+    [{"weight": 0}, {"maxConcurrent": True}, {"tokensPerMinute": -1}, {"maxConcurrent": 1.5}, {"tpm": 1}],
 )
 def test_a_bad_quota_is_named(quota):
     with pytest.raises(SetupError, match=f"tenants.a.{next(iter(quota))}"):
@@ -205,3 +206,10 @@ def test_accounts_are_bounded_and_those_that_matter_stay(monkeypatch):
         use(replica, 1, f"user{i}")
     assert len(replica.configured.context.plugins["tenant-quotas"]._accounts) == 20
     assert retry_after(replica, "open") and retry_after(replica, "listed")
+
+
+@pytest.mark.parametrize("written", [1e6, "1000000", "1e+06"])
+def test_a_limit_may_be_quoted_or_have_an_exponent(written):
+    (replica,) = Fleet(default={"tokensPerMinute": written})
+    use(replica, 1_500_000)
+    assert retry_after(replica) == 31

@@ -11,6 +11,7 @@ import hashlib
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, NoReturn
 
@@ -48,9 +49,11 @@ _WEIGHING = ("token-fairness-policy", "round-robin-fairness-policy", "program-aw
 def _limit(value: object) -> int | None:
     if value == "unlimited":
         return None
-    if type(value) is not int or not 0 < value <= 1 << 50:
-        raise ValueError("write a whole number above 0, or unlimited")
-    return value
+    # Templates quote numbers, and Helm writes a million as 1e+06.
+    with suppress(ValueError):
+        if (number := float(str(value))).is_integer() and 0 < number <= 1 << 50:
+            return int(number)
+    raise ValueError("write a whole number above 0, or unlimited")
 
 
 _Limit = Annotated[
