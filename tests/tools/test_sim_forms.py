@@ -98,11 +98,15 @@ def test_a_file_describes_an_engine_for_the_simulator_and_the_live_server(tmp_pa
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
+        ("base: 0.1\nbase: 0.2", ":2: 'base' is given twice"),
+        ("base: 0.1\nprefil: 0.2", ":2: prefil: unknown field; did you mean 'prefill'"),
+        ("base: 0.1\nprefill: true", ":2: prefill: should be a valid number"),
+        ("base:\u00a00.1\nprefill: 0.2", "no-break spaces"),
         ("slowdown: 0.1", "slowdown would do nothing without"),
         ("{parallel: true, read: 0}", "read would do nothing with "),
     ],
 )
-def test_a_key_of_the_other_form_is_refused(tmp_path, text, complaint):
+def test_a_mistake_in_an_engine_file_is_named(tmp_path, text, complaint):
     (path := tmp_path / "engine.yaml").write_text(text)
     with pytest.raises(SetupError, match=complaint):
         find_engine(str(path))

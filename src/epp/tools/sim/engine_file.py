@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from epp.config import read_file
+from epp.config.report import Report
+from epp.config.source import parse, read_file
+from epp.config.validate import validate
 from epp.core.errors import SetupError
 from epp.tools.sim.engine import DEFAULT_ENGINE, ENGINES, EngineModel
 
@@ -60,14 +61,16 @@ def find_engine(name: str) -> EngineModel:
         return ENGINES[known]
     if not Path(name).exists():
         raise SetupError(f"unknown engine {name!r}; try {', '.join(ENGINES)}, or the path of a YAML file")
-    fields = ", ".join(_EngineFile.model_fields)
-    try:
-        settings = _EngineFile.model_validate(yaml.safe_load(read_file(Path(name))))
-    except (yaml.YAMLError, RecursionError) as error:
-        raise SetupError(f"{name} is not YAML: {error}") from None
-    except ValidationError as error:
-        problems = "; ".join(": ".join([*map(str, e["loc"]), e["msg"]]) for e in error.errors() if e["loc"])
-        raise SetupError(f"{name}: {problems or 'not a mapping'}. An engine has any of {fields}") from None
+    report = Report(name)
+    settings = validate(
+        _EngineFile,
+        parse(read_file(name), report),
+        (),
+        report,
+        lambda location, fix: report.problem(location, f"unknown field; {fix}"),
+    )
+    report.stop_if_wrong()
+    assert settings is not None
     if unused := settings.model_fields_set & (_BATCHING_KEYS if settings.parallel else _PARALLEL_KEYS):
         form = "with" if settings.parallel else "without"
         raise SetupError(f"{name}: {', '.join(sorted(unused))} would do nothing {form} `parallel: true`")
