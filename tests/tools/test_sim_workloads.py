@@ -115,3 +115,11 @@ def test_a_recorded_trace_shares_blocks_of_bytes_and_survives_a_cut_line(tmp_pat
     assert "line 3 is cut short" in caplog.text
     with pytest.raises(SetupError, match="version 3"):
         trace_of(tmp_path, "\n".join(rows).replace('"version": 1', '"version": 3'))
+
+
+@pytest.mark.parametrize(
+    ("timestamp", "unit"), [(0, ""), (1.7e9, "seconds"), (1.7e12, ""), (1.7e18, "nanoseconds")]
+)
+def test_a_unix_time_in_another_unit_is_warned_of(tmp_path, caplog, timestamp, unit):
+    trace_of(tmp_path, f'{{"timestamp": {timestamp}, "input_length": 7, "output_length": 5}}\n' * 2)
+    assert [message.rpartition(" ")[2] for message in caplog.messages] == [unit] * bool(unit)

@@ -140,7 +140,9 @@ class TraceFile:
                 if '"epp-trace"' in line and '"timestamp"' not in line:
                     self._block_bytes = _read_header(line, path)
                 else:
-                    yield decoder.decode(line)
+                    yield (record := decoder.decode(line))
+                    if empty:
+                        _check_unit(record.timestamp, path)
                     empty = False
             except (msgspec.DecodeError, RecursionError) as error:
                 # A picker that is killed while recording leaves half a line.
@@ -156,6 +158,13 @@ class TraceFile:
 def read_trace(path: Path) -> Trace:
     file = TraceFile(path)
     return file.excerpt(list(file))
+
+
+def _check_unit(timestamp: float, path: Path) -> None:
+    """Warns of a Unix time in another unit, which would make every rate wrong a thousand times or more."""
+    for unit, per_second in ("seconds", 1), ("microseconds", 1e6), ("nanoseconds", 1e9):
+        if 1.5e9 < timestamp / per_second < 3e9:
+            log.warning("%s: timestamps are read as milliseconds, but these look like %s", path, unit)
 
 
 def _read_header(line: str, path: Path) -> int:
