@@ -1,7 +1,7 @@
 """How each endpoint serves its requests, and how fast the policy has found it to be."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from epp.core.booking import Booking
@@ -10,6 +10,7 @@ from epp.core.router import Router
 from epp.core.types import Endpoint, Outcome
 from epp.plugin.roles import Predictor, Speed
 from epp.telemetry.exposition import Histogram, Sample, Supplier
+from epp.telemetry.pool import by_endpoint, endpoint_labels
 from epp.telemetry.series import new_histogram
 
 
@@ -40,11 +41,12 @@ class EndpointMetrics(RouterObserver):
                     ttft.observe(lease.first_token_at - lease.started)
 
     def suppliers(self) -> dict[str, Supplier]:
+        labels = partial(endpoint_labels, self._router.store)
         return {
             "wait": lambda: [({}, self._wait)],
-            "endpoint_ttft": lambda: [(self._labels(e), h) for e, (h, _) in self._served.items() if h.count],
+            "endpoint_ttft": lambda: [(labels(e.name), h) for e, (h, _) in self._served.items() if h.count],
             "endpoint_requests": lambda: [
-                (self._labels(endpoint) | {"outcome": outcome.value}, count)
+                (labels(endpoint.name) | {"outcome": outcome.value}, count)
                 for endpoint, (_, outcomes) in self._served.items()
                 for outcome, count in outcomes.items()
             ],
@@ -53,21 +55,18 @@ class EndpointMetrics(RouterObserver):
             "endpoint_speed": partial(self._speeds, lambda s: min(s.prefill_vs_pool, s.decode_vs_pool)),
         }
 
-    def _labels(self, endpoint: Endpoint) -> dict[str, str]:
-        return {"name": self._router.store.name, "endpoint_name": endpoint.name}
-
-    def _speeds(self, read: Callable[[Speed], float]) -> Iterator[Sample]:
+    def _speeds(self, read: Callable[[Speed], float]) -> Iterable[Sample]:
         """Before any request has completed, the speeds are only the predictor's first guess, and are left out."""
-        predictors = self._router.policy.with_role(Predictor)
+        router, predictors = self._router, self._router.policy.with_role(Predictor)
         if not predictors or not any(outcomes[Outcome.COMPLETED] for _, outcomes in self._served.values()):
-            return
+            return ()
 
         def value(endpoint: Endpoint) -> float | None:
             speed = predictors[0].plugin.speed(endpoint)
             return None if speed is None else float(read(speed))
 
-        for endpoint in self._served:
-            if (
-                found := self._router.guard.call("Predictor", predictors[0], value, (endpoint,), None)
-            ) is not None:
-                yield self._labels(endpoint), found
+        return by_endpoint(
+            router.store,
+            self._served,
+            lambda e: router.guard.call("Predictor", predictors[0], value, (e,), None),
+        )

@@ -32,9 +32,9 @@ def pool_suppliers(store: Datastore, clock: Clock, staleness_s: float) -> dict[s
         return by_name(counts)
 
     def by_name(values: Mapping[str, float]) -> Iterator[Sample]:
-        return (({"name": store.name, "endpoint_name": name}, value) for name, value in values.items())
+        return ((endpoint_labels(store, name), value) for name, value in values.items())
 
-    each = partial(_by_endpoint, store)
+    each = partial(by_endpoint, store)
     return {
         "ready_endpoints": lambda: {store.name: len(fresh())},
         "stale_endpoints": lambda: {store.name: stale()},
@@ -55,7 +55,7 @@ def pool_suppliers(store: Datastore, clock: Clock, staleness_s: float) -> dict[s
 
 
 def outlier_suppliers(router: WiredRouter) -> dict[str, Supplier]:
-    outliers, each = router.outliers, partial(_by_endpoint, router.store)
+    outliers, each = router.outliers, partial(by_endpoint, router.store)
     return {
         "endpoint_error_rate": lambda: each(outliers.records, lambda e: outliers.records[e].error_rate),
         "endpoint_ejected": lambda: each(outliers.records, lambda e: outliers.state(e) is not State.HEALTHY),
@@ -63,12 +63,16 @@ def outlier_suppliers(router: WiredRouter) -> dict[str, Supplier]:
     }
 
 
-def _by_endpoint(
+def endpoint_labels(store: Datastore, name: str) -> dict[str, str]:
+    return {"name": store.name, "endpoint_name": name}
+
+
+def by_endpoint(
     store: Datastore, endpoints: Iterable[Endpoint], read: Callable[[Endpoint], float | None]
 ) -> Iterator[Sample]:
     for endpoint in endpoints:
         if (value := read(endpoint)) is not None:
-            yield {"name": store.name, "endpoint_name": endpoint.name}, value
+            yield endpoint_labels(store, endpoint.name), value
 
 
 def _mean(values: Sequence[float]) -> float:
