@@ -47,7 +47,7 @@ The files, in the order to read them
     estimate        A request's length in tokens, and the typical lengths that it is guessed from.
     demand          How many requests would share a copy of a prefix.
     endpoint_load   What one endpoint is doing: our bookings, corrected by its scrapes. Its parts are
-                    `prefill_queue`, `kv_memory`, `cache_model`, `slots` and `slowdown`.
+                    `prefill_queue`, `kv_memory`, `cache_model`, `slots`, `slowdown` and `overdue`.
     anchors         Corrects the cache model from an engine's KV events.
     speeds          The pool's speed and shape. `timings` feeds it finished requests, and `least_squares` fits them.
     capacity        The requests a second that one endpoint can take, for autoscaling.
