@@ -71,7 +71,7 @@ def test_the_decision_says_who_was_dropped_and_how_the_rest_scored(puppets):
 )
 def test_a_faulty_scorer_is_skipped(puppets, score):
     decision = route(puppets[0], chat(state={"score": score})).decision
-    assert [fault.name for fault in decision.faults] == ["test-puppet"]
+    assert decision.faults == ["test-puppet"]
     assert [column.scorer for column in decision.runs[0].columns] == ["active-request-scorer"]
 
 

@@ -105,7 +105,7 @@ def test_a_broken_plugin_in_the_prefill_profile_fails_no_request(monkeypatch):
     monkeypatch.setitem(registry, "broken", Broken)
     booking = route(with_roles(split_config(*BOTH, "broken", extra=["broken"])).router, request(b"hello"))
     assert (booking.route.addresses(), booking.route.headers) == ([D], {})
-    assert [call.name for call in booking.decision.faults] == ["broken"]
+    assert booking.decision.faults == ["broken"]
 
 
 @pytest.mark.parametrize("plugins", [BOTH, FIRST])

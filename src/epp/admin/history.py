@@ -248,7 +248,7 @@ class History(RouterObserver):
             request.arrived,
             now,
             decision.seconds,
-            [call.name for call in decision.faults] if decision.faults else (),
+            decision.faults or (),
             () if request.subset is None else self._store.endpoints,
             decision.excluded or (),
             decision.trial,

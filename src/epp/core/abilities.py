@@ -129,17 +129,21 @@ class Abilities(Observer):
     def _listing(self, model: str) -> _Listing:
         # Lists are replaced and never edited, so comparing them is nearly always a comparison of identities.
         endpoints = self._store.endpoints
-        if len(endpoints) < _LARGE_POOL or self._clock() >= self._compare_at:
-            self._compare_at = self._clock() + _COMPARE_S
+        if len(endpoints) < _LARGE_POOL or self._is_time_to_compare():
             lists = list(map(_MODELS, endpoints))
             if lists != self._lists:
                 self._listings.clear()
             self._lists = lists
-        if len(self._listings) > _MAX_NAMES:
-            self._listings.clear()
-        if (listing := self._listings.get(model)) is None:
-            listing = self._listings[model] = _read_lists(model, endpoints)
-        return listing
+        if model not in self._listings:
+            if len(self._listings) > _MAX_NAMES:
+                self._listings.clear()
+            self._listings[model] = _read_lists(model, endpoints)
+        return self._listings[model]
+
+    def _is_time_to_compare(self) -> bool:
+        if due := self._clock() >= self._compare_at:
+            self._compare_at = self._clock() + _COMPARE_S
+        return due
 
 
 def _read_lists(model: str, endpoints: Sequence[Endpoint]) -> _Listing:

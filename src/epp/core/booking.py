@@ -1,6 +1,7 @@
 """A routed request, from its pick to its end. Adapters tell it what happened, and it tells the observers."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from epp.core.addresses import canonical_address
 from epp.core.datastore import Datastore
@@ -9,6 +10,9 @@ from epp.core.errors import Rejected
 from epp.core.events import Events
 from epp.core.types import Clock, Endpoint, Lease, Outcome, Request, Route, Usage
 
+if TYPE_CHECKING:
+    from epp.core.queue import Queue
+
 
 class Booking:
     """Holds a request's leases: one on the destination, and one for each earlier stage, such as a prefill."""
@@ -16,8 +20,8 @@ class Booking:
     __slots__ = (
         "_clock",
         "_forwarded",
+        "_queue",
         "_store",
-        "_wake_queue",
         "decision",
         "events",
         "evict",
@@ -37,7 +41,7 @@ class Booking:
         store: Datastore,
         events: Events,
         clock: Clock,
-        wake_queue: Callable[[], None],
+        queue: "Queue | None",
     ) -> None:
         self.request = request
         self.route = route
@@ -52,12 +56,13 @@ class Booking:
         self.events = events
         """The observers and the policy that it began with, which a reload does not change."""
         self._clock = clock
-        self._wake_queue = wake_queue
+        self._queue = queue
+        """Is woken whenever this request frees room. None if the caller does that."""
         self.lease = self._acquire(route.targets[0], "", clock())
         self.stages: list[Lease] = []
         """The leases of earlier stages, until they are released."""
-        for stage, endpoint in route.stages.items():
-            self.stages.append(self._acquire(endpoint, stage, self.lease.started))
+        for stage in route.stages:
+            self.stages.append(self._acquire(route.stages[stage], stage, self.lease.started))
         events.routed(self)
 
     def forwarded(self) -> None:
@@ -72,7 +77,9 @@ class Booking:
         """The response's headers came. Returns the headers that plugins want set on it."""
         if not self._forwarded:
             self.forwarded()
-        if served:
+        if served == self.lease.endpoint.address and not self.route.port:
+            self.served = served
+        elif served:
             self.served = canonical_address(served)
             self._move_to(self.served)
         self.lease.status = status
@@ -105,14 +112,12 @@ class Booking:
         if lease.first_token_at is None and lease.outcome is None:
             lease.first_token_at = self._clock()
             self.events.first_token(lease)
-            self._end_stages(Outcome.COMPLETED)
-            self._wake_queue()
+            self._end_prefill()
 
     def prefilled(self) -> None:
         """Ends the earlier stages of a response whose first token the picker will not see."""
         if self.stages and self.lease.status < 400:
-            self._end_stages(Outcome.COMPLETED)
-            self._wake_queue()
+            self._end_prefill()
 
     def release(self, *, complete: bool, usage: Usage | None = None) -> None:
         """Ends the request. `complete` says that the response was seen to its end. Later calls do nothing."""
@@ -128,10 +133,12 @@ class Booking:
             outcome = Outcome.COMPLETED
         else:
             outcome = Outcome.UNSEEN if self.request.unseen else Outcome.ABORTED
-        self._end_stages(outcome)
+        while self.stages:
+            self._end(self.stages.pop(), outcome)
         self._end(lease, outcome)
         self.events.finished(self)
-        self._wake_queue()
+        if self._queue and self._queue.waiting:
+            self._queue.dispatch()
 
     def _move_to(self, address: str) -> None:
         """Moves the lease if the gateway used a fallback, or ignored the pick."""
@@ -155,6 +162,8 @@ class Booking:
         lease.outcome, lease.ended_at = outcome, self._clock()
         self.events.released(lease)
 
-    def _end_stages(self, outcome: Outcome) -> None:
+    def _end_prefill(self) -> None:
         while self.stages:
-            self._end(self.stages.pop(), outcome)
+            self._end(self.stages.pop(), Outcome.COMPLETED)
+        if self._queue and self._queue.waiting:
+            self._queue.dispatch()

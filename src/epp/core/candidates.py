@@ -62,10 +62,9 @@ class Candidates(Observer):
 
         Requests with equal needs can wait together.
         """
-        try:
-            endpoints = self._allowed(request)
-        except Rejected:
-            endpoints = self._store.endpoints
+        endpoints: Sequence[Endpoint] = self._store.endpoints
+        if request.subset is not None:
+            endpoints = _within(request.subset, endpoints) or endpoints
         holder = self._responses.holder(request.response_id) if request.response_id else None
         if holder and holder in endpoints:
             return holder, [holder]
@@ -78,7 +77,12 @@ class Candidates(Observer):
 
         A reason that would leave no endpoint is passed over.
         """
-        endpoints = self._allowed(request)
+        endpoints: Sequence[Endpoint] = self._store.endpoints
+        if request.subset is not None:
+            endpoints = _within(request.subset, endpoints)
+        if not endpoints:
+            message = "failed to find endpoint candidates for serving the request"
+            raise Rejected.for_now(Code.UNAVAILABLE, message, "no-endpoints")
         if (
             request.response_id
             and _PREVIOUS not in waived
@@ -87,7 +91,7 @@ class Candidates(Observer):
         ):
             others = [e for e in endpoints if e is not holder]
             return [holder], [(_PREVIOUS, others)] if others else []
-        asleep = self._abilities.asleep if request.is_inference else ()
+        asleep = self._abilities.asleep if self._abilities.asleep and request.is_inference else ()
         ejected, failing = self._outliers.left_out(request)
         unwell = {*asleep, *ejected, *failing} if asleep or ejected or failing else ()
         lacking, too_short = self._abilities.unfit(request, endpoints, unwell)
@@ -137,21 +141,15 @@ class Candidates(Observer):
     def endpoint_removed(self, endpoint: Endpoint) -> None:
         self._last_splits.clear()
 
-    def _allowed(self, request: Request) -> Sequence[Endpoint]:
-        """The endpoints within the gateway's subset hint, which is never waived."""
-        endpoints: Sequence[Endpoint] = self._store.endpoints
-        if (subset := request.subset) is not None:
-            named = [e for e in endpoints if e.address in subset or e.host in subset]
-            endpoints = named or _on_hosts_of(subset, endpoints)
-        if not endpoints:
-            message = "failed to find endpoint candidates for serving the request"
-            raise Rejected.for_now(Code.UNAVAILABLE, message, "no-endpoints")
-        return endpoints
 
+def _within(subset: Collection[str], endpoints: Sequence[Endpoint]) -> list[Endpoint]:
+    """The endpoints that the gateway's subset hint names, which is never waived.
 
-def _on_hosts_of(addresses: Collection[str], endpoints: Sequence[Endpoint]) -> list[Endpoint]:
-    """The endpoints on the hosts of these addresses, whatever their ports, as the Go pickers read a hint."""
-    hosts = {address.rpartition(":")[0] for address in addresses}
+    If it names none, they are those on its hosts, whatever their ports, as the Go pickers read a hint.
+    """
+    if named := [e for e in endpoints if e.address in subset or e.host in subset]:
+        return named
+    hosts = {address.rpartition(":")[0] for address in subset}
     return [e for e in endpoints if e.address.rpartition(":")[0] in hosts]
 
 

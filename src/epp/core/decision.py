@@ -64,8 +64,8 @@ class Decision(msgspec.Struct):
     runs: list[ProfileRun] = msgspec.field(default_factory=list)
     route: Route | None = None
     calls: list[PluginCall] = msgspec.field(default_factory=list)
-    faults: list[PluginCall] = msgspec.field(default_factory=list)
-    """The calls that raised, or returned something invalid."""
+    faults: list[str] = msgspec.field(default_factory=list)
+    """The names of the plugins that raised, or returned something invalid."""
     seconds: float = 0.0
     request_id: str = ""
     trial: Mapping[str, object] | None = None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from epp.core.decision import Decision
 from epp.core.errors import Rejected
-from epp.core.guard import Guard, Named, check_headers
+from epp.core.guard import Guard, Hook, Named, check_headers
 from epp.core.kv_event import KvEvent
 from epp.core.scheduler import check_route
 from epp.core.types import Endpoint, Lease, Request, Route
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from epp.core.booking import Booking
     from epp.core.policy import Policy
     from epp.core.queue import QueueOutcome
-
-Hook = Callable[..., None]
 
 
 class Observer:
@@ -118,9 +116,10 @@ class Events:
         self.own = own
         self.policy = policy
         """The policy that `plugins` belong to. It is torn down once nothing refers to it."""
+        everyone = [*(named.plugin for named in plugins), *own]
         self.may_read_prompts = any(
             getattr(each, "may_read_prompts", not type(each).__module__.startswith("epp."))
-            for each in (*(named.plugin for named in plugins), *own)
+            for each in everyone
         )
         """Some observer is a third party's, and may read a request's prompts until its response begins."""
         self.endpoint_added = self._fan_out("endpoint_added")
@@ -129,9 +128,7 @@ class Events:
         self.kv_events = self._fan_out("kv_events")
         self.arrived = self._fan_out("arrived", _edit_request)
         self.route_chosen = self._fan_out("route_chosen", _edit_route)
-        self.hears_routes = any(
-            _overrides(each, "route_chosen") for each in (*(named.plugin for named in plugins), *own)
-        )
+        self.hears_routes = any(_overrides(each, "route_chosen") for each in everyone)
         self.booked = self._fan_out("booked")
         self.forwarded = self._fan_out("forwarded")
         self.responded = self._fan_out("responded", _edit_headers)
@@ -147,27 +144,28 @@ class Events:
         self.eviction_confirmed = self._fan_out("eviction_confirmed")
         self.queue_cycled = self._fan_out("queue_cycled")
 
+    def reads_kv_events(self) -> bool:
+        """Whether any plugin does. An observer that only passes them on to others answers for those."""
+        plugins = (named.plugin for named in self.plugins)
+        return any(getattr(each, "reads_kv_events", _overrides(each, "kv_events")) for each in plugins)
+
     def _fan_out(self, name: str, check: Hook | None = None) -> Hook:
         """A function that calls the hook on every observer. One that raises cannot harm the request.
 
         `check` wraps each plugin's hook, to undo an invalid change.
         """
-        own = [Named(type(observer).__name__, type(observer).__name__, observer) for observer in self.own]
-        hooks = [
-            (named, partial(checked, getattr(named.plugin, name)) if checked else getattr(named.plugin, name))
-            for observers, checked in ((self.plugins, check), (own, None))
-            for named in observers
-            if _overrides(named.plugin, name)
-        ]
-        if name == "booked" and (stopwatch := self.guard.stopwatch):
-            plugins = set(map(id, self.plugins))
-            for index, (named, hook) in enumerate(hooks):
-                if id(named) in plugins:
-                    hooks[index] = (
-                        named,
-                        partial(_timed, hook, stopwatch("PreRequest", named.name, named.type)),
-                    )
-        return self.guard.notifier(hooks)
+        hooks: dict[Hook, Named[object]] = {}
+        for named in self.plugins:
+            if _overrides(named.plugin, name):
+                hook = partial(check, getattr(named.plugin, name)) if check else getattr(named.plugin, name)
+                if name == "booked" and (stopwatch := self.guard.stopwatch):
+                    hook = partial(_timed, hook, stopwatch("PreRequest", named.name, named.type))
+                hooks[hook] = named
+        for observer in self.own:
+            if _overrides(observer, name):
+                kind = type(observer).__name__
+                hooks[getattr(observer, name)] = Named(kind, kind, observer)
+        return self.guard.notifier(hooks, getattr(RouterObserver, name).__code__.co_argcount - 1)
 
 
 def _overrides(observer: object, hook: str) -> bool:

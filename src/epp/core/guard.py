@@ -1,15 +1,16 @@
-"""The one place where plugins are called, so that a plugin's fault is contained, logged and counted."""
+"""The one place where a plugin's fault is contained, logged and counted."""
 
 import logging
 import math
 import re
+import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from time import perf_counter
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from epp.core.decision import Decision, PluginCall
+from epp.core.decision import Decision
 from epp.core.errors import Code, Rejected
 
 log = logging.getLogger(__name__)
@@ -17,10 +18,10 @@ log = logging.getLogger(__name__)
 P = TypeVar("P", covariant=True)
 T = TypeVar("T")
 
+Hook = Callable[..., None]
 Stopwatch = Callable[[str, str, str], Callable[[float], None]]
 """Given an extension point, and a plugin's name and type, gives what records the seconds of each call."""
 
-_NO_FALLBACK: Any = object()
 _HEADER_NAME = re.compile(r":?[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -52,56 +53,57 @@ class Guard:
         plugin: Named[object],
         function: Callable[..., T],
         args: tuple[object, ...],
-        fallback: T = _NO_FALLBACK,
-        decision: Decision | None = None,
+        fallback: T,
     ) -> T:
-        """Returns `function(*args)`, which calls the plugin and raises if its answer is invalid.
-
-        After a fault the result is `fallback`. With no fallback, the request is refused with a 500.
-        With a `decision` the call is timed and recorded there, and the plugin may refuse the request.
-        """
-        began, earlier_calls = (0.0, 0) if decision is None else (perf_counter(), len(decision.calls))
-        failed = False
+        """Returns `function(*args)`, which calls the plugin and raises if its answer is invalid, or else `fallback`."""
         try:
-            try:
-                return function(*args)
-            except Rejected as refusal:
-                check_headers(refusal.headers)
-                raise
-        except Exception as error:
-            if decision is not None and isinstance(error, Rejected):
-                raise
-            failed = True
-            self._record_fault(point, plugin, "" if decision is None else decision.request_id)
-            if fallback is _NO_FALLBACK:
-                raise Rejected(Code.INTERNAL, f"plugin {plugin.name} failed") from error
+            return function(*args)
+        except Exception:
+            self._record_fault(point, plugin, "")
             return fallback
-        finally:
-            if decision is not None:
-                seconds = perf_counter() - began
-                # A profile handler runs other plugins, whose time is not its own.
-                for nested in decision.calls[earlier_calls:]:
-                    seconds -= nested.seconds
-                decision.calls.append(call := PluginCall(point, plugin.name, plugin.type, seconds))
-                if failed:
-                    decision.faults.append(call)
 
-    def notifier(self, hooks: Sequence[tuple[Named[object], Callable[..., None]]]) -> Callable[..., None]:
+    def failed(self, point: str, plugin: Named[object], decision: Decision) -> Rejected:
+        """Handles the exception that a plugin raised during a pick, where it may refuse the request.
+
+        A refusal is raised again. Anything else is a fault, and the result is the 500 to raise for it.
+        """
+        if _is_sendable_refusal(sys.exception()):
+            raise
+        self._record_fault(point, plugin, decision.request_id)
+        decision.faults.append(plugin.name)
+        return Rejected(Code.INTERNAL, f"plugin {plugin.name} failed")
+
+    def notifier(self, hooks: Mapping[Hook, Named[object]], arguments: int) -> Hook:
         """A function that calls each observer's hook. One that fails keeps no other from being called."""
 
-        def notify(subject: object, *more: object) -> None:
-            for observer, hook in hooks:
+        def notify(*subjects: object) -> None:
+            for hook in hooks:
                 try:
-                    # Python makes a call without `*` much faster, and most hooks take one argument.
-                    hook(subject, *more) if more else hook(subject)
+                    hook(*subjects)
                 except Exception:
-                    self._record_fault("Observer", observer, "")
+                    self._record_fault("Observer", hooks[hook], "")
 
-        return notify
+        # Python makes a call without `*` much faster, and most hooks take one argument.
+        def notify_of_one(subject: object) -> None:
+            for hook in hooks:
+                try:
+                    hook(subject)
+                except Exception:
+                    self._record_fault("Observer", hooks[hook], "")
+
+        return notify_of_one if arguments == 1 else notify
 
     def _record_fault(self, point: str, plugin: Named[object], request_id: str) -> None:
         self.faults[point, plugin.name, plugin.type] += 1
         log.exception("plugin %s failed", plugin.name, extra={"request_id": request_id} if request_id else {})
+
+
+def _is_sendable_refusal(error: BaseException | None) -> bool:
+    if isinstance(error, Rejected):
+        with suppress(Exception):
+            check_headers(error.headers)
+            return True
+    return False
 
 
 def number_from(method: Callable[..., float], *args: object) -> float:

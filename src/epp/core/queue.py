@@ -53,6 +53,6 @@ class Queue(Protocol):
         """Returns the request's ticket if it has to wait, and otherwise the result."""
 
     def dispatch(self) -> None:
-        """Called after anything that may have made room."""
+        """Called after anything that may have made room for a waiting request."""
 
     def waiting_for(self, model: str) -> int: ...

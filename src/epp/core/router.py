@@ -19,7 +19,7 @@ from epp.core.policy import Policy
 from epp.core.queue import Done, Queue, Ticket
 from epp.core.ranks import RankNamer, of_clients_rank
 from epp.core.roles import SaturationDetector
-from epp.core.scheduler import Scheduler
+from epp.core.scheduler import Scheduler, admit
 from epp.core.stored_responses import StoredResponses
 from epp.core.types import Clock, Endpoint, Request, Route
 
@@ -97,7 +97,7 @@ class Router:
             log.exception("cannot route a request", extra={"request_id": request.id})
             refusal = Rejected(Code.INTERNAL, "the picker failed; see its log")
         else:
-            return Booking(request, route, decision, self.store, events, self.clock, self.flow.dispatch)
+            return Booking(request, route, decision, self.store, events, self.clock, self.flow)
         events.rejected(request, refusal, decision)
         return refusal
 
@@ -110,7 +110,7 @@ class Router:
 
         Updates come in batches, so the caller wakes the queue once it has applied them all.
         """
-        return Booking(request, route, Decision(), self.store, self.plugin_events, self.clock, lambda: None)
+        return Booking(request, route, Decision(), self.store, self.plugin_events, self.clock, None)
 
     def saturation(self, endpoints: Sequence[Endpoint]) -> float:
         """How full the endpoints are. A detector that fails holds nothing back."""
@@ -138,8 +138,8 @@ class Router:
     def _refusal_on_arrival(self, request: Request) -> Rejected | None:
         decision = Decision(request_id=request.id)
         try:
-            for each in self.policy.arrival_admitters:
-                self.guard.call("Admission", each, each.plugin.admit, (request, ()), decision=decision)
+            for admitter in self.policy.arrival_admitters:
+                admit(admitter, request, (), decision, self.guard)
         except Rejected as error:
             error.__traceback__ = error.__cause__ = error.__context__ = None
             self.store.events.rejected(request, error, decision)
@@ -151,55 +151,53 @@ class Router:
         return RankNamer(self.store, self.clock)
 
     def _choose(self, request: Request, decision: Decision, held: Collection[Endpoint]) -> Route:
+        store = self.store
         endpoints, decision.excluded = self.candidates.preferred(request)
-        if self.store.has_ranks:
+        if store.has_ranks:
             endpoints = of_clients_rank(request, endpoints)
         if held and 0 < len(free := [e for e in endpoints if e not in held]) < len(endpoints):
             decision.excluded.append(("held-for-queue", [e for e in endpoints if e in held]))
             endpoints = free
-        self._admit(request, endpoints, decision)
+        # With flow control, a sheddable request has waited for room instead.
+        if request.priority < 0 and not self.flow.enabled and self.saturation(endpoints) >= 1:
+            message = "system saturated, sheddable request dropped"
+            raise Rejected.for_now(Code.RESOURCE_EXHAUSTED, message, "saturated")
+        for admitter in self.policy.admitters:
+            admit(admitter, request, endpoints, decision, self.guard)
         scheduler = self.trials.scheduler(request, decision) if self.trials else self.policy.scheduler
-        route = self._schedule(scheduler, request, endpoints, decision)
+        route = scheduler.schedule(request, endpoints, decision, self.guard)
+        if not route.targets and decision.excluded:
+            route = self._widen(scheduler, request, endpoints, decision)
         if route.targets:
             if self.trials:
                 self.trials.compare(request, endpoints, route.targets[0], decision)
             if "prefer" in request.headers:
                 check_available(request, route.targets[0], self.policy, self.guard)
-            if self.store.events.hears_routes:
+            if store.events.hears_routes:
                 picks = {run.profile: run.picked for run in decision.runs if run.picked}
-                self.store.events.route_chosen(request, picks, route)
+                store.events.route_chosen(request, picks, route)
         else:
             route = self._last_resort(request, endpoints, decision)
-        if ranked := self.store.has_ranks:
+        if store.has_ranks:
             self._rank_namer.name_rank(request, route)
         if request.fallbacks:
-            add_fallbacks(request, route, decision, endpoints, scheduler, self.guard, ranked)
+            add_fallbacks(request, route, decision, endpoints, scheduler, self.guard, store.has_ranks)
         return route
 
-    def _admit(self, request: Request, endpoints: Sequence[Endpoint], decision: Decision) -> None:
-        # With flow control, a sheddable request has waited for room instead.
-        if request.priority < 0 and not self.flow.enabled and self.saturation(endpoints) >= 1:
-            message = "system saturated, sheddable request dropped"
-            raise Rejected.for_now(Code.RESOURCE_EXHAUSTED, message, "saturated")
-        for each in self.policy.admitters:
-            self.guard.call("Admission", each, each.plugin.admit, (request, endpoints), decision=decision)
-
-    def _schedule(
+    def _widen(
         self, scheduler: Scheduler, request: Request, preferred: Sequence[Endpoint], decision: Decision
     ) -> Route:
-        """Runs the profiles. If their filters pass no preferred endpoint, tries the less preferred ones.
+        """Tries the less preferred endpoints, once the profiles' filters have passed no preferred one.
 
         That does not apply when the preferred endpoints are only full: the request is then refused.
         """
-        route = scheduler.schedule(request, preferred, decision, self.guard)
-        if route.targets or not decision.excluded:
-            return route
         for endpoints, excluded in self.candidates.widened(request, preferred):
-            if route.targets or self._filtered_for_load(scheduler, decision):
+            if self._filtered_for_load(scheduler, decision):
                 break
             decision.excluded, decision.runs = excluded, []
-            route = scheduler.schedule(request, endpoints, decision, self.guard)
-        return route
+            if (route := scheduler.schedule(request, endpoints, decision, self.guard)).targets:
+                return route
+        return Route(())
 
     def _filtered_for_load(self, scheduler: Scheduler, decision: Decision) -> bool:
         """Whether a saturation detector, used as a filter, helped to empty the last profile that was empty."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from operator import attrgetter
 from typing import Any
 
 from epp.core.addresses import canonical_host, join_address
@@ -15,6 +16,8 @@ CallAt = Callable[[float, Callable[[], None]], object]
 
 BYTES_PER_TOKEN = 4
 """The usual size of a token of text. The picker has no tokenizer, so its estimates start from this."""
+
+_ADDRESS = attrgetter("address")
 
 
 class ModelSource(Enum):
@@ -121,7 +124,8 @@ class Request:
         return bool(self.api or self.body_bytes)
 
     def _drop_prompts(self) -> None:
-        self._dropped_bytes, self.prompts, self.media_hashes = self.prompt_bytes, (), ()
+        self._dropped_bytes = self._dropped_bytes or sum(map(len, self.prompts))
+        self.prompts = self.media_hashes = ()
 
 
 @dataclass(slots=True)
@@ -309,4 +313,6 @@ class Route:
 
     def addresses(self) -> list[str]:
         """What the proxy is told to connect to."""
-        return [join_address(e.host, self.port) if self.port else e.address for e in self.targets]
+        if self.port:
+            return [join_address(e.host, self.port) for e in self.targets]
+        return list(map(_ADDRESS, self.targets))

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress, repeat
+from operator import eq
 
 from epp.plugin import Context, Endpoint, Params, Request, register
 
@@ -15,16 +17,6 @@ class _Picker:
         self._count = max(1, params.max_num_of_endpoints)
         self._rng = context.rng
 
-    def _highest(self, endpoints: Sequence[Endpoint], keys: Sequence[float]) -> list[Endpoint]:
-        """The endpoints with the highest keys, best first. Ties are broken at random."""
-        if self._count == 1:
-            best = max(keys)
-            return [self._rng.choice([e for e, key in zip(endpoints, keys, strict=True) if key == best])]
-        order = list(range(len(endpoints)))
-        self._rng.shuffle(order)
-        order.sort(key=keys.__getitem__, reverse=True)
-        return [endpoints[i] for i in order[: self._count]]
-
 
 @register("max-score-picker")
 class MaxScorePicker(_Picker):
@@ -33,7 +25,14 @@ class MaxScorePicker(_Picker):
     def pick(
         self, request: Request, endpoints: Sequence[Endpoint], scores: Sequence[float]
     ) -> list[Endpoint]:
-        return self._highest(endpoints, scores)
+        # Ties are broken at random.
+        if self._count == 1:
+            is_best = map(eq, scores, repeat(max(scores)))
+            return [self._rng.choice(list(compress(endpoints, is_best)))]
+        order = list(range(len(endpoints)))
+        self._rng.shuffle(order)
+        order.sort(key=scores.__getitem__, reverse=True)
+        return [endpoints[i] for i in order[: self._count]]
 
 
 @register("random-picker")
@@ -47,7 +46,7 @@ class RandomPicker(_Picker):
 
 
 @register("weighted-random-picker")
-class WeightedRandomPicker(_Picker):
+class WeightedRandomPicker(MaxScorePicker):
     """Picks at random, in proportion to the totals."""
 
     def pick(
@@ -55,4 +54,4 @@ class WeightedRandomPicker(_Picker):
     ) -> list[Endpoint]:
         # Weighted sampling takes the highest U ** (1 / score) for uniform U. Its logarithm does not underflow.
         keys = [math.log(1 - self._rng.random()) / score if score > 0 else -math.inf for score in scores]
-        return self._highest(endpoints, keys)
+        return super().pick(request, endpoints, keys)
