@@ -213,3 +213,23 @@ def test_the_queue_orders_by_a_rules_target():
     pool = KitPool(text, endpoints=0)
     patient, urgent = pool.send(), pool.send(model="urgent")
     assert urgent._ticket.order < patient._ticket.order
+
+
+def test_missing_a_target_three_times_over_is_most_of_a_second_miss():
+    pool = Pool(1)
+    assert terms(pool, arrived=pool.now - 15)["late"][0] == pytest.approx(1.8 * 16, abs=0.1)
+
+
+def test_steps_that_are_longer_than_the_target_are_a_miss():
+    pool = Pool(1)
+    assert terms(pool, tpot_target_s=pool.model.speeds.step_s / 2)["late"][0] == pytest.approx(16, abs=0.1)
+
+
+def test_with_targets_a_lost_hit_weighs_more_in_a_pool_that_is_busy_with_prefills():
+    pool = Pool(2)
+    pool.serve(prompt := pool.text(LONG), on=pool.endpoints[0], ttft=0.7)
+    plain_s = pool.scores(prompt).terms["lost_hit"][1]
+    for load in pool.model.loads.values():
+        load.decode_stretch = 2.0
+    lost_hit_s = pool.scores(prompt, arrived=pool.now, ttft_target_s=5.0).terms["lost_hit"][1]
+    assert lost_hit_s / plain_s == pytest.approx(1 + 0.55 * 16)
