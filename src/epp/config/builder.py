@@ -14,6 +14,7 @@ from epp.core.events import Observer
 from epp.core.router import Router
 from epp.core.types import CallAt, Clock
 from epp.flow_control.control import FlowControl
+from epp.outliers.attempts import Attempts
 from epp.outliers.detector import OutlierDetector
 from epp.plugin.context import Context
 
@@ -96,7 +97,7 @@ def build_router(
     )
     config = build(text, source, context, scrape=settings.scrape, environ=settings.environ)
     outliers = OutlierDetector(store, clock, settings.stall_timeout, ejects=settings.eject_sick_pods)
-    for observer in (outliers, *observers):
+    for observer in (outliers, Attempts(outliers, clock), *observers):
         store.subscribe(observer)
     router = WiredRouter(store, config.policy, clock, rng, outliers, partial(FlowControl, call_at=call_at))
     router.flow.configure(config.flow)

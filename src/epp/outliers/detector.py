@@ -1,4 +1,4 @@
-"""Follows each request to its result, and judges the endpoints by those results."""
+"""Judges the endpoints by the results that `attempts` reports, and by their silence."""
 
 import logging
 import math
@@ -7,17 +7,16 @@ from enum import Enum
 from itertools import islice
 
 from epp.core.abilities import lacks
-from epp.core.booking import Booking
 from epp.core.datastore import Datastore
-from epp.core.events import RouterObserver
-from epp.core.types import Clock, Endpoint, Lease, Outcome, Request
+from epp.core.events import Observer
+from epp.core.types import Clock, Endpoint, Lease, Request
 from epp.outliers.error_rates import PromptHistory, prompt_keys
 from epp.outliers.records import Attempt, Faults, Record
 from epp.outliers.stalls import shows_tokens
 
 log = logging.getLogger(__name__)
 
-_FORGET_S = 60.0
+FORGET_S = 60.0
 """An endpoint's failures are forgotten once it has had none for this long."""
 _FORGET_PICKS, _QUIET_FORGET_S = 200, 480.0
 """On a quiet pool that would be every few requests. So it waits for this many picks too, or for this long."""
@@ -37,27 +36,25 @@ class State(Enum):
     """Its ejection time is over, and it gets one request at a time."""
 
 
-class OutlierDetector(RouterObserver):
+class OutlierDetector(Observer):
     def __init__(self, store: Datastore, clock: Clock, stall_timeout_s: float, *, ejects: bool) -> None:
         self.records = {endpoint: Record(endpoint) for endpoint in store.endpoints}
         self.avoided: dict[Endpoint, Record] = {}
         """The outliers, whether they are ejected or not."""
         self._ejected: dict[Endpoint, Record] = {}
-        self._silent: set[Endpoint] = set()
+        self.silent: set[Endpoint] = set()
         """Endpoints that may be hanging. They get no more requests until that is settled."""
+        self.history = PromptHistory()
+        self.served, self._failed = [0, 0], [0, 0]
+        """The pool's results, for unproven requests and for proven ones."""
+        self.picks = 0
+        self.troubled_until = -math.inf
+        """Until then some failure is remembered. Otherwise a request's group makes no difference."""
+        self.slowest_s = 0.0
+        """The longest of recent responses that were not streamed."""
         self._clock = clock
         self._stall_timeout_s = stall_timeout_s
         self._ejects = ejects
-        self._history = PromptHistory()
-        self._attempts: dict[Request, Attempt] = {}
-        self._served, self._failed = [0, 0], [0, 0]
-        """The pool's results, for unproven requests and for proven ones."""
-        self._picks = 0
-        self._failed_at = -math.inf
-        self._sees_responses = False
-        self._completed_at = -math.inf
-        self._slowest_s = 0.0
-        """The longest of recent responses that were not streamed."""
         self._checked_at = clock()
 
     def state(self, endpoint: Endpoint) -> State:
@@ -70,18 +67,18 @@ class OutlierDetector(RouterObserver):
         if (now := self._clock()) - self._checked_at >= _CHECK_S:
             self._check(now)
         if not self.avoided:
-            return (), self._silent
-        proven = request is not None and self._history.look_up(request, now)[1]
+            return (), self.silent
+        proven = request is not None and self.history.look_up(request, now)[1]
         out = {
             endpoint
             for endpoint, record in self.avoided.items()
             if record.turns_away(proven) and not self._may_probe(record, request, now)
         }
-        return out & self._ejected.keys(), (out | self._silent) - self._ejected.keys()
+        return out & self._ejected.keys(), (out | self.silent) - self._ejected.keys()
 
     def _may_probe(self, record: Record, request: Request | None, now: float) -> bool:
         """An endpoint that has a limit is taken past it only when all that have room are busier."""
-        if not record.may_probe(request, now, self._picks):
+        if not record.may_probe(request, now, self.picks):
             return False
         return not record.is_full or all(
             len(other.open) > len(record.open) or (other.endpoint in self.avoided and other.turns_away(False))
@@ -92,9 +89,11 @@ class OutlierDetector(RouterObserver):
         self.records[endpoint] = Record(endpoint)
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
-        for table in (self.records, self.avoided, self._ejected):
-            table.pop(endpoint, None)
-        self._silent.discard(endpoint)
+        if record := self.records.pop(endpoint, None):
+            record.probe = None
+        self.avoided.pop(endpoint, None)
+        self._ejected.pop(endpoint, None)
+        self.silent.discard(endpoint)
         # At most half of the pool may be ejected.
         while len(self._ejected) > len(self.records) // 2:
             del self._ejected[next(iter(self._ejected))]
@@ -105,151 +104,23 @@ class OutlierDetector(RouterObserver):
         if (now := self._clock()) - self._checked_at >= _CHECK_S:
             self._check(now)
 
-    # Following requests to their results.
-
-    def routed(self, booking: Booking) -> None:
-        # That an endpoint can answer `GET /health` says nothing about its engine, nor does an unseen response.
-        if not (request := booking.request).is_inference or request.unseen:
-            return
-        now, earlier_key, proven = booking.lease.started, 0, False
-        # While nothing fails, the groups make no difference.
-        if classified := now - self._failed_at < _FORGET_S:
-            earlier_key, proven = self._history.look_up(request, now)
-        attempt = Attempt([], earlier_key, proven, classified)
-        self._attempts[request] = attempt
-        for stage in booking.stages:
-            self._open(stage, attempt)
-        self._open(booking.lease, attempt)
-        self._picks += 1
-        if len(booking.route.targets) > 1:
-            request.state[self] = booking.route.targets
-
-    def forwarded(self, lease: Lease) -> None:
-        if attempt := self._attempts.get(lease.request):
-            attempt.keys = prompt_keys(lease.request)
-
-    def responded(self, lease: Lease, served: str | None, headers: dict[str, str]) -> None:
-        self._sees_responses = True
-        if (attempt := self._attempts.get(lease.request)) is None:
-            return
-        if attempt.leases and (picked := attempt.leases[-1]).outcome is Outcome.MOVED:
-            # Only a retry on one of our fallbacks shows a failure. Otherwise the gateway ignored the pick.
-            fallbacks = lease.request.state.get(self, ())
-            if (record := self._close(picked, attempt)) and lease.endpoint in fallbacks:
-                self._count_failure(record, picked, attempt, "the gateway had to try the next endpoint", True)
-            self._open(lease, attempt)
-        if lease.status >= 400:
-            self._fail(attempt, lease)
-        elif lease.status == 101:
-            # An open WebSocket may be quiet for as long as its client likes, and ends when either side leaves.
-            for each in self._attempts.pop(lease.request).leases[:]:
-                self._succeed(each, attempt)
-        elif (
-            (record := self.records.get(lease.endpoint)) and record.refusals and attempt.held >= record.limit
-        ):
-            record.refusals -= 1
-
-    def first_token(self, lease: Lease) -> None:
-        if record := self.records.get(lease.endpoint):
-            record.progress.worked()
-            self._silent.discard(lease.endpoint)
-            if record.probe is lease and not record.failed_midway:
-                self._probe_passed(record)
-        if (attempt := self._attempts.get(lease.request)) and len(attempt.leases) > 1:
-            for stage in attempt.leases[:-1]:
-                self._succeed(stage, attempt)
-
-    def finished(self, booking: Booking) -> None:
-        if (attempt := self._attempts.pop(booking.request, None)) is None:
-            return
-        lease = booking.lease
-        if lease.outcome is not Outcome.COMPLETED:
-            self._fail(attempt, lease)
-            return
-        self._completed_at = self._clock()
-        if not lease.streaming:
-            self._slowest_s = max(self._slowest_s * 0.999, self._clock() - lease.started)
-        for key in attempt.keys:
-            self._history.record(key)
-        self._served[attempt.proven] += attempt.classified
-        for each in attempt.leases[:]:
-            self._succeed(each, attempt)
-
-    def _open(self, lease: Lease, attempt: Attempt) -> None:
-        if (record := self.records.get(lease.endpoint)) is None:
-            return
-        if (
-            lease.endpoint in self.avoided
-            and record.turns_away(attempt.proven)
-            and record.may_probe(lease.request, lease.started, self._picks)
-        ):
-            record.probe = lease
-        attempt.leases.append(lease)
-        attempt.held = len(record.open)
-        record.open[lease] = attempt
-        record.tallies[attempt.proven].open += 1
-        record.is_stage, record.progress.sent_at = bool(lease.stage), lease.started
-
-    def _close(self, lease: Lease, attempt: Attempt) -> Record | None:
+    def close(self, lease: Lease, attempt: Attempt) -> Record | None:
         """Stops following a lease. Returns its endpoint's record, unless that has left the pool."""
-        attempt.leases.remove(lease)
-        if record := self.records.get(lease.endpoint):
-            record.open.pop(lease, None)
-            record.tallies[attempt.proven].open -= 1
-            record.progress.output_events -= lease.output_events
-        return record
+        record = attempt.open.pop(lease)
+        record.close(lease, attempt.proven)
+        return record if self.records.get(lease.endpoint) is record else None
 
-    def _succeed(self, lease: Lease, attempt: Attempt) -> None:
-        if (record := self._close(lease, attempt)) is None:
-            return
-        record.tallies[attempt.proven].add(failed=False)
-        if lease.request.prefills:
-            record.progress.worked()
-            record.streak, record.faults = 0, None
-            if record.probe is lease:
-                self._probe_passed(record)
-
-    def _fail(self, attempt: Attempt, lease: Lease) -> None:
-        """Counts a request that ended badly against one of its endpoints. `lease` is its destination's."""
-        parts = [(record, each) for each in attempt.leases[:] if (record := self._close(each, attempt))]
-        for record, _ in parts:
-            record.streak += 1
-        # A 404 for a model that the endpoint does not list is no surprise, and `Abilities` acts on it.
-        expected = lease.status == 404 and lacks(lease.endpoint, lease.request.target_model)
-        # A sidecar does not say which stage failed. In a tie the earlier is blamed, as requests can do without it.
-        record, blamed = max(parts, key=lambda part: self._suspicion(part[0]), default=(None, lease))
-        if record and not expected and not lease.request.evicted:
-            if lease.status >= 400:
-                is_fault = lease.status >= 500 and lease.status != 501
-                self._count_failure(record, blamed, attempt, f"status {lease.status}", is_fault, lease.status)
-            elif not lease.status and record.unreachable:
-                # Envoy 1.33 to 1.36 hides its own 503s, so a broken connection looks like a client that left.
-                self._count_failure(record, blamed, attempt, "it answers neither requests nor scrapes", True)
-            elif self._sees_responses:
-                # A stream that the server cuts looks the same, but clients leave all endpoints alike.
-                # While no response is read to its end anywhere, it says nothing about this endpoint.
-                if self._clock() - self._completed_at < _FORGET_S:
-                    self._count_failure(record, blamed, attempt, "responses end early", False)
-                record.progress.abandon(blamed, lease.request.context_key or next(iter(attempt.keys), 0))
-        for record, each in parts:
-            if record.probe is each:
-                record.probe = None
-
-    def _suspicion(self, record: Record) -> tuple[bool, bool, int]:
-        return record.unreachable, record.endpoint in self.avoided, record.streak
-
-    # Judging endpoints.
-
-    def _count_failure(
+    def count_failure(
         self, record: Record, lease: Lease, attempt: Attempt, cause: str, is_fault: bool, status: int = 0
     ) -> None:
         """`is_fault` says that the failure counts towards ejection, as a 5xx or a hang does."""
-        now = self._failed_at = self._clock()
+        now = self._clock()
+        self.troubled_until = now + FORGET_S
         record.note_failure(lease, attempt.proven, cause, status, now)
-        record.failed_at_pick = self._picks
+        record.failed_at_pick = self.picks
         attempt.keys = attempt.keys or prompt_keys(lease.request)
         for key in (attempt.keys[0], attempt.earlier_key):
-            self._history.record(key, now)
+            self.history.note_failure(key, now)
         was_avoided = record.endpoint in self.avoided
         # Failures of known outliers say nothing about the requests.
         self._failed[attempt.proven] += not was_avoided
@@ -264,16 +135,16 @@ class OutlierDetector(RouterObserver):
             record.avoided_by_proven |= attempt.proven or record.is_full
             self.avoided[record.endpoint] = record
         if record.probe is lease or (is_outlier and not was_avoided):
-            record.rest(now, self._picks, len(self.records))
+            record.rest(now, self.picks, len(self.records))
             record.ejections += record.endpoint in self._ejected
         if is_outlier and (unreachable or self._serves_nobody(record)):
             self._eject(record)
 
     def _note_fault(self, record: Record, request_key: int, proven: bool) -> None:
-        faults = record.faults = record.faults or Faults(proven, self._served[proven], self._failed[proven])
+        faults = record.faults = record.faults or Faults(proven, self.served[proven], self._failed[proven])
         if len(faults.requests) < _REQUESTS_TO_EJECT:
             faults.requests.add(request_key)
-            faults.served_between = self._served[faults.proven] - faults.served_before
+            faults.served_between = self.served[faults.proven] - faults.served_before
 
     def _is_outlier(self, record: Record, proven: bool) -> bool:
         """Its peers are the endpoints that get the same requests: those of its model, and of its stage."""
@@ -296,7 +167,7 @@ class OutlierDetector(RouterObserver):
         """Whether it has failed different requests in a row, while the rest of the pool served their like."""
         if not (faults := record.faults) or len(faults.requests) < _REQUESTS_TO_EJECT or record.open:
             return False
-        served = self._served[faults.proven] - faults.served_before
+        served = self.served[faults.proven] - faults.served_before
         failed = self._failed[faults.proven] - faults.failed_before
         # If a client sent those requests, more like them would have failed elsewhere by now.
         return served >= 4 * (failed + 1) + 3 * faults.served_between
@@ -311,7 +182,7 @@ class OutlierDetector(RouterObserver):
             fields = {"endpoint": record.endpoint.name, "cause": record.cause, "seconds": seconds}
             log.warning("endpoint ejected", extra=fields)
 
-    def _probe_passed(self, record: Record) -> None:
+    def probe_passed(self, record: Record) -> None:
         """One request past a limit may only have met the end of another, so it takes several to lift the limit."""
         record.probe, record.rests_until = None, self._clock() + _CHECK_S
         if not record.is_full:
@@ -326,14 +197,14 @@ class OutlierDetector(RouterObserver):
     def _forget(self, record: Record, now: float) -> None:
         """An outlier that no probe has been sent to, for want of requests that would pick it, is first restored."""
         is_old = (
-            self._picks - record.failed_at_pick > _FORGET_PICKS or now - record.failed_at > _QUIET_FORGET_S
+            self.picks - record.failed_at_pick > _FORGET_PICKS or now - record.failed_at > _QUIET_FORGET_S
         )
         if record.endpoint not in self.avoided:
             if is_old:
                 record.failed_at, record.relapses, record.refusals = -math.inf, 0, 0
                 record.clear(0.0)
         elif (
-            record.probe is None and self._picks >= record.rests_until_pick and (is_old or not record.is_full)
+            record.probe is None and self.picks >= record.rests_until_pick and (is_old or not record.is_full)
         ):
             record.failed_at = now
             self._restore(record)
@@ -342,13 +213,13 @@ class OutlierDetector(RouterObserver):
         """Acts on what no event tells: silence, time that has passed, and peers that have come to fail as much."""
         elapsed_s, self._checked_at = now - self._checked_at, now
         for record in self.records.values():
-            if record.open or record.progress.abandoned or record.endpoint in self._silent:
+            if record.open or record.progress.abandoned or record.endpoint in self.silent:
                 self._check_silence(record, elapsed_s, now)
-            if -math.inf < record.failed_at < now - _FORGET_S:
+            if -math.inf < record.failed_at < now - FORGET_S:
                 self._forget(record, now)
         for record in list(self.avoided.values()):
             if record.outlived_by_probe(now):
-                self._probe_passed(record)
+                self.probe_passed(record)
             # Keeping below its limit makes its error rate fall, so only a probe can show that the limit has gone.
             elif record.endpoint not in self._ejected and not record.unreachable and not record.is_full:
                 if not (self._is_outlier(record, False) or self._is_outlier(record, True)):
@@ -362,16 +233,16 @@ class OutlierDetector(RouterObserver):
         silent_s = progress.check(record.open, elapsed_s, now)
         timeout_s = self._stall_timeout_s
         if silent_s < timeout_s / 5 and not progress.abandoned:
-            self._silent.discard(endpoint)
+            self.silent.discard(endpoint)
             return
         unseen = not any(map(shows_tokens, record.open)) and not any(
             a.showed_tokens for a in progress.abandoned
         )
         if unseen and endpoint.metrics.generated_tokens is None:
             # A response that is not streamed is silent until it is done, so it is compared with the pool's slowest.
-            timeout_s = max(3 * timeout_s, 4 * self._slowest_s)
+            timeout_s = max(3 * timeout_s, 4 * self.slowest_s)
         is_suspect = timeout_s / 5 <= silent_s < timeout_s and len(record.open) >= _REQUESTS_TO_EJECT
-        (self._silent.add if is_suspect else self._silent.discard)(endpoint)
+        (self.silent.add if is_suspect else self.silent.discard)(endpoint)
         if progress.abandoned and now - progress.abandoned[0].started >= timeout_s:
             record.cause = f"it made no token for {timeout_s:.0f} s"
             while progress.abandoned:
@@ -379,11 +250,11 @@ class OutlierDetector(RouterObserver):
         if silent_s >= timeout_s:
             for attempt in list(record.open.values()):
                 # A stage that hangs silences the destination too. Only a stage that shows work is cleared.
-                stages = (self.records.get(each.endpoint) for each in attempt.leases if each.stage)
+                stages = (self.records.get(each.endpoint) for each in attempt.open if each.stage)
                 blamed = next((r for r in stages if r and r.progress.silent_s >= timeout_s / 2), record)
-                for each in attempt.leases[:]:
-                    if (part := self._close(each, attempt)) is blamed:
-                        self._count_failure(blamed, each, attempt, f"silent for {silent_s:.0f} s", True)
+                for each in list(attempt.open):
+                    if (part := self.close(each, attempt)) is blamed:
+                        self.count_failure(blamed, each, attempt, f"silent for {silent_s:.0f} s", True)
                     elif part and part.probe is each:
                         part.probe = None
                 blamed.failed_after_s = silent_s

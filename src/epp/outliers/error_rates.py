@@ -6,6 +6,7 @@ failed lately. All others are *unproven*. A bad client's requests are unproven, 
 """
 
 import math
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -36,10 +37,15 @@ class Tally:
     def total(self) -> float:
         return self.failed + self.served + self.open
 
-    def add(self, *, failed: bool) -> None:
-        self.failed = self.failed * _KEPT_WEIGHT + failed
-        self.served = self.served * _KEPT_WEIGHT + (not failed)
-        self.failures_in_a_row = self.failures_in_a_row + 1 if failed else 0
+    def add_success(self) -> None:
+        self.failed *= _KEPT_WEIGHT
+        self.served = self.served * _KEPT_WEIGHT + 1
+        self.failures_in_a_row = 0
+
+    def add_failure(self) -> None:
+        self.failed = self.failed * _KEPT_WEIGHT + 1
+        self.served *= _KEPT_WEIGHT
+        self.failures_in_a_row += 1
 
     def shrink_to(self, failed: float) -> None:
         """Keeps the rate, but with the weight of at most so many failures, so that new results soon outweigh it."""
@@ -79,9 +85,11 @@ class PromptHistory:
     """Which prompts were served lately and which failed, by hashes of a few of their bytes."""
 
     def __init__(self) -> None:
-        # When each last failed, in two generations: the older is dropped whole.
-        self._recent: dict[int, float] = {}
-        self._older: dict[int, float] = {}
+        # In two generations: the older is dropped whole. A set of this many keys would take more memory.
+        self._recent: dict[int, None] = {}
+        self._older: dict[int, None] = {}
+        self._failed_at: OrderedDict[int, float] = OrderedDict()
+        """When each last failed, oldest first."""
 
     def look_up(self, request: Request, now: float) -> tuple[int, bool]:
         """The key of the longest known prompt that the request continues, and whether that is proven."""
@@ -89,18 +97,24 @@ class PromptHistory:
         length = _rounded(len(prompt))
         for _ in range(_LENGTHS_TRIED):
             key = _key(request, prompt, length)
-            if (failed_at := self._recent.get(key, self._older.get(key))) is not None:
-                return key, now - failed_at > _UNPROVEN_S
+            if key in self._recent or key in self._older:
+                return key, now - self._failed_at.get(key, -math.inf) > _UNPROVEN_S
             length = _rounded(max(0, length - 1))
         return 0, False
 
-    def record(self, key: int, failed_at: float | None = None) -> None:
+    def note(self, keys: Iterable[int]) -> None:
         if len(self._recent) >= _MAX_PROMPTS // 2:
             self._older, self._recent = self._recent, {}
-        if failed_at is not None:
-            self._recent[key] = failed_at
-        elif key not in self._recent:
-            self._recent[key] = self._older.get(key, -math.inf)
+        for key in keys:
+            self._recent[key] = None
+
+    def note_failure(self, key: int, now: float) -> None:
+        self.note([key])
+        failed_at = self._failed_at
+        failed_at[key] = now
+        failed_at.move_to_end(key)
+        while len(failed_at) > _MAX_PROMPTS // 2 or now - next(iter(failed_at.values())) > _UNPROVEN_S:
+            failed_at.popitem(last=False)
 
 
 def prompt_keys(request: Request) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """What the outlier detector keeps about each endpoint, and about each open request."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -21,12 +22,14 @@ _MAX_REFUSALS = 4
 class Attempt(msgspec.Struct, eq=False):
     """What is noted of a request when it is routed."""
 
-    leases: list[Lease]
-    """Those that have no result yet: the earlier stages, then the destination."""
-    earlier_key: int
+    targets: Sequence[Endpoint]
+    """Its destination, then its fallbacks."""
+    open: dict[Lease, "Record"] = msgspec.field(default_factory=dict)
+    """Its leases that have no result yet: the earlier stages, then the destination."""
+    earlier_key: int = 0
     """The key of the prompt that it continues, or 0."""
-    proven: bool
-    classified: bool
+    proven: bool = False
+    classified: bool = False
     """False if nothing had failed lately. Its group was then not looked up, and it counts as unproven."""
     held: int = 0
     """The other requests that its destination had."""
@@ -100,8 +103,13 @@ class Record:
         """Whether it keeps refusing at one load. Its peers may do so too, and its error rate then shows nothing."""
         return self.refusals > 1 and self.limit > 0
 
+    def close(self, lease: Lease, proven: bool) -> None:
+        del self.open[lease]
+        self.tallies[proven].open -= 1
+        self.progress.output_events -= lease.output_events
+
     def note_failure(self, lease: Lease, proven: bool, cause: str, status: int, now: float) -> None:
-        self.tallies[proven].add(failed=True)
+        self.tallies[proven].add_failure()
         self.cause, self.model, self.failed_at = cause, lease.request.target_model, now
         self.failed_after_s = max(now - lease.started, self.failed_after_s / 2)
         self.failed_midway = lease.first_token_at is not None
