@@ -179,7 +179,7 @@ async def measure(pipe, seconds, steps):
     size = await asyncio.to_thread(pipe.recv)
     cpu_s, libzmq_s, messages = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
     anchors = configured.context.shared(CostModel, None).anchors.values()
-    tied = min(each.tied_share for each in anchors)
+    tied = min(each.anchored_share for each in anchors)
     cores = cpu_s / messages * STEPS_PER_S * len(ports)
     tokens = (PROMPT_BLOCKS + ANSWER_BLOCKS) * BLOCK_TOKENS * STEPS_PER_S // STEPS_PER_REQUEST
     print(

@@ -60,15 +60,15 @@ class Feed:
         self._clock = clock
         self._totals = totals
         self._sequence = -1
-        self._untold: list[KvEvent] = []
+        self._unflushed: list[KvEvent] = []
         self._group: int | None = None
         self._block_tokens = 0
         self._heard_at = self._fell_back_at = self._logged_at = -math.inf
         self._lost = False
         """Observers have been told of a loss, and of nothing since."""
-        self._unheard = 0
+        self._unpublished = 0
         """Requests that must have stored blocks, and that began after the last message."""
-        self._unheard_since = math.inf
+        self._unpublished_since = math.inf
 
     @property
     def silent(self) -> bool:
@@ -95,11 +95,11 @@ class Feed:
         """A message came. Its events follow, through `add`."""
         if sequence <= self._sequence:
             self.restarted()
-            self._untold.append(KvEvent("cleared"))
+            self._unflushed.append(KvEvent("cleared"))
         elif self.messages and sequence > self._sequence + 1 and not self._lost:
             self.fall_back("gap")
         self._sequence, self._heard_at = sequence, self._clock()
-        self._lost, self._unheard = False, 0
+        self._lost, self._unpublished = False, 0
         self.messages += 1
         self._totals.messages += 1
 
@@ -111,7 +111,7 @@ class Feed:
 
     def add(self, events: Iterable[Event]) -> None:
         """Keeps the events for `flush`. Neighbours that continue one another are joined."""
-        found, kind, tier = self._untold, "", ""
+        found, kind, tier = self._unflushed, "", ""
         hashes: list[int | bytes] = []
         malformed = False
         for event in events:
@@ -157,8 +157,8 @@ class Feed:
 
     def flush(self) -> None:
         """Tells observers of the events so far. One call for several messages costs less than one for each."""
-        if events := self._untold:
-            self._untold = []
+        if events := self._unflushed:
+            self._unflushed = []
             self._store.events.kv_events(self.endpoint, events)
 
     def served(self, lease: Lease) -> None:
@@ -175,12 +175,14 @@ class Feed:
             new_tokens += usage.prompt_tokens - usage.cached_tokens
         block_tokens = self._block_tokens or self.endpoint.metrics.block_size or _USUAL_BLOCK_TOKENS
         if new_tokens >= 2 * max(16, block_tokens):
-            self._unheard += 1
-            if self._unheard == _SILENT_REQUESTS:
-                self._unheard_since = self._clock()
+            self._unpublished += 1
+            if self._unpublished == _SILENT_REQUESTS:
+                self._unpublished_since = self._clock()
 
     def check_silence(self) -> None:
-        overdue = self._unheard >= _SILENT_REQUESTS and self._clock() > self._unheard_since + _SILENT_S
+        overdue = (
+            self._unpublished >= _SILENT_REQUESTS and self._clock() > self._unpublished_since + _SILENT_S
+        )
         if overdue and not self._lost:
             self.fall_back("silent")
 
@@ -196,5 +198,5 @@ class Feed:
             self._logged_at = now
             extra = {"endpoint": self.endpoint.name, "why": CAUSES[cause]}
             log.warning("KV events were missed, so the endpoint's cache is estimated", extra=extra)
-        self._untold.append(KvEvent("lost"))
+        self._unflushed.append(KvEvent("lost"))
         self.flush()

@@ -118,7 +118,7 @@ class PreciseMatch:
     def pullable_tokens(self, endpoint: Endpoint) -> int:
         # Peers pull from host memory. An engine that has such a tier copies each prompt there as it computes it.
         load = self.model.loads.get(endpoint)
-        has_tier = load and (endpoint.metrics.offloads or load.memory.heard_tier_tokens)
+        has_tier = load and (endpoint.metrics.offloads or load.memory.event_tier_tokens)
         return self.tokens(endpoint) if has_tier else 0
 
 

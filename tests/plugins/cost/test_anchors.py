@@ -123,7 +123,7 @@ def test_a_hit_does_not_take_another_clients_run():
     engine.wait()
     engine.publish(removed(range(200, 250)))
     assert engine.held(longer) == 2399
-    assert engine.model.anchors[engine.model.loads[engine.endpoints[0]]].tied_share < 1
+    assert engine.model.anchors[engine.model.loads[engine.endpoints[0]]].anchored_share < 1
 
 
 def test_a_store_may_come_after_the_response_and_an_eviction_before_the_tie():

@@ -67,7 +67,7 @@ class _Run:
 
 class Anchors:
     def __init__(self, memory: KvMemory, block_tokens: int | None) -> None:
-        self.tied_share = 1.0
+        self.anchored_share = 1.0
         """Of the recent requests that stored blocks, those whose run was found."""
         self._memory = memory
         self._block_tokens = block_tokens or 16
@@ -133,7 +133,7 @@ class Anchors:
         self._forget_blocks()
         self._tier_blocks.clear()
         self._full_tiers.clear()
-        self._memory.heard_tier_tokens = 0.0
+        self._memory.event_tier_tokens = 0.0
 
     # What the engine holds
 
@@ -201,7 +201,7 @@ class Anchors:
         if ours or event.tier in self._tier_blocks:
             self._tier_blocks[event.tier] += len(event.hashes)
             tokens = _TIER_SLACK * self._block_tokens * max(self._tier_blocks.values())
-            memory.heard_tier_tokens = max(tokens, memory.cache_limit_tokens + 1)
+            memory.event_tier_tokens = max(tokens, memory.cache_limit_tokens + 1)
 
     def _evict_offloaded(self, event: KvEvent) -> list[Block]:
         """Returns those of the blocks that are followed."""
@@ -277,7 +277,7 @@ class Anchors:
         if name is None and stored and now < request.ended + _GIVE_UP_S:
             return False
         if name or (stored and request.exact):
-            self.tied_share += ((name is not None) - self.tied_share) / 20
+            self.anchored_share += ((name is not None) - self.anchored_share) / 20
         if name:
             self._anchor(request, self._runs[name])
             self._close(name)

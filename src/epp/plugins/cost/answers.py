@@ -21,7 +21,7 @@ _CUSHION_TOKENS = 3
 """Slack that is kept in hand, for the errors of the forecast."""
 _FUTURE_BUSY_SHARE = 0.7
 """Later requests are steered around answers in debt, so these meet fewer prefills than the endpoint has had."""
-_LEAST_GAIN, _LEAST_GAIN_BADLY_LATE = 0.12, 0.3
+LEAST_GAIN, _LEAST_GAIN_BADLY_LATE = 0.12, 0.3
 """The share of its target that a token pays back even on an endpoint that is too slow now, since load passes."""
 _LONGEST_TOKENS = 4096
 _REFIT_ANSWERS = 100
@@ -127,7 +127,7 @@ class OpenAnswers:
             if debt_s + stall_s <= 0:
                 continue
             if first_at <= answer.first_token_due_at:
-                gain_s = max(tpot_s - pace_s, _LEAST_GAIN * tpot_s)
+                gain_s = max(tpot_s - pace_s, LEAST_GAIN * tpot_s)
                 misses += ends_during(made, debt_s / gain_s, stall_s / gain_s)
             debt_s -= (BADLY_LATE - 1) * tpot_s * (made - 1)
             if debt_s + stall_s > 0:

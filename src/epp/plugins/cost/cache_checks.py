@@ -26,7 +26,7 @@ class CacheChecks:
         """Sizes the cache model of one of the pool's `endpoints`."""
         memory = load.memory
         memory.tier_tokens = self.tier_size.tokens(load.endpoint.metrics, memory.cache_limit_tokens)
-        if (more := max(memory.tier_tokens, memory.heard_tier_tokens) / memory.cache_limit_tokens - 1) > 0:
+        if (more := max(memory.tier_tokens, memory.event_tier_tokens) / memory.cache_limit_tokens - 1) > 0:
             self.has_tiers = True
             entries = min(more * MAX_FREE_ENTRIES, _MAX_TIER_ENTRIES / endpoints)
             memory.max_entries = MAX_FREE_ENTRIES + int(entries)

@@ -61,7 +61,7 @@ class Capacity:
         return s_per_work * self._prefill_work / self._sequences
 
     def _duration_s(self, running: float) -> float:
-        """How long a typical sequence takes, with so many running."""
+        """How long a typical sequence takes while `running` of them run."""
         speeds = self._speeds
         decode_s = self._steps * (speeds.step_s + running * speeds.step_s_per_sequence)
         decode_s += self._read_tokens * running * speeds.step_s_per_token

@@ -7,7 +7,7 @@ _MAX_PREFIXES = 4096
 _MEMORY_TURNOVERS = 0.3
 """A use is remembered for about the time in which this share of the pool's cache is written anew."""
 _OWN_USES = 4.0
-"""So many uses of each copy are no sign that another would be used too. A conversation's turns give as many."""
+"""One conversation's turns use a prefix about this often, so only further uses show that others share it."""
 
 
 class Demand:

@@ -28,8 +28,8 @@ class KvMemory:
         "cache",
         "cache_limit_tokens",
         "capacity_tokens",
+        "event_tier_tokens",
         "free_tokens",
-        "heard_tier_tokens",
         "max_entries",
         "tier_tokens",
         "unbooked_tokens",
@@ -44,8 +44,8 @@ class KvMemory:
         """The size at which the device begins to evict."""
         self.tier_tokens = 0.0
         """The size of its largest slower tier, as reported or learned. Zero if it has none."""
-        self.heard_tier_tokens = 0.0
-        """The same as its KV events show it. The larger of the two counts."""
+        self.event_tier_tokens = 0.0
+        """That tier's size according to its KV events. The larger of the two sizes is used."""
         self.max_entries = MAX_FREE_ENTRIES
         self.unbooked_tokens = 0.0
         """What is in use beyond our prompts: answers so far, and other clients' requests."""
@@ -85,7 +85,7 @@ class KvMemory:
         room_bytes = (self.cache_limit_tokens - self.unbooked_tokens) * bytes_per_token
         room_bytes += self._offered_bytes
         tier_tokens = (
-            self.tier_tokens if self.tier_tokens > self.heard_tier_tokens else self.heard_tier_tokens
+            self.tier_tokens if self.tier_tokens > self.event_tier_tokens else self.event_tier_tokens
         )
         more_bytes = (tier_tokens - self.cache_limit_tokens) * bytes_per_token
         self.cache.shrink(room_bytes, room_bytes + more_bytes, self.max_entries)

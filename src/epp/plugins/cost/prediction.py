@@ -22,11 +22,13 @@ TERMS = ("backlog", "queue", "prefill", "lost_hit", "stall", "crowding", "decode
 _WAIT_WEIGHT = 2.0
 """A request that waits in an engine also holds up those around it."""
 _LOST_HIT_WEIGHT = 4.0
+"""Computing a prefix again also evicts other prompts, which must then be computed again too."""
 _LOAD_WEIGHT = 0.1
 """When only requests are counted, each counts for this share of a typical request's time."""
 _LATER_TOKENS_WEIGHT = 0.3
 """What a second counts for when it is spread over an answer, against one before the first token."""
 _MEMORY_WAIT_WEIGHT = 10.0
+"""An engine that is out of memory admits nobody else meanwhile, and may preempt running answers."""
 _NOTICEABLE_STALL_S = 1.0
 """A pause much shorter than this is lost among an answer's other gaps."""
 _MIN_QUEUED_REQUEST_S = 0.05
@@ -236,7 +238,7 @@ def _memory_wait_s(
 
 
 def _fall_back_on_load(model: CostModel, loads: list[EndpointLoad], result: Forecast) -> None:
-    """Gives the say that predicted times have lost to a plain count of requests, as the term `load`.
+    """Scales the terms down by the trust in predicted times, and adds `load`, a plain count of requests.
 
     A cache hit keeps its worth, since hits are checked by themselves.
     """

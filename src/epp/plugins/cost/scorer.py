@@ -59,7 +59,7 @@ class CostScorer(Observer):
         self._error.set(model.hit_error.value, belief="cached_tokens")
         self._trust.set(model.timing_trust.value, belief="ttft")
         self._trust.set(min(hit_trusts, default=1.0), belief="cached_tokens")
-        if shares := [anchors.tied_share for anchors in model.anchors.values()]:
+        if shares := [anchors.anchored_share for anchors in model.anchors.values()]:
             self._anchored.set(sum(shares) / len(shares))
 
     def score(self, request: Request, endpoints: Sequence[Endpoint]) -> Scores:

@@ -20,7 +20,7 @@ _SHORT, _LONG = 0.4, 2.0
 """The pool is ranked for prompts of these two lengths, as multiples of the mean. A short prompt avoids a backlog,
 and a long one avoids answers that it would stall."""
 _RANKED_PER_PICK = 8
-"""The whole pool is ranked so rarely that each pick's share of the work is this many endpoints."""
+"""One ranking of N endpoints serves N divided by this many picks, so a pick's work does not grow with the pool."""
 _RANKING_S = 0.5
 _INDEXED_PER_PICK = 4096
 """Caches that were filled before the index was needed are added to it over several picks."""

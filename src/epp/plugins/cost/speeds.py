@@ -39,7 +39,8 @@ _SHAPE = {
     _SEQUENCE: (_STEP, 1 / 300, 0.1, 1 / 1000),
     _CONTEXT: (_STEP, 1 / 300_000, 1e-5, 0.0),
 }
-"""Each as a multiple of a speed: on a GPU, how far engines differ from that, and at the least."""
+"""For each unknown: the speed that it is a multiple of, the usual multiple on a GPU, the spread of that
+multiple among engines, and its minimum."""
 _FIRST_TOKEN_STEPS = 1.5
 """On a GPU a prompt waits half a step to be seen, and then shares a whole one with those that are decoding."""
 
@@ -174,7 +175,7 @@ class Speeds:
                 *works, prefill_factors, all_steps, step_s, seconds, strict=True
             )
         ]
-        # A guess that is off by the same factor everywhere is mended at once, and keeps its shape.
+        # A guess that is off by the same factor everywhere is corrected at once, and keeps its shape.
         scale = median(ratios)
         self._scale(scale)
         v, errors = self._values, [math.log(ratio / scale) for ratio in ratios]

@@ -128,7 +128,7 @@ class CostSplitHandler(CostScorer):
             self._copied(lease, tokens if lease.outcome is Outcome.COMPLETED else None)
 
     def _copied(self, lease: Lease, output_tokens: float | None) -> None:
-        """The request's copy is over, and so many tokens have been decoded since. None if that is unknown."""
+        """Learns the link's speed from a finished copy. `output_tokens` were decoded since; None if unknown."""
         if (plan := lease.request.state.pop(self, None)) and plan.followed:
             split, now = plan.split, self._clock()
             self._links.settle(decoder := split.decoder, lease)

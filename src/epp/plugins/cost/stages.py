@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from epp.plugin import Endpoint
+from epp.plugins.cost.answers import LEAST_GAIN
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.links import HANDOVER_S, Links
 from epp.plugins.cost.targets import MISS_S, Outlook, Risk
@@ -23,13 +24,15 @@ _SPLIT_S = 0.15
 _COPY_SHARE = 0.14
 """Decoding away from a prompt's cached prefix stores it twice, as a lost hit does, but computes nothing."""
 _LINK_WAIT_WEIGHT = 1.6
+"""A copy that joins a busy link also delays the copies that come after it."""
 _PACKING_S = 2.5
 """What decoding on the last endpoint in the order of packing costs more than on the first."""
 _MIN_PACKING_PREFILL_S = 0.3
 """If the typical prefill is shorter, it pauses answers too little for packing them to pay."""
 _STEP_MARGIN = 1.14
-_LEAST_GAIN = 0.12
+"""An endpoint is packed only until this multiple of its step reaches the target for time per token."""
 _LONG_PROMPT_TOKENS = 512
+"""With no forecast to go by, a prompt is split if this many of its tokens are not cached."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,7 +154,7 @@ class Stages:
     def _slow_when_packed(self, load: EndpointLoad, step_s: float, tpot_s: float) -> float:
         """The chance that an answer ends before it has made up for the pauses that it meets on the endpoint."""
         busy = 1 - 1 / load.decode_stretch
-        gain_s = min(tpot_s - _STEP_MARGIN * step_s, max(tpot_s - step_s / (1 - busy), _LEAST_GAIN * tpot_s))
+        gain_s = min(tpot_s - _STEP_MARGIN * step_s, max(tpot_s - step_s / (1 - busy), LEAST_GAIN * tpot_s))
         return (
             self._outlook.model.answers.lengths.ends_during(0, 0, 1 + busy**2 / gain_s) if gain_s > 0 else 1.0
         )

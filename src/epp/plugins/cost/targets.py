@@ -20,10 +20,11 @@ from epp.plugins.cost.speeds import prefill_work
 MISS_S = 16.0
 """What one missed target counts for, in the seconds of the other terms."""
 _LOST_HIT_PER_MISS_S = 0.55
+"""The missed targets that one second of `lost_hit` causes later, in a busy pool."""
 _BUSY_SHARE = 0.25
-"""Computing a prefix twice causes later misses, in a pool that spends about this share of its time on prefills."""
+"""A pool is busy once it spends this share of its time on prefills."""
 _MAX_EXAMINED, _MAX_EXAMINED_ANSWERS = 8, 150
-"""A pick looks at the answers of this many endpoints, or of as few as two if they run so many between them."""
+"""A pick works out `harm` for at most this many endpoints and this many answers, but may always do two endpoints."""
 _TTFT_ERROR, _TTFT_ERROR_S = 0.15, 0.02
 """The spread of the true TTFT around its forecast: a share of it, and a little more."""
 _STEP_ERROR = 0.05
@@ -79,7 +80,7 @@ class Outlook:
         return Risk(lates[best], harms[best], result.ttft_s[best] if self.waits(best) else 0.0)
 
     def late(self, ttfts_s: Sequence[float]) -> list[float]:
-        """Its misses of the TTFT target if each endpoint prefills it, and its first token then takes so long."""
+        """For each endpoint, the expected misses of the TTFT target, given the predicted TTFT there."""
         result = self.result
         if adapter_s := result.terms_s.get("adapter"):
             ttfts_s = list(map(add, ttfts_s, adapter_s))

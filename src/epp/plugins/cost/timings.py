@@ -13,7 +13,7 @@ from epp.plugins.cost.trust import TimingTrust
 _MIN_TIMED_STEPS = 4
 """A shorter answer is too brief to time."""
 _SETTLED_UNSEEN = 32
-"""So many answers of unknown length must have ended before one is compared with their mean."""
+"""An answer of unknown length is compared with the mean only once this many of them have ended."""
 _UNKNOWN_LENGTH_WEIGHT = 0.15
 """Answers differ in length far more than engines in speed, so one of unknown length says this much less."""
 

@@ -1,4 +1,4 @@
-"""Checks of the policy's beliefs against what engines did. A belief's trust, from 0 to 1, is its say in picks."""
+"""Checks of the policy's beliefs against what engines did. A belief's trust, from 0 to 1, is its weight in picks."""
 
 import math
 from collections import deque

@@ -89,7 +89,7 @@ class Turns:
         return answer if prompt_bytes - answer.prompt_bytes >= _LEAST_QUOTED_SHARE * answer.size else None
 
     def check(self, answer_tokens: float, beyond_prompt_tokens: float) -> None:
-        """The engine found so many tokens beyond the earlier prompt. Errors in that count cancel out in the sum."""
+        """Updates `share` from one turn's reported hit. Errors in single counts cancel out in the sum."""
         if beyond_prompt_tokens > -answer_tokens:
             self._offered_tokens = _DECAY * self._offered_tokens + answer_tokens
             self._found_tokens = _DECAY * self._found_tokens + min(beyond_prompt_tokens, 2 * answer_tokens)

@@ -24,7 +24,7 @@ def seed_of(request: Request) -> int:
 
 @lru_cache(maxsize=1024)
 def _splitter(size: int, blocks: int) -> Struct:
-    """Cuts bytes into so many blocks of `size`, in one call to C."""
+    """Cuts bytes into `blocks` pieces of `size`, in one call to C."""
     return Struct(f"{size}s" * blocks)
 
 

@@ -81,7 +81,7 @@ class Setup:
     fixed_adapters: Collection[int] = ()
     """The servers that answer 404 for an adapter that they do not list. The others load it."""
     timeout_s: float = math.inf
-    """A client hangs up so long after it sent its request."""
+    """How long a client waits before it hangs up."""
 
     def can_serve(self, job: Job) -> bool:
         """Whether some server could answer the job. If none could, its failure is the client's fault."""

@@ -30,7 +30,7 @@ _HELD_OUT_SHARE = 0.3
 _CLEARLY_BETTER = 0.9
 """Another kind of engine must cut the loss to this share, so that noise does not choose it."""
 _HOPELESS = 10
-"""One with so many times the loss gets no further steps."""
+"""A kind of engine whose loss is this multiple of the best one's is fitted no further."""
 _USUAL = ENGINES[DEFAULT_ENGINE]
 
 

@@ -17,7 +17,7 @@ from epp.tools.sim.workloads import Job
 _MAX_REPLICAS = 2000
 _SHORTEST_SPAN_S = 10
 _SETTLING_LIMITS = 20
-"""A pool that is 5% too small needs so many TTFT limits before its queue is one limit long."""
+"""A run lasts this many TTFT limits. A pool that is 5% too small takes that long to queue for one limit."""
 _MAX_REPEATED_REQUESTS = 20_000
 _WARM_UP_SHARE = 0.15
 _COOL_DOWN_SHARE = 0.05

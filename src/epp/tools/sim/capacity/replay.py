@@ -14,7 +14,7 @@ from epp.tools.sim.stats import percentile
 from epp.tools.sim.traces import Record
 
 _MAX_REQUESTS = 3000
-"""About so many are replayed, since a fit replays them some hundreds of times."""
+"""The sample is small, because a fit replays it hundreds of times."""
 _WARM_UP_SHARE = 0.1
 _SHORTEST_S = 1e-4
 METRICS = {"ttft": "time to first token", "tpot": "time per output token", "latency": "whole response"}
