@@ -195,3 +195,11 @@ def test_both_show_behind_envoy(tmp_path, capsys):
     text = capsys.readouterr().out
     assert re.search(r"Config +canary\nShadow +east \(different\)", text)
     assert re.search(r"Time +\d{4}-\d\d-\d\d \d\d:\d\d:\d\d UTC\n", text)
+
+
+@pytest.mark.parametrize("kind", ["shadow", "canary"])
+def test_a_trial_asks_for_kv_events_only_while_one_of_its_plugins_reads_them(tmp_path, kind):
+    rig = Rig(tmp_path, only("east"), kind, only("west"))
+    assert not rig.store.events.reads_kv_events()
+    rig.trials.trials[kind]._configured.reload(config("cost-scorer"))
+    assert rig.store.events.reads_kv_events()

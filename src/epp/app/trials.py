@@ -6,7 +6,7 @@ main config makes. Admission, the queue and everything outside the scheduler sta
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -27,19 +27,13 @@ from epp.core.kv_event import KvEvent
 from epp.core.router import Router
 from epp.core.scheduler import Scheduler
 from epp.core.types import Endpoint, Lease, Outcome, Request, Route
-from epp.plugin.roles import Predictor
-from epp.telemetry.exposition import Histogram, Sample, Supplier
+from epp.plugin.roles import AGENT_SESSION_HEADERS, Predictor
+from epp.telemetry.exposition import Histogram, Supplier, labelled
 from epp.telemetry.series import new_histogram
 
 log = logging.getLogger(__name__)
 
-_SESSION_HEADERS = (
-    "x-session-id",
-    "x-claude-code-session-id",
-    "x-session-affinity",
-    "session-id",
-    "session_id",
-)
+_SESSION_HEADERS = ("x-session-id", *AGENT_SESSION_HEADERS)
 _CONFIGS = ("main", "canary")
 
 
@@ -66,6 +60,10 @@ class Trial(Observer):
     @property
     def may_read_prompts(self) -> bool:
         return self.router.plugin_events.may_read_prompts
+
+    @property
+    def reads_kv_events(self) -> bool:
+        return self.router.plugin_events.reads_kv_events()
 
     def note_unused(self, config: Resolved) -> None:
         unused = {
@@ -203,19 +201,14 @@ class Trials(RouterObserver):
                     self._ttft[config].observe(lease.first_token_at - request.arrived)
 
     def metrics(self) -> dict[str, Supplier]:
-        def outcomes() -> Iterator[Sample]:
-            return (
-                ({"config": config, "outcome": o}, count) for (config, o), count in self._outcomes.items()
-            )
-
         suppliers: dict[str, Supplier] = {}
         if self._shadow:
             suppliers["shadow_decisions"] = lambda: self._results
-            suppliers["shadow_ttft"] = lambda: _labelled("pick", self._predicted)
+            suppliers["shadow_ttft"] = lambda: self._predicted
         if self._canary:
-            suppliers["canary_requests"] = outcomes
-            suppliers["canary_ttft"] = lambda: _labelled("config", self._ttft)
-            suppliers["canary_duration"] = lambda: _labelled("config", self._duration)
+            suppliers["canary_requests"] = lambda: labelled(("config", "outcome"), self._outcomes)
+            suppliers["canary_ttft"] = lambda: self._ttft
+            suppliers["canary_duration"] = lambda: self._duration
         return suppliers
 
     def status(self) -> dict[str, object]:
@@ -267,10 +260,6 @@ def _ttfts(predictor: Predictor, request: Request, picks: Mapping[str, Endpoint]
     if not all(0 <= each < float("inf") for each in seconds.values()):
         raise ValueError("predicted a time that is negative or not finite")
     return seconds
-
-
-def _labelled(label: str, histograms: Mapping[str, Histogram]) -> list[Sample]:
-    return [({label: value}, histogram) for value, histogram in histograms.items()]
 
 
 def _means(histograms: Mapping[str, Histogram]) -> dict[str, float | None]:

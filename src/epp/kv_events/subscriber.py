@@ -16,7 +16,7 @@ from epp.core.addresses import canonical_address, join_address
 from epp.core.booking import Booking
 from epp.core.datastore import Datastore
 from epp.core.errors import SetupError
-from epp.core.events import Observer, RouterObserver
+from epp.core.events import RouterObserver
 from epp.core.types import Clock, Endpoint, Lease
 from epp.kv_events.feed import STATES, Feed, Totals, session_key
 
@@ -87,9 +87,8 @@ class Subscriber(RouterObserver):
 
     @property
     def wanted(self) -> bool:
-        """Whether any plugin of the present config reads KV events."""
-        plugins = self._store.events.plugins
-        return any(type(named.plugin).kv_events is not Observer.kv_events for named in plugins)
+        """Whether any plugin of the present configs reads KV events."""
+        return self._store.events.reads_kv_events()
 
     def status(self, endpoint: Endpoint) -> dict[str, object] | None:
         return feed.status() if (feed := self._feeds.get(endpoint)) else None

@@ -1,5 +1,7 @@
 """Everything that a plugin needs. With `epp.testkit`, this is all of the picker that is public.
 
+Import from `epp.plugin` itself. The modules inside it are private.
+
 A plugin is a class with the methods of one or more roles, such as `Scorer`. Its constructor may take
 `params`, annotated with a subclass of `Params`, and `context`. Plugins run on the event loop between two
 tokens of other requests: they must not block, and they need no locks.
@@ -25,6 +27,7 @@ from epp.core.types import BYTES_PER_TOKEN, Clock, Endpoint, Lease, Metrics, Out
 from epp.plugin.context import Context, Duration, Params, register
 from epp.plugin.metrics import Counter, Gauge
 from epp.plugin.roles import (
+    AGENT_SESSION_HEADERS,
     Decider,
     Fairness,
     Ordering,
@@ -41,6 +44,7 @@ from epp.plugin.roles import (
 from epp.plugin.tokens import Tokens, tokens_used
 
 __all__ = [
+    "AGENT_SESSION_HEADERS",
     "BYTES_PER_TOKEN",
     "Admitter",
     "CacheIndex",

@@ -12,6 +12,9 @@ from epp.core.types import Endpoint, Request, Usage
 
 # For other plugins
 
+AGENT_SESSION_HEADERS = ("x-claude-code-session-id", "x-session-affinity", "session-id", "session_id")
+"""The headers in which coding agents name their session."""
+
 
 @runtime_checkable
 class Decider(Protocol):

@@ -4,10 +4,9 @@ from typing import Self
 
 from pydantic import model_validator
 
-from epp.plugin import Observer, Params, Request, register
+from epp.plugin import AGENT_SESSION_HEADERS, Observer, Params, Request, register
 from epp.plugins.params import HeaderName
 
-_AGENT_HEADERS = ("x-claude-code-session-id", "x-session-affinity", "session-id", "session_id")
 _DEFAULT_FLOW = Request().fairness_id
 
 
@@ -64,7 +63,7 @@ class AgentIdentity(FromHeaders, Observer):
     """Takes a coding agent's session header as the fairness id of a request that has none."""
 
     def __init__(self, params: AgentParams) -> None:
-        super().__init__(*params.additional_session_headers, *_AGENT_HEADERS)
+        super().__init__(*params.additional_session_headers, *AGENT_SESSION_HEADERS)
 
     def arrived(self, request: Request) -> None:
         if request.fairness_id == _DEFAULT_FLOW:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
 from operator import add
+from typing import Any
 
 Bounds = tuple[float, ...]
 
@@ -31,9 +32,14 @@ class Histogram:
 Sample = tuple[Mapping[str, str], float | Histogram]
 """A value, with every label that is known about it."""
 
-Supplier = Callable[[], float | Mapping[str, float] | Iterable[Sample] | None]
-"""Gives a metric's current value: a number if it has no labels, a number for each value of its only label,
+Supplier = Callable[[], float | Mapping[str, float | Histogram] | Iterable[Sample] | None]
+"""Gives a metric's current value: a number if it has no labels, one for each value of its only label,
 or samples. None leaves the metric off the page."""
+
+
+def labelled(names: Sequence[str], values: Mapping[Any, float | Histogram]) -> list[Sample]:
+    """Samples from a table whose keys are tuples of these labels' values."""
+    return [(dict(zip(names, key, strict=True)), value) for key, value in values.items()]
 
 
 @dataclass(frozen=True, slots=True)

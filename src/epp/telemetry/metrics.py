@@ -5,7 +5,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from prometheus_client import CollectorRegistry, PlatformCollector, ProcessCollector, generate_latest
 
@@ -23,7 +22,7 @@ from epp.plugin.metrics import PREFIX, PluginMetric
 from epp.telemetry import series
 from epp.telemetry.demand import Demand
 from epp.telemetry.endpoints import EndpointMetrics
-from epp.telemetry.exposition import Family, Histogram, Sample, Supplier
+from epp.telemetry.exposition import Family, Histogram, Sample, Supplier, labelled
 from epp.telemetry.flow import FlowMetrics
 from epp.telemetry.inflight import InFlightMetrics
 from epp.telemetry.model_targets import ModelTargets
@@ -127,7 +126,7 @@ class Telemetry(RouterObserver):
         policy, suppliers, declared = self._store.events.policy, dict(self._suppliers), []
         for named in policy.with_role(PluginMetric) if policy else ():
             metric, labels = named.plugin, ("plugin_name", *named.plugin.labels)
-            supplier = partial(_labelled, labels, metric.values)
+            supplier = partial(labelled, labels, metric.values)
             if metric.name in series.FROM_PLUGINS and all(
                 set(family.labels) <= set(labels) for key, family in self._families if key == metric.name
             ):
@@ -259,9 +258,9 @@ class Telemetry(RouterObserver):
             "info": lambda: [({"commit": "", "build_ref": __version__}, 1)],
             "scheduling": lambda: [({}, self._scheduling)] if self._scheduling.count else None,
             "attempts": self._attempts,
-            "plugin_duration": lambda: _labelled(_PLUGIN_LABELS, self._plugin_calls),
+            "plugin_duration": lambda: labelled(_PLUGIN_LABELS, self._plugin_calls),
             # Zeros are exported too: PromQL's `increase` misses the first count of a series that begins at 1.
-            "plugin_faults": lambda: _labelled(
+            "plugin_faults": lambda: labelled(
                 _PLUGIN_LABELS, dict.fromkeys(self._plugin_calls, 0) | self._store.events.guard.faults
             ),
             "index_size": self._index_sizes,
@@ -321,7 +320,3 @@ def _index_labels(index: Named[object]) -> dict[str, str]:
     # The default policy's series were released under its type, whatever a config names it.
     name = index.type if index.type == "cost-scorer" else index.name
     return {"plugin_name": name, "plugin_type": index.type}
-
-
-def _labelled(names: Sequence[str], values: Mapping[Any, float | Histogram]) -> list[Sample]:
-    return [(dict(zip(names, key, strict=True)), value) for key, value in values.items()]
