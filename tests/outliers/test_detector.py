@@ -6,7 +6,8 @@ from random import Random
 
 import pytest
 
-from epp.core.types import Metrics, Outcome
+from epp.core.types import Metrics, Outcome, Request
+from epp.outliers.error_rates import PromptHistory, prompt_keys
 from epp.tools.sim.regret.cases import make_case
 from epp.tools.sim.regret.scoring import regret
 from tests.support.routing import completed, config_of
@@ -387,3 +388,31 @@ def test_a_failed_request_earns_no_cache_credit():
 )
 def test_the_worst_cases_of_the_regret_search_fail_no_more_than_round_robin(seed):
     assert regret(make_case(seed))[1] <= 0.02
+
+
+def test_a_pod_that_left_and_came_back_is_not_judged_by_the_requests_of_before():
+    pool = Pool(3)
+    pod, *others = pool.pods
+    bookings = [pool.send(pod) for _ in range(6)]
+    pool.store.set_endpoints(others)
+    pool.store.set_endpoints(pool.pods)
+    bookings.pop().release(complete=True)
+    for booking in bookings:
+        refuse(booking, 500)
+    record = pool.health.records[pod]
+    assert (pool.health.avoided, [tally.total for tally in record.tallies]) == ({}, [0, 0])
+
+
+def test_a_prompt_is_unproven_for_half_a_minute_after_it_failed_and_failures_are_bounded():
+    history, request = PromptHistory(), Request(prompts=[b"a prompt" * 50])
+    assert history.look_up(request, 0) == (0, False)
+    key, _ = keys = prompt_keys(request)
+    history.note(keys)
+    assert history.look_up(request, 0) == (key, True)
+    history.note_failure(key, 10)
+    history.note(keys)
+    history.note_failure(1, 39)
+    assert [history.look_up(request, now) for now in (39, 41)] == [(key, False), (key, True)]
+    for other in range(30_000):
+        history.note_failure(other, 41)
+    assert len(history._failed_at) == 25_000
