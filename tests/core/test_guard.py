@@ -133,13 +133,14 @@ def test_an_invalid_route_fails_its_request_and_books_nothing(answer):
 
 
 @pytest.mark.parametrize(("retry_after", "code"), [("3", Code.FORBIDDEN), (3, Code.INTERNAL)])
-def test_a_refusal_is_no_fault_unless_it_could_not_be_sent(retry_after, code):
+def test_a_refusal_is_no_fault_unless_it_could_not_be_sent(retry_after, code, caplog):
     def refuse():
         raise Rejected(Code.FORBIDDEN, "no", {"retry-after": retry_after})
 
     pool = Pool(config("test-scripted-handler", "queue-scorer"), allow_faults=True)
     pool.plugin("test-scripted-handler").script["admit"] = refuse
     assert (pool.send().error.code, bool(pool.faults)) == (code, code is Code.INTERNAL)
+    assert ("retry-after to a value of type int" in caplog.text) == (code is Code.INTERNAL)
 
 
 def test_an_observer_cannot_refuse_a_request():

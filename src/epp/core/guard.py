@@ -6,7 +6,6 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -99,11 +98,14 @@ class Guard:
 
 
 def _is_sendable_refusal(error: BaseException | None) -> bool:
-    if isinstance(error, Rejected):
-        with suppress(Exception):
-            check_headers(error.headers)
-            return True
-    return False
+    if not isinstance(error, Rejected):
+        return False
+    try:
+        check_headers(error.headers)
+    except Exception as problem:
+        error.__notes__ = [f"This refusal cannot be sent: {problem}"]
+        return False
+    return True
 
 
 def number_from(method: Callable[..., float], *args: object) -> float:
