@@ -360,6 +360,17 @@ def test_a_silent_pod_is_ejected_unless_its_metrics_show_work_and_its_requests_s
     assert (pool.states[0] != "healthy", silent.inflight) == (is_stalled, 4)
 
 
+def test_a_hang_in_a_large_pool_is_found_within_a_third_more_than_the_timeout():
+    pool = Pool(2000)
+    silent = pool.pods[0]
+    for _ in range(4):
+        pool.send(silent, stream=True)
+    for _ in range(26):
+        pool.now += 1
+        pool.store.set_metrics(silent, Metrics(pool.now, 1, "vllm"))
+    assert pool.health.records[silent].cause.startswith("silent for")
+
+
 def test_whole_responses_get_the_patience_that_the_pool_has_shown_they_need():
     pool = Pool()
     with completed(pool.send(pool.pods[1])) as slow:

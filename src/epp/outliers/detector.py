@@ -21,6 +21,8 @@ FORGET_S = 60.0
 _FORGET_PICKS, _QUIET_FORGET_S = 200, 480.0
 """On a quiet pool that would be every few requests. So it waits for this many picks too, or for this long."""
 _CHECK_S = 0.5
+_CHECKED_PER_S = 500
+"""A check visits every endpoint, so a large pool has fewer: down to ten in each `--stall-timeout`."""
 _CONNECTION_STATUSES = (0, 502, 503, 504)
 """What a proxy or a sidecar answers if it cannot reach a server. 0 is no response."""
 _REQUESTS_TO_EJECT = 3
@@ -55,7 +57,7 @@ class OutlierDetector(Observer):
         self._clock = clock
         self._stall_timeout_s = stall_timeout_s
         self._ejects = ejects
-        self._checked_at = clock()
+        self._checked_at, self._check_s = clock(), _CHECK_S
 
     def state(self, endpoint: Endpoint) -> State:
         if (record := self._ejected.get(endpoint)) is None:
@@ -64,7 +66,7 @@ class OutlierDetector(Observer):
 
     def left_out(self, request: Request | None) -> tuple[Collection[Endpoint], Collection[Endpoint]]:
         """The ejected endpoints that the request should not go to, and the other outliers. None is any request."""
-        if (now := self._clock()) - self._checked_at >= _CHECK_S:
+        if (now := self._clock()) - self._checked_at >= self._check_s:
             self._check(now)
         if not self.avoided:
             return (), self.silent
@@ -101,7 +103,7 @@ class OutlierDetector(Observer):
     def scraped(self, endpoint: Endpoint) -> None:
         if record := self.records.get(endpoint):
             record.progress.scraped(endpoint.metrics)
-        if (now := self._clock()) - self._checked_at >= _CHECK_S:
+        if (now := self._clock()) - self._checked_at >= self._check_s:
             self._check(now)
 
     def close(self, lease: Lease, attempt: Attempt) -> Record | None:
@@ -212,6 +214,7 @@ class OutlierDetector(Observer):
     def _check(self, now: float) -> None:
         """Acts on what no event tells: silence, time that has passed, and peers that have come to fail as much."""
         elapsed_s, self._checked_at = now - self._checked_at, now
+        self._check_s = max(_CHECK_S, min(len(self.records) / _CHECKED_PER_S, self._stall_timeout_s / 10))
         for record in self.records.values():
             if record.open or record.progress.abandoned or record.endpoint in self.silent:
                 self._check_silence(record, elapsed_s, now)

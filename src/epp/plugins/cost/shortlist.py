@@ -21,7 +21,8 @@ _SHORT, _LONG = 0.4, 2.0
 and a long one avoids answers that it would stall."""
 _RANKED_PER_PICK = 8
 """One ranking of N endpoints serves N divided by this many picks, so a pick's work does not grow with the pool."""
-_RANKING_S = 0.5
+_RANKING_S, _RANKED_PER_S = 0.5, 400
+"""With few picks, a ranking is kept for this long, or for longer if the pool is too large to rank so often."""
 _INDEXED_PER_PICK = 4096
 """Caches that were filled before the index was needed are added to it over several picks."""
 
@@ -82,7 +83,8 @@ class Shortlist(Observer):
         typical_tokens = model.lengths.prompt_tokens.value
         length = _LONG if estimate.prompt_tokens > typical_tokens else _SHORT
         cost, ranking = rough_cost(model, length * typical_tokens, now), self._rankings.get(length)
-        if ranking and ranking.runners_up and now - ranking.made_at < _RANKING_S:
+        kept_s = max(_RANKING_S, len(self._offered) / _RANKED_PER_S)
+        if ranking and ranking.runners_up and now - ranking.made_at < kept_s:
             ranking.best = sorted([*ranking.best, ranking.runners_up.pop()], key=cost)[:_LEAST_LOADED]
         else:
             order = sorted(map(model.loads.__getitem__, self._offered), key=cost)
