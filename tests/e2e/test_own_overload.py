@@ -1,13 +1,17 @@
 """The picker short of CPU, or stopped, behind real Envoy."""
 
 import asyncio
+import json
 import signal
 import socket
 import sys
 from contextlib import ExitStack
 
+import grpc
+
 from epp.tools.testbed.envoy import EnvoyConfig
 from epp.tools.testbed.wait import until
+from tests.support.grpc_models import VLLM
 from tests.support.stack import Envoy, ModelServer, Picker
 
 PATH, BODY = "/v1/completions", {"model": "m", "prompt": "hi"}
@@ -50,6 +54,52 @@ async def test_requests_past_its_capacity_get_503_and_are_counted(transport):
         assert errors == len(refused)
         assert metrics.value("epp_loop_lag_seconds_sum") > 0.1
         assert (await client.post(PATH, json=BODY)).status_code == 200
+
+
+SHARED_CORE = """
+import runpy, time
+cpu_time = time.process_time
+time.process_time = lambda: cpu_time() / 10
+runpy.run_module("epp", run_name="__main__")
+"""
+"""Its CPU clock reads as if it had a tenth of a core."""
+
+
+def test_on_grpcio_cheap_requests_that_pile_up_inside_the_library_are_refused():
+    request = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%b"
+    body = json.dumps(BODY).encode()
+    with ExitStack() as exits:
+        server = exits.enter_context(ModelServer())
+        flags = ["--transport=grpcio", "--max-loop-lag=45ms", "--endpoints", server.address]
+        picker = exits.enter_context(Picker(*flags, command=[sys.executable, "-c", SHARED_CORE]))
+        envoy = exits.enter_context(Envoy(picker))
+        channel = grpc.insecure_channel(f"127.0.0.1:{envoy.port}", [("grpc.enable_http_proxy", 0)])
+        exits.enter_context(channel)
+        with server.hold():
+            stream = exits.enter_context(envoy.client.stream("POST", PATH, json=BODY | {"stream": True}))
+            picker.signal(signal.SIGSTOP)
+            clients = [
+                exits.enter_context(socket.create_connection(("127.0.0.1", envoy.port), 30))
+                for _ in range(500)
+            ]
+            for client in clients:
+                client.sendall(request % (len(body), body))
+            until(lambda: envoy.stats()["http.gateway.downstream_rq_active"] > len(clients))
+            calls = [channel.unary_unary(f"{VLLM}/HealthCheck").future(b"", timeout=30) for _ in range(30)]
+            until(lambda: envoy.stats()["http.gateway.downstream_rq_active"] > len(clients) + len(calls))
+            picker.signal(signal.SIGCONT)
+        assert stream.read().endswith(b"data: [DONE]\n\n")
+
+        answers = [client.recv(4096) for client in clients]
+        refused = [answer for answer in answers if not answer.startswith(b"HTTP/1.1 200")]
+        assert 100 < len(refused) < len(answers)
+        assert all(each.startswith(b"HTTP/1.1 503") and b"retry-after: 1" in each for each in refused)
+        refused_calls = [call for call in calls if "--max-loop-lag" in call.details()]
+        assert {(call.code(), dict(call.trailing_metadata())["retry-after"]) for call in refused_calls} == {
+            (grpc.StatusCode.UNAVAILABLE, "1")
+        }
+        shed = picker.metrics().value("epp_shed_requests_total", priority="0")
+        assert shed == len(refused) + len(refused_calls)
 
 
 class WithDefaultLimits(EnvoyConfig):

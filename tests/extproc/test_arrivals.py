@@ -8,7 +8,7 @@ import pytest
 
 from epp.config.options import Settings
 from epp.core.model_rules import Rule
-from epp.extproc.arrivals import Arrivals
+from epp.extproc.arrivals import OVERLOADED_REPLY, Arrivals
 from epp.extproc.backlog import Backlog
 from tests.extproc.test_exchange import Proxy, destination, request_body, request_headers, set_headers
 
@@ -34,9 +34,9 @@ class Visit:
 class Loop:
     """An event loop that can route 1,000 requests a second."""
 
-    def __init__(self, max_lag_s=BOUND_S, pick_s=0.001, slow=(0, 0, 1)):
+    def __init__(self, max_lag_s=BOUND_S, pick_s=0.001, slow=(0, 0, 1), read_s=0.0):
         """`slow` is from when and until when the machine is slow, and how many times."""
-        self.slow = slow
+        self.slow, self.read_s = slow, read_s
         self.now, self.pick_s, self.served, self.refused, self._turns = 0.0, pick_s, [], [], []
         self.arrivals = Arrivals(Backlog(self._turns.append), lambda: self.now, max_lag_s)
 
@@ -44,14 +44,18 @@ class Loop:
         """`pause` is when the process is stopped, and for how long."""
         coming = deque(Visit(self, at, priority(number)) for number, at in enumerate(times))
         while coming or self._turns:
-            while coming and coming[0].at <= self.now:
-                self.arrivals.add(visit := coming.popleft(), visit.priority)
+            for _ in range(1000):
+                if coming and coming[0].at <= self.now:
+                    self.arrivals.add(visit := coming.popleft(), visit.priority)
+                    self.now += self.read_s * (visit in self.arrivals.waiting)
+                else:
+                    break
             if pause and self.now >= pause[0] and self._turns:
                 self.now, pause = self.now + pause[1], None
             if self._turns:
                 self._turns.pop()()
             elif coming:
-                self.now = coming[0].at
+                self.now = max(self.now, coming[0].at)
         assert not self.arrivals.waiting and not pause
         return self
 
@@ -69,9 +73,27 @@ def poisson(rate, seconds):
 def test_past_its_capacity_the_rest_are_served_and_the_excess_is_refused_at_once(rate):
     loop = Loop(pick_s=0.01).run(poisson(rate, 30))
     assert sum(visit.at + wait < 30 for visit, wait in loop.served) > 0.95 * 3000
-    assert max(wait for _, wait in loop.refused) < 0.1
+    assert max(wait for _, wait in loop.refused) < 1
+    assert max(wait for visit, wait in loop.refused if visit.at > 10) < 0.1
     assert max(wait for visit, wait in loop.served if visit.at > 20) < 0.5
     assert loop.arrivals.refused == {0: len(loop.refused)}
+
+
+@pytest.mark.parametrize("before", [0, 500])
+def test_a_line_longer_than_any_burst_is_cut_long_before_the_bound(before):
+    loop = Loop().run(steady(before, 5) + steady(3000, 4, start=5))
+    assert min(visit.at + wait for visit, wait in loop.refused) < 6.4
+    assert max(wait for _, wait in loop.refused) < 1
+    assert max(wait for _, wait in loop.served) < 1.6
+
+
+def test_a_long_pause_of_a_busy_picker_refuses_nothing_although_its_line_grows_for_over_a_second():
+    loop = Loop(pick_s=0.0007, read_s=0.0003).run(poisson(700, 12), pause=(2, 6))
+    assert not loop.refused
+
+
+def test_a_burst_of_thousands_is_served_if_the_bound_has_room_for_it():
+    assert not Loop(pick_s=0.0004, read_s=0.0001).run(steady(1e6, 0.005) + steady(500, 5, start=0.01)).refused
 
 
 def test_the_lowest_priority_is_refused_first():
@@ -193,6 +215,22 @@ def test_with_a_full_line_a_request_gets_503_at_its_headers_and_one_a_second_is_
         response = proxy.feed(request_headers())[0].immediate_response
         assert (response.status.code, set_headers(response.headers)["retry-after"]) == (503, "1")
     assert (first.processor.arrivals.refused[0] - before, len(first.recorder.errors)) == (2, 1)
+
+
+def test_with_a_full_line_a_call_is_refused_unread_unless_some_request_may_have_a_priority():
+    assert waiting_proxy()[0].processor.refuse_unread() is None
+    proxy, counted = overloaded(), []
+    processor, rules = proxy.processor, proxy.router.store.models
+    processor.count_refusal, before = counted.append, processor.arrivals.refused[0]
+    assert [processor.refuse_unread() for _ in range(3)] == [OVERLOADED_REPLY] * 3
+    assert (processor.arrivals.refused[0] - before, len(proxy.recorder.errors), len(counted)) == (3, 1, 2)
+
+    rules.set_objectives({"gold": 5})
+    assert processor.refuse_unread() is None
+    assert proxy.feed(request_headers())[0].immediate_response.status.code == 503
+    rules.set_objectives({})
+    rules.set_inference_models([Rule("critical", "m", priority=5)])
+    assert processor.refuse_unread() is None
 
 
 @pytest.mark.parametrize(

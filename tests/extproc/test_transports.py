@@ -100,6 +100,13 @@ def test_an_unknown_method_is_unimplemented(channel):
     assert call(channel, b"x", path="/test/Other")[:2] == ([], Status.UNIMPLEMENTED)
 
 
+def test_a_call_that_is_refused_unread_gets_that_reply_alone_and_the_next_is_served(start):
+    refusals = {"/test/Echo": iter([b"busy", None]).__next__}
+    with Served(start, refusals=refusals) as served, grpc.insecure_channel(served.address) as channel:
+        assert call(channel, bytes(1 << 20), b"b") == ([b"busy"], Status.OK, "")
+        assert call(channel, b"a") == ([b"a"], Status.OK, "")
+
+
 def test_the_limit_on_messages_is_exact(start):
     with Served(start, max_message_bytes=1000) as served, grpc.insecure_channel(served.address) as channel:
         assert call(channel, bytes(1000))[1] == Status.OK

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 _ENVELOPE_BYTES = 1 << 20
 # Queued requests are refused this long before the drain timeout, so that the refusals reach the proxy.
 _REFUSAL_LEAD_S = 1.0
+# Only Linux can leave out the thread that writes logs.
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
 async def serve(
@@ -130,13 +132,14 @@ class _Server:
             self.components.backlog.defer = after_traffic
         else:
             # On grpcio, this count of voluntary context switches would also grow with each wait for the GIL.
-            self.components.arrivals.count_sleeps = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+            self.components.arrivals.count_sleeps = lambda: resource.getrusage(_THIS_THREAD).ru_nvcsw
         health = health_methods(self.ready, strict_names=settings.ha_enable_leader_election)
         limit = settings.grpc_max_recv_msg_size or settings.max_request_bytes + _ENVELOPE_BYTES
         methods: Methods = {PROCESS: self.components.processor, **health}
         tls = choose_tls(settings)
         budget = self.components.processor.budget
-        listen = Listen(settings.bind_address, settings.grpc_port, methods, tls, limit, budget)
+        refusals = {PROCESS: self.components.processor.refuse_unread}
+        listen = Listen(settings.bind_address, settings.grpc_port, methods, tls, limit, budget, refusals)
         self.ext_proc = Port(start, listen, "--grpc-port")
         probes = Port(
             start,

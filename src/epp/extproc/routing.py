@@ -14,7 +14,7 @@ from epp.core.errors import Code, Rejected
 from epp.core.queue import Ticket
 from epp.core.types import Request
 from epp.extproc import headers, replies, wire
-from epp.extproc.arrivals import OVERLOADED, early_priority
+from epp.extproc.arrivals import OVERLOADED, OVERLOADED_REPLY, early_priority
 from epp.extproc.budget import Holding
 from epp.extproc.destination import destination_reply, edited_body, with_usage
 from epp.extproc.gateways import guess_path
@@ -24,8 +24,6 @@ from epp.extproc.shared import Shared
 from epp.extproc.transport.interface import Sink, Status
 
 log = logging.getLogger(__name__)
-
-_OVERLOADED_REPLY = replies.refuse(OVERLOADED)
 
 
 class Routing:
@@ -80,11 +78,7 @@ class Routing:
         self._processor.backlog.start(self._work)
 
     def shed(self) -> None:
-        arrivals = self._processor.arrivals
-        if arrivals and arrivals.wants_sample():
-            self._recorded(OVERLOADED)
-        else:
-            self._processor.count_refusal(OVERLOADED)
+        self._processor.record_shed(self._request)
         self._refuse(OVERLOADED)
 
     def expire(self) -> None:
@@ -227,7 +221,7 @@ class Routing:
         if self._request is not None and headers.is_grpc(self._request.headers):
             self._sink.send(replies.refuse_call(error))
         else:
-            self._sink.send(_OVERLOADED_REPLY if error is OVERLOADED else replies.refuse(error))
+            self._sink.send(OVERLOADED_REPLY if error is OVERLOADED else replies.refuse(error))
         self._sink.finish()
         self._end()
 

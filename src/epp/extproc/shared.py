@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from epp.config import WiredRouter
 from epp.core.errors import Rejected
-from epp.core.types import CallAt
-from epp.extproc.arrivals import Arrivals
+from epp.core.types import CallAt, Request
+from epp.extproc.arrivals import OVERLOADED, OVERLOADED_REPLY, Arrivals
 from epp.extproc.backlog import Backlog
 from epp.extproc.budget import Budget
 from epp.extproc.gateways import GatewayLimits
@@ -58,8 +58,21 @@ class Shared:
         """Of request bodies that are being uploaded, read or queued."""
         return self.budget.bodies
 
+    def refuse_unread(self) -> bytes | None:
+        """The whole answer to a call that is about to begin, if the picker has no CPU for it."""
+        if self.arrivals is None or not self.arrivals.turns_away(self.router.store.models):
+            return None
+        self.record_shed(None)
+        return OVERLOADED_REPLY
+
     def turns_away(self, message: bytes) -> bool:
-        return self.arrivals is not None and self.arrivals.turns_away(message, self.router.store.models)
+        return self.arrivals is not None and self.arrivals.turns_away(self.router.store.models, message)
+
+    def record_shed(self, request: Request | None) -> None:
+        if self.arrivals and self.arrivals.wants_sample():
+            self.router.refused(request or Request(), OVERLOADED)
+        else:
+            self.count_refusal(OVERLOADED)
 
     def expire_uploads(self) -> None:
         """Refuses slow uploads; call it now and then. In full duplex the proxy has no deadline for them."""

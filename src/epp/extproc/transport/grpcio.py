@@ -6,6 +6,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import grpc
@@ -20,21 +21,59 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _MAX_PENDING_CALLS = 100_000
 _WINDOW_BYTES = 64 << 10
 _REST_S, _MAX_REST_S = 0.001, 0.025
+_CALLS_IN_A_ROW = 4
+"""So many calls may come back to back by chance."""
+_PASSES_TO_HANDLER = 6
+"""Of the event loop, from the event for a new call until its handler runs. grpcio 1.86 takes four."""
 _PING_EVERY_MS = 30_000
 _PING_TIMEOUT_MS = 30_000
 
 
+class _PendingCalls:
+    """Tells whether new calls wait inside grpcio, which hands them over one at a time and shows no count.
+
+    It asks for the next call before it starts a handler, and reports all events in order. So if a call was waiting,
+    its handler starts right after the first read or write of the one before is done, however slow the machine is.
+    """
+
+    def __init__(self) -> None:
+        self._latest = self._last_alone = 0
+        """The numbers of the latest call, and of the latest that had none waiting behind it."""
+
+    def __bool__(self) -> bool:
+        return self._latest - self._last_alone > _CALLS_IN_A_ROW
+
+    def take(self) -> Callable[..., None]:
+        """Notes that a call was handed over. Returns what to call when its first read or write is done."""
+        self._latest += 1
+        return partial(self._look_behind, self._latest, _PASSES_TO_HANDLER)
+
+    def _look_behind(self, number: int, passes: int, *_: object) -> None:
+        if number != self._latest:
+            return
+        if passes:
+            asyncio.get_running_loop().call_soon(self._look_behind, number, passes - 1)
+        else:
+            self._last_alone = number
+
+
+_pending = _PendingCalls()
+"""All of grpcio's servers in a process share one queue of events."""
+
+
 def after_traffic(action: Callable[[], None]) -> None:
-    """Calls `action` once the messages that have come are handled, or after 25 ms of handling them.
+    """Calls `action` once the messages and calls that have come are handled, or after 25 ms of handling them.
 
     grpcio hands over about one message in each pass of the event loop, and its thread needs the GIL to do so.
     With other work in every pass, tokens and new requests would pile up inside it, unseen.
     """
-    loop, began = asyncio.get_running_loop(), time.process_time()
+    loop, began, deadline = asyncio.get_running_loop(), time.process_time(), time.monotonic() + _MAX_REST_S
 
     def rested(cpu_before: float) -> None:
         cpu = time.process_time()
-        if cpu - cpu_before > _REST_S / 2 and cpu - began < _MAX_REST_S:
+        busy = cpu - cpu_before > _REST_S / 2 and cpu - began < _MAX_REST_S
+        # A process that is throttled, or that shares its core, uses little CPU however much is waiting.
+        if busy or (_pending and time.monotonic() < deadline):
             loop.call_later(_REST_S, rested, cpu)
         else:
             action()
@@ -70,7 +109,7 @@ class _Stream:
         call = begin(self)
         self._drained.set()
         # Reading is a task of its own, since replies can also come while no message does.
-        reader = asyncio.create_task(self._read(call))
+        reader = asyncio.create_task(self._read(call, _pending.take()))
         try:
             while self._outbox or self._status is None:
                 if self._outbox:
@@ -89,10 +128,13 @@ class _Stream:
             reader.cancel()
             call.close()
 
-    async def _read(self, call: CallHandler) -> None:
+    async def _read(self, call: CallHandler, after_first: Callable[[], None] | None) -> None:
         try:
             while self._status is None:
                 message = await self._context.read()
+                if after_first:
+                    after_first()
+                    after_first = None
                 if self._status is not None:
                     return
                 if message is grpc.aio.EOF:
@@ -119,6 +161,7 @@ class _Stream:
 
 class _Handler(grpc.GenericRpcHandler):
     def __init__(self, listen: Listen) -> None:
+        self._refusals = listen.refusals
         self._handlers = {path: self._handler(begin, listen) for path, begin in listen.methods.items()}
 
     @staticmethod
@@ -129,7 +172,23 @@ class _Handler(grpc.GenericRpcHandler):
         return grpc.stream_stream_rpc_method_handler(handle)
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        return self._handlers.get(handler_call_details.method)
+        path = handler_call_details.method
+        if (refusal := self._refusals.get(path)) and (reply := refusal()):
+            return _answering(reply)
+        return self._handlers.get(path)
+
+
+@lru_cache(maxsize=1)
+def _answering(reply: bytes) -> Any:
+    """A handler that reads nothing. As it is unary, grpcio sends its headers, reply and status in one step."""
+
+    async def handle(_: object, context: object) -> bytes:
+        task = asyncio.current_task()
+        assert task is not None
+        task.add_done_callback(_pending.take())
+        return reply
+
+    return grpc.stream_unary_rpc_method_handler(handle)
 
 
 class _Server:

@@ -75,6 +75,8 @@ class Listen:
     max_message_bytes: int = 65 << 20
     budget: Budget = field(default_factory=Budget)
     """Where the transport counts what it buffers."""
+    refusals: Mapping[str, Callable[[], bytes | None]] = field(default_factory=dict)
+    """By path, what to ask before a call begins. If it gives a reply, the call ends with that, unread."""
 
 
 class Server(Protocol):
