@@ -244,3 +244,34 @@ def test_a_lease_that_moves_keeps_its_start():
 )
 def test_metrics_are_fresh_within_the_threshold_or_three_intervals(age, interval, fresh):
     assert Metrics(at=0, interval=interval).fresh(now=age, threshold=2) is fresh
+
+
+def test_the_address_that_served_is_noted_when_it_is_the_pick():
+    router, _ = make_router(A, B)
+    booking = route(router, chat(subset=frozenset([A])))
+    booking.respond(200, A)
+    assert (booking.served, booking.lease.endpoint.address) == (A, A)
+
+
+@pytest.mark.parametrize(("scores", "totals"), [([-3, 0.5], [0, 0.5]), ([7, 0.5], [1, 0.5])])
+def test_scores_are_clamped(scores, totals):
+    router, _ = make_router(A, B, text=config_of("test-fixed-scorer"))
+    assert route(router, chat(state={"scores": scores})).decision.runs[0].totals == totals
+
+
+@register("test-fixed-scorer")
+class FixedScorer:
+    def score(self, request, endpoints):
+        return request.state["scores"]
+
+
+def test_an_objective_is_reported_as_unknown_where_there_are_no_rules_at_all(caplog):
+    ModelRules().resolve(chat(objective="gold"), Random(0))
+    assert "unknown objective" in caplog.text
+
+
+def test_only_inference_keeps_off_a_sleeping_endpoint():
+    router, _ = make_router(A, B)
+    router.store.set_metrics(sleeper := router.store.endpoints[0], Metrics(0.0, asleep=True))
+    assert route(router, chat()).decision.excluded == [("asleep", [sleeper])]
+    assert route(router, Request(path="/wake_up")).decision.excluded == []

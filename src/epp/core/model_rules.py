@@ -62,13 +62,8 @@ class ModelRules:
 
     def resolve(self, request: Request, rng: Random) -> None:
         """Sets the request's target model and priority. A rule overrides a target given in a header."""
-        if not (
-            self.inference_models
-            or self.rewrites
-            or self.objectives
-            or request.objective
-            or request.target_model
-        ):
+        has_rules = self.inference_models or self.rewrites or self.objectives
+        if not (has_rules or request.objective or request.target_model):
             request.target_model, request.priority = request.model, 0
             return
         model = self.inference_models.get(request.model)
