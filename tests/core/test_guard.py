@@ -154,7 +154,7 @@ def test_an_observer_cannot_refuse_a_request():
 
 
 def test_a_plugins_time_leaves_out_the_plugins_before_it_and_within_it(monkeypatch):
-    monkeypatch.setattr("epp.core.scheduler.perf_counter", count().__next__)
+    monkeypatch.setattr("epp.core.guard.perf_counter", count().__next__)
     router, _ = make_router("127.0.0.1:1", text=config("test-scripted-handler", "queue-scorer"))
     calls = route(router, Request(body_bytes=1)).decision.calls
     # The clock ticks at each reading, so the handler spans five ticks, of which two are its plugins'.

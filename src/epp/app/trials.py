@@ -21,7 +21,7 @@ from epp.core.booking import Booking
 from epp.core.datastore import Datastore
 from epp.core.decision import Decision
 from epp.core.errors import Rejected
-from epp.core.events import Events, Observer, RouterObserver
+from epp.core.events import Events, Observer, Relay, RouterObserver
 from epp.core.guard import Named
 from epp.core.kv_event import KvEvent
 from epp.core.router import Router
@@ -37,7 +37,7 @@ _SESSION_HEADERS = ("x-session-id", *AGENT_SESSION_HEADERS)
 _CONFIGS = ("main", "canary")
 
 
-class Trial(Observer):
+class Trial(Relay):
     """Another config's plugins. They hear of all that happens, but may change only requests that they route."""
 
     def __init__(self, name: str, path: Path, main: Router, settings: Settings) -> None:
@@ -57,13 +57,8 @@ class Trial(Observer):
             log.info(note)
         self.note_unused(self._configured.config)
 
-    @property
-    def may_read_prompts(self) -> bool:
-        return self.router.plugin_events.may_read_prompts
-
-    @property
-    def reads_kv_events(self) -> bool:
-        return self.router.plugin_events.reads_kv_events()
+    def relayed_to(self) -> Events:
+        return self.router.plugin_events
 
     def note_unused(self, config: Resolved) -> None:
         unused = {

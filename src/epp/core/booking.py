@@ -61,8 +61,8 @@ class Booking:
         self.lease = self._acquire(route.targets[0], "", clock())
         self.stages: list[Lease] = []
         """The leases of earlier stages, until they are released."""
-        for stage in route.stages:
-            self.stages.append(self._acquire(route.stages[stage], stage, self.lease.started))
+        for stage, endpoint in route.stages.items():
+            self.stages.append(self._acquire(endpoint, stage, self.lease.started))
         events.routed(self)
 
     def forwarded(self) -> None:
@@ -77,9 +77,7 @@ class Booking:
         """The response's headers came. Returns the headers that plugins want set on it."""
         if not self._forwarded:
             self.forwarded()
-        if served == self.lease.endpoint.address and not self.route.port:
-            self.served = served
-        elif served:
+        if served:
             self.served = canonical_address(served)
             self._move_to(self.served)
         self.lease.status = status

@@ -1,5 +1,6 @@
 """The one way to hear of what happens: subclass `Observer`, and `Events` calls the hooks that you override."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -97,6 +98,13 @@ class RouterObserver(Observer):
         """One pass over the queue took `seconds`."""
 
 
+class Relay(Observer, ABC):
+    """An observer that passes events on to another config's plugins, and so needs what they need."""
+
+    @abstractmethod
+    def relayed_to(self) -> "Events": ...
+
+
 class Events:
     """Calls a hook on each observer that overrides it: first the config's plugins, then the picker's own.
 
@@ -117,8 +125,8 @@ class Events:
         self.policy = policy
         """The policy that `plugins` belong to. It is torn down once nothing refers to it."""
         everyone = [*(named.plugin for named in plugins), *own]
-        self.may_read_prompts = any(
-            getattr(each, "may_read_prompts", not type(each).__module__.startswith("epp."))
+        self.may_read_prompts: bool = any(
+            each.relayed_to().may_read_prompts if isinstance(each, Relay) else _is_third_party(each)
             for each in everyone
         )
         """Some observer is a third party's, and may read a request's prompts until its response begins."""
@@ -145,9 +153,10 @@ class Events:
         self.queue_cycled = self._fan_out("queue_cycled")
 
     def reads_kv_events(self) -> bool:
-        """Whether any plugin does. An observer that only passes them on to others answers for those."""
-        plugins = (named.plugin for named in self.plugins)
-        return any(getattr(each, "reads_kv_events", _overrides(each, "kv_events")) for each in plugins)
+        return any(
+            each.relayed_to().reads_kv_events() if isinstance(each, Relay) else _overrides(each, "kv_events")
+            for each in (named.plugin for named in self.plugins)
+        )
 
     def _fan_out(self, name: str, check: Hook | None = None) -> Hook:
         """A function that calls the hook on every observer. One that raises cannot harm the request.
@@ -165,7 +174,11 @@ class Events:
             if _overrides(observer, name):
                 kind = type(observer).__name__
                 hooks[getattr(observer, name)] = Named(kind, kind, observer)
-        return self.guard.notifier(hooks, getattr(RouterObserver, name).__code__.co_argcount - 1)
+        return self.guard.notifier(hooks)
+
+
+def _is_third_party(observer: Observer) -> bool:
+    return not type(observer).__module__.startswith("epp.")
 
 
 def _overrides(observer: object, hook: str) -> bool:

@@ -1,15 +1,15 @@
-"""The one place where a plugin's fault is contained, logged and counted."""
+"""The one place where plugins are called, so that a plugin's fault is contained, logged and counted."""
 
 import logging
 import math
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Generic, TypeVar
 
-from epp.core.decision import Decision
+from epp.core.decision import Decision, PluginCall
 from epp.core.errors import Code, Rejected
 
 log = logging.getLogger(__name__)
@@ -61,43 +61,57 @@ class Guard:
             self._record_fault(point, plugin, "")
             return fallback
 
-    def failed(self, point: str, plugin: Named[object], decision: Decision) -> Rejected:
-        """Handles the exception that a plugin raised during a pick, where it may refuse the request.
+    def call_in_pick(
+        self,
+        point: str,
+        plugin: Named[object],
+        function: Callable[..., T],
+        args: tuple[object, ...],
+        decision: Decision,
+        fallback: T | None = None,
+    ) -> T:
+        """`call`, for a plugin that may refuse the request. Its time and any fault are recorded in `decision`.
 
-        A refusal is raised again. Anything else is a fault, and the result is the 500 to raise for it.
+        After a fault with no `fallback`, the request is refused with a 500.
         """
-        if _is_sendable_refusal(sys.exception()):
-            raise
-        self._record_fault(point, plugin, decision.request_id)
-        decision.faults.append(plugin.name)
-        return Rejected(Code.INTERNAL, f"plugin {plugin.name} failed")
+        calls = decision.calls
+        earlier_calls, began = len(calls), perf_counter()
+        try:
+            return function(*args)
+        except Exception as error:
+            if _is_sendable_refusal(error):
+                raise
+            self._record_fault(point, plugin, decision.request_id)
+            decision.faults.append(plugin.name)
+            if fallback is None:
+                raise Rejected(Code.INTERNAL, f"plugin {plugin.name} failed") from error
+            return fallback
+        finally:
+            seconds = perf_counter() - began
+            # A profile handler runs other plugins, whose time is not its own.
+            for nested in calls[earlier_calls:]:
+                seconds -= nested.seconds
+            calls.append(PluginCall(point, plugin.name, plugin.type, seconds))
 
-    def notifier(self, hooks: Mapping[Hook, Named[object]], arguments: int) -> Hook:
+    def notifier(self, hooks: Mapping[Hook, Named[object]]) -> Hook:
         """A function that calls each observer's hook. One that fails keeps no other from being called."""
 
-        def notify(*subjects: object) -> None:
+        def notify(subject: object, *more: object) -> None:
             for hook in hooks:
                 try:
-                    hook(*subjects)
+                    # Python makes a call without `*` much faster, and most hooks take one argument.
+                    hook(subject, *more) if more else hook(subject)
                 except Exception:
                     self._record_fault("Observer", hooks[hook], "")
 
-        # Python makes a call without `*` much faster, and most hooks take one argument.
-        def notify_of_one(subject: object) -> None:
-            for hook in hooks:
-                try:
-                    hook(subject)
-                except Exception:
-                    self._record_fault("Observer", hooks[hook], "")
-
-        return notify_of_one if arguments == 1 else notify
+        return notify
 
     def _record_fault(self, point: str, plugin: Named[object], request_id: str) -> None:
         self.faults[point, plugin.name, plugin.type] += 1
         log.exception("plugin %s failed", plugin.name, extra={"request_id": request_id} if request_id else {})
 
 
-def _is_sendable_refusal(error: BaseException | None) -> bool:
+def _is_sendable_refusal(error: Exception) -> bool:
     if not isinstance(error, Rejected):
         return False
     try:

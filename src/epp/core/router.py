@@ -19,7 +19,7 @@ from epp.core.policy import Policy
 from epp.core.queue import Done, Queue, Ticket
 from epp.core.ranks import RankNamer, of_clients_rank
 from epp.core.roles import SaturationDetector
-from epp.core.scheduler import Scheduler, admit
+from epp.core.scheduler import Scheduler
 from epp.core.stored_responses import StoredResponses
 from epp.core.types import Clock, Endpoint, Request, Route
 
@@ -138,8 +138,8 @@ class Router:
     def _refusal_on_arrival(self, request: Request) -> Rejected | None:
         decision = Decision(request_id=request.id)
         try:
-            for admitter in self.policy.arrival_admitters:
-                admit(admitter, request, (), decision, self.guard)
+            for each in self.policy.arrival_admitters:
+                self.guard.call_in_pick("Admission", each, each.plugin.admit, (request, ()), decision)
         except Rejected as error:
             error.__traceback__ = error.__cause__ = error.__context__ = None
             self.store.events.rejected(request, error, decision)
@@ -162,8 +162,8 @@ class Router:
         if request.priority < 0 and not self.flow.enabled and self.saturation(endpoints) >= 1:
             message = "system saturated, sheddable request dropped"
             raise Rejected.for_now(Code.RESOURCE_EXHAUSTED, message, "saturated")
-        for admitter in self.policy.admitters:
-            admit(admitter, request, endpoints, decision, self.guard)
+        for each in self.policy.admitters:
+            self.guard.call_in_pick("Admission", each, each.plugin.admit, (request, endpoints), decision)
         scheduler = self.trials.scheduler(request, decision) if self.trials else self.policy.scheduler
         route = scheduler.schedule(request, endpoints, decision, self.guard)
         if not route.targets and decision.excluded:

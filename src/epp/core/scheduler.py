@@ -1,7 +1,4 @@
-"""Runs profiles: filters, then weighted scorers, then a picker. Records all of it in a `Decision`.
-
-Each call of a plugin is timed and its answer is checked. Whatever goes wrong is handed to `Guard.failed`.
-"""
+"""Runs profiles: filters, then weighted scorers, then a picker. Records all of it in a `Decision`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,10 +7,10 @@ from functools import partial
 from math import isnan
 from time import perf_counter
 
-from epp.core.decision import Column, Decision, PluginCall, ProfileRun, Scores
+from epp.core.decision import Column, Decision, ProfileRun, Scores
 from epp.core.errors import Rejected
 from epp.core.guard import Guard, Named, check_headers
-from epp.core.roles import Admitter, Filter, Picker, ProfileHandler, Scorer
+from epp.core.roles import Filter, Picker, ProfileHandler, Scorer
 from epp.core.types import Endpoint, Request, Route
 
 _SMALL_POOL = 32
@@ -34,7 +31,9 @@ class Profile:
         """The endpoints that the filters pass, for a request that has its route. So a refusal only means none."""
         with suppress(Rejected):
             for each in self.filters:
-                endpoints = endpoints and _filter(each, request, endpoints, Decision(), guard)
+                if endpoints:
+                    arguments = (each.plugin, request, endpoints)
+                    endpoints = guard.call_in_pick("Filter", each, _filter, arguments, Decision())
             return endpoints
         return ()
 
@@ -48,23 +47,12 @@ class Scheduler:
         self, request: Request, endpoints: Sequence[Endpoint], decision: Decision, guard: Guard
     ) -> Route:
         """Fills in `decision` as it goes, so that a refusal is explained too. The route may be empty."""
-        handler, calls = self.handler, decision.calls
-        earlier_calls, began = len(calls), perf_counter()
+        began, run = perf_counter(), partial(self._run, request, endpoints, decision, guard)
         try:
-            route = handler.plugin.route(request, partial(self._run, request, endpoints, decision, guard))
-            if not isinstance(route.targets, (list, tuple)):
-                route.targets = list(route.targets)
-            check_route(route, endpoints)
-            return route
-        except Exception as error:
-            raise guard.failed("ProfilePicker", handler, decision) from error
+            arguments = (self.handler.plugin, request, run, endpoints)
+            return guard.call_in_pick("ProfilePicker", self.handler, _route, arguments, decision)
         finally:
-            seconds = perf_counter() - began
-            decision.seconds += seconds
-            # The time of the plugins that the handler ran is not its own.
-            for nested in calls[earlier_calls:]:
-                seconds -= nested.seconds
-            calls.append(PluginCall("ProfilePicker", handler.name, handler.type, seconds))
+            decision.seconds += perf_counter() - began
 
     def _run(
         self, request: Request, endpoints: Sequence[Endpoint], decision: Decision, guard: Guard, name: str
@@ -73,7 +61,7 @@ class Scheduler:
         profile = self.profiles[name]
         decision.runs.append(record := ProfileRun(name))
         for each in profile.filters:
-            kept = _filter(each, request, endpoints, decision, guard)
+            kept = guard.call_in_pick("Filter", each, _filter, (each.plugin, request, endpoints), decision)
             if kept is not endpoints:
                 remaining = set(kept)
                 if dropped := [e for e in endpoints if e not in remaining]:
@@ -90,81 +78,64 @@ class Scheduler:
             if endpoints is not offered:
                 decision.excluded.append((SHORTLIST, offered))
 
-        totals: list[float] = []
+        record.scored, record.totals = endpoints, [0.0] * len(endpoints)
         for scorer in profile.scorers:
-            began = perf_counter()
-            try:
-                scores = scorer.plugin.score(request, endpoints)
-                totals = _add_scores(scorer, scores, len(endpoints), totals, record)
-            except Exception:
-                # It is left out, since the other scorers can still choose.
-                guard.failed("Scorer", scorer, decision)
-            finally:
-                decision.calls.append(PluginCall("Scorer", scorer.name, scorer.type, perf_counter() - began))
-        record.scored, record.totals = endpoints, totals or [0.0] * len(endpoints)
-
-        picker, began = profile.picker, perf_counter()
-        try:
-            _check_among(picked := list(picker.plugin.pick(request, endpoints, record.totals)), endpoints)
-        except Exception as error:
-            raise guard.failed("Picker", picker, decision) from error
-        finally:
-            decision.calls.append(PluginCall("Picker", picker.name, picker.type, perf_counter() - began))
-        record.picked = picked
-        return picked
+            # A scorer that fails is left out, since the others can still choose.
+            record.totals = guard.call_in_pick(
+                "Scorer", scorer, _add_scores, (scorer, request, record), decision, record.totals
+            )
+        picker = profile.picker
+        record.picked = guard.call_in_pick(
+            "Picker", picker, _pick, (picker.plugin, request, record), decision
+        )
+        return record.picked
 
 
-def admit(
-    admitter: Named[Admitter],
+# Each of these calls a plugin and checks its answer, under the guard.
+
+
+def _route(
+    plugin: ProfileHandler,
     request: Request,
+    run: Callable[[str], Sequence[Endpoint]],
     endpoints: Sequence[Endpoint],
-    decision: Decision,
-    guard: Guard,
-) -> None:
-    began = perf_counter()
-    try:
-        admitter.plugin.admit(request, endpoints)
-    except Exception as error:
-        raise guard.failed("Admission", admitter, decision) from error
-    finally:
-        decision.calls.append(PluginCall("Admission", admitter.name, admitter.type, perf_counter() - began))
+) -> Route:
+    route = plugin.route(request, run)
+    if not isinstance(route.targets, (list, tuple)):
+        route.targets = list(route.targets)
+    check_route(route, endpoints)
+    return route
 
 
-def _filter(
-    named: Named[Filter], request: Request, endpoints: Sequence[Endpoint], decision: Decision, guard: Guard
-) -> Sequence[Endpoint]:
-    began = perf_counter()
-    try:
-        kept = named.plugin.filter(request, endpoints)
-        if kept is not endpoints:
-            _check_among(kept := list(kept), endpoints)
-        return kept
-    except Exception as error:
-        raise guard.failed("Filter", named, decision) from error
-    finally:
-        decision.calls.append(PluginCall("Filter", named.name, named.type, perf_counter() - began))
+def _filter(plugin: Filter, request: Request, endpoints: Sequence[Endpoint]) -> Sequence[Endpoint]:
+    kept = plugin.filter(request, endpoints)
+    if kept is not endpoints:
+        _check_among(kept := list(kept), endpoints)
+    return kept
 
 
-def _add_scores(
-    scorer: Named[Scorer], scores: Sequence[float], count: int, totals: list[float], record: ProfileRun
-) -> list[float]:
-    """Checks and records a scorer's scores, and returns the new totals. They are empty before the first scorer."""
-    if len(scores) != count:
-        raise ValueError(f"gave {len(scores)} scores for {count} endpoints")
+def _add_scores(scorer: Named[Scorer], request: Request, record: ProfileRun) -> list[float]:
+    """Records the scorer's scores, and returns the new totals."""
+    scores = scorer.plugin.score(request, record.scored)
+    if len(scores) != len(record.scored):
+        raise ValueError(f"gave {len(scores)} scores for {len(record.scored)} endpoints")
     if isnan(sum(scores)):
         raise ValueError("gave a score that is not a number")
     if min(scores) < 0 or max(scores) > 1:
         clamped = [min(1.0, max(0.0, score)) for score in scores]
         scores = Scores(clamped, scores.terms, scores.facts) if isinstance(scores, Scores) else clamped
     weight = scorer.weight
-    if totals or weight != 1:
-        totals = [
-            total + weight * score for total, score in zip(totals or [0.0] * count, scores, strict=True)
-        ]
+    if record.columns or weight != 1:
+        totals = [total + weight * score for total, score in zip(record.totals, scores, strict=True)]
     else:
         totals = list(map(float, scores))
     record.columns.append(Column(scorer.name, weight, scores))
     return totals
+
+
+def _pick(plugin: Picker, request: Request, record: ProfileRun) -> list[Endpoint]:
+    _check_among(picked := list(plugin.pick(request, record.scored, record.totals)), record.scored)
+    return picked
 
 
 def check_route(route: Route, offered: Sequence[Endpoint]) -> None:
