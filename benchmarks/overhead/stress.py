@@ -6,11 +6,12 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing import get_context
 
 from benchmarks.overhead.backend import SMALL_PAGE
 from benchmarks.overhead.direct import Direct
-from benchmarks.overhead.measures import SMALL
+from benchmarks.overhead.measures import SMALL, number
 from benchmarks.overhead.prompts import Prompts
 from benchmarks.overhead.rig import Contender, cpu_seconds, serve_pods, start_gateway
 from benchmarks.overhead.traffic import Shape, Traffic
@@ -94,12 +95,28 @@ async def _capacity(picker: Contender, shape: Shape, seed: int = 0, after_s: flo
     return rate
 
 
-async def _overload(picker: Contender, health: int, shape: Shape) -> tuple[float, Traffic, list[bool]]:
-    """The rate that is served, the traffic, and whether each probe was answered in time."""
+@dataclass(frozen=True, slots=True)
+class _Outcome:
+    served_rate: float
+    traffic: Traffic
+    probes: list[bool]
+    """Whether each was answered in time."""
+    first_refusal_s: float | None
+    served_in_onset: int
 
+
+async def _overload(picker: Contender, health: int, shape: Shape) -> _Outcome:
     def probe() -> bool:
         began = time.monotonic()
         return picker_health(health, "liveness") == "SERVING" and time.monotonic() - began < _PROBE_TIMEOUT_S
+
+    async def watch_onset() -> tuple[float | None, int]:
+        began, first_refusal_s = time.monotonic(), None
+        while (elapsed_s := time.monotonic() - began) < _ONSET_S:
+            if traffic.refusals and first_refusal_s is None:
+                first_refusal_s = elapsed_s
+            await asyncio.sleep(0.05)
+        return first_refusal_s, len(traffic.requests)
 
     traffic, probes = Traffic(picker.gateway, Prompts(seed=1)), []
     with _limited(picker):
@@ -107,11 +124,12 @@ async def _overload(picker: Contender, health: int, shape: Shape) -> tuple[float
         count = round(shape.rate * (_ONSET_S + _SECONDS))
         running = asyncio.create_task(traffic.run(shape, count, may_refuse=True))
         rate = asyncio.create_task(_served_rate(picker, traffic, _ONSET_S))
+        onset = asyncio.create_task(watch_onset())
         while not rate.done():
             probes.append(await asyncio.to_thread(probe))
             await asyncio.sleep(0.5)
     await running
-    return rate.result(), traffic, probes
+    return _Outcome(rate.result(), traffic, probes, *await onset)
 
 
 async def excess(transports: Sequence[str]) -> Table:
@@ -125,19 +143,26 @@ async def excess(transports: Sequence[str]) -> Table:
                 offered = 3 * await _capacity(patient, Shape(SMALL, tokens, 0))
                 picker, health = await asyncio.to_thread(_start, stack, pods, flag)
                 # Capacity is measured again beside the overload, so that a slow spell of the machine falls on both.
-                capacity, (served, traffic, probes) = await asyncio.gather(
+                capacity, outcome = await asyncio.gather(
                     _capacity(patient, Shape(SMALL, tokens, 0), seed=2, after_s=_ONSET_S),
                     _overload(picker, health, Shape(SMALL, tokens, offered)),
                 )
+            traffic, probes = outcome.traffic, outcome.probes
             waits = sorted(traffic.refusals)
+            slowest_s = (
+                max(traffic.requests[: outcome.served_in_onset], default=0),
+                max(traffic.requests[outcome.served_in_onset :], default=0),
+            )
             rows.append(
                 [
                     f"{transport}, {name}",
                     f"{capacity:.0f}",
                     f"{offered / capacity:.1f}",
-                    f"{served / capacity:.0%}",
+                    f"{outcome.served_rate / capacity:.0%}",
                     f"{len(waits):,}",
                     f"{waits[len(waits) // 2]:.2f} ({waits[-1]:.2f})" if waits else "-",
+                    number(outcome.first_refusal_s),
+                    "{:.1f} ({:.1f})".format(*slowest_s),
                     f"{traffic.longest_gap_s:.2f}" if tokens else "-",
                     f"{probes.count(False)} of {len(probes)}",
                 ]
@@ -148,6 +173,8 @@ async def excess(transports: Sequence[str]) -> Table:
         "Served",
         "Refused",
         "Within, s (worst)",
+        "First after, s",
+        "Slowest answer at first, s (later)",
         "Token gap, s",
         "Failed probes",
     ]
