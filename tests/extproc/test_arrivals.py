@@ -154,6 +154,11 @@ def test_a_line_that_empties_for_a_moment_does_not_end_the_overload():
     assert max(wait for visit, wait in Loop(pick_s=0.01).run(times).served if visit.at > 19) < 1
 
 
+def test_an_overload_that_returns_after_a_lull_is_met_sooner():
+    times = [at for at in steady(300, 30) if not 20 < at < 21.5]
+    assert max(wait for visit, wait in Loop(pick_s=0.01).run(times).served if visit.at > 19) < 2
+
+
 def test_quick_waves_that_fit_are_soon_served_after_an_overload_that_left_little_room():
     waves = [at for wave in range(40) for at in steady(1e5, 0.0006, 20 + wave / 4)]
     loop = Loop(pick_s=0.001, slow=(0, 20, 20)).run(steady(150, 20) + waves)

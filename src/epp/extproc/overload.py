@@ -5,7 +5,8 @@ each window, which is a ninth of `--max-loop-lag`. Three windows make a span. An
 
 - The oldest request has waited past the bound, and the line's low point has not fallen in three spans. As in CoDel,
   low points are what counts, since a burst or a pause raises them only once.
-- The line has grown for a whole span, and is longer than a burst or a pause can explain.
+- The line has grown for a whole span, and is longer than a burst or a pause can explain. Just after an overload
+  neither is an excuse, so that a lull does not let the line grow long again.
 """
 
 import math
@@ -28,6 +29,7 @@ class Window:
     held_up: float = 0.0
     """How many requests a pause will have kept back, at the rate from before it."""
     left_waiting: int = 0
+    overloaded: bool = False
 
 
 class Overload:
@@ -55,6 +57,7 @@ class Overload:
             self.active = not _has_recovered(windows[-_SPAN:])
         else:
             self.active = (lag_s > self._bound_s and _never_shrank(windows)) or _outgrew_a_burst(windows)
+        self.window.overloaded = self.active
 
 
 def _never_shrank(windows: list[Window]) -> bool:
@@ -68,6 +71,8 @@ def _outgrew_a_burst(windows: list[Window]) -> bool:
     grew = len(lengths) > _SPAN and all(before < after for before, after in pairwise(lengths))
     # More come while those that a pause kept back are read.
     explained = _BURST + 2 * sum(window.held_up for window in windows)
+    if any(window.overloaded for window in windows):
+        explained = 0
     return grew and lengths[-1] > max(explained, sum(window.started for window in windows[-_SPAN:]))
 
 

@@ -39,9 +39,14 @@ class _PendingCalls:
     def __init__(self) -> None:
         self._latest = self._last_alone = 0
         """The numbers of the latest call, and of the latest that had none waiting behind it."""
+        self._waiter: tuple[asyncio.TimerHandle, Callable[[], None]] | None = None
 
-    def __bool__(self) -> bool:
-        return self._latest - self._last_alone > _CALLS_IN_A_ROW
+    def when_none(self, action: Callable[[], None]) -> None:
+        """Calls `action` once no call waits, or after 25 ms. One action may wait at a time."""
+        if self._latest - self._last_alone <= _CALLS_IN_A_ROW:
+            action()
+        else:
+            self._waiter = asyncio.get_running_loop().call_later(_MAX_REST_S, self._wake), action
 
     def take(self) -> Callable[..., None]:
         """Notes that a call was handed over. Returns what to call when its first read or write is done."""
@@ -55,6 +60,13 @@ class _PendingCalls:
             asyncio.get_running_loop().call_soon(self._look_behind, number, passes - 1)
         else:
             self._last_alone = number
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter:
+            (timer, action), self._waiter = self._waiter, None
+            timer.cancel()
+            action()
 
 
 _pending = _PendingCalls()
@@ -67,18 +79,20 @@ def after_traffic(action: Callable[[], None]) -> None:
     grpcio hands over about one message in each pass of the event loop, and its thread needs the GIL to do so.
     With other work in every pass, tokens and new requests would pile up inside it, unseen.
     """
-    loop, began, deadline = asyncio.get_running_loop(), time.process_time(), time.monotonic() + _MAX_REST_S
+    loop, began = asyncio.get_running_loop(), time.process_time()
 
-    def rested(cpu_before: float) -> None:
-        cpu = time.process_time()
-        busy = cpu - cpu_before > _REST_S / 2 and cpu - began < _MAX_REST_S
-        # A process that is throttled, or that shares its core, uses little CPU however much is waiting.
-        if busy or (_pending and time.monotonic() < deadline):
-            loop.call_later(_REST_S, rested, cpu)
-        else:
+    def rested(cpu_before: float, before: float) -> None:
+        cpu, now = time.process_time(), time.monotonic()
+        # A CPU limit stops the process for longer than any rest, however much work is waiting.
+        busy = cpu - cpu_before > min(now - before, _REST_S) / 2 or now - before > _MAX_REST_S
+        if cpu - began >= _MAX_REST_S:
             action()
+        elif busy:
+            loop.call_later(_REST_S, rested, cpu, now)
+        else:
+            _pending.when_none(action)
 
-    loop.call_later(_REST_S, rested, began)
+    loop.call_later(_REST_S, rested, began, time.monotonic())
 
 
 class _Stream:
