@@ -238,6 +238,14 @@ def test_with_a_full_line_a_call_is_refused_unread_unless_some_request_may_have_
     assert processor.refuse_unread() is None
 
 
+def test_with_a_full_line_a_low_objective_is_refused_at_its_headers_whatever_its_model():
+    proxy = overloaded()
+    proxy.router.store.models.set_objectives({"batch": -1})
+    proxy.router.store.models.set_inference_models([Rule("critical", "m", priority=5)])
+    (reply,) = proxy.feed(request_headers({"x-gateway-inference-objective": "batch"}))
+    assert (reply.immediate_response.status.code, proxy.processor.arrivals.refused[-1]) == (503, 1)
+
+
 @pytest.mark.parametrize(
     ("headers", "models"),
     [
@@ -275,11 +283,12 @@ def test_requests_wait_for_turns_while_tokens_keep_the_loop_from_sleeping():
     assert len(loop.served) == 1
 
 
-@pytest.mark.parametrize(("tokens_s", "started"), [(0.001, 7), (0.02, 1)])
-def test_a_turn_starts_fewer_requests_when_tokens_took_long(tokens_s, started):
+@pytest.mark.parametrize(("tokens_s", "sleeps", "started"), [(0.001, 0, 7), (0.02, 0, 1), (0.02, 1, 7)])
+def test_a_turn_starts_fewer_requests_when_tokens_took_long_and_left_no_time(tokens_s, sleeps, started):
     loop = Loop(pick_s=0.0003)
     for _ in range(100):
         loop.arrivals.add(Visit(loop, loop.now, 0), 0)
     loop.now += tokens_s
+    loop.arrivals.count_sleeps = lambda: sleeps
     loop._turns.pop()()
     assert len(loop.served) == started

@@ -127,9 +127,10 @@ class _Server:
         settings = self.settings
         transport, start = choose_transport(settings.transport)
         if transport == "grpcio":
-            from epp.extproc.transport.grpcio import after_traffic
+            from epp.extproc.transport.grpcio_turns import TURNS
 
-            self.components.backlog.defer = after_traffic
+            self.components.backlog.defer = TURNS.after_traffic
+            self.components.arrivals.count_sleeps = lambda: TURNS.caught_up
         else:
             # On grpcio, this count of voluntary context switches would also grow with each wait for the GIL.
             self.components.arrivals.count_sleeps = lambda: resource.getrusage(_THIS_THREAD).ru_nvcsw

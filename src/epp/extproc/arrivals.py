@@ -29,7 +29,6 @@ OVERLOADED = Rejected.for_now(Code.UNAVAILABLE, "the picker is out of CPU; see -
 OVERLOADED_REPLY = replies.refuse(OVERLOADED)
 """Envoy turns it into UNAVAILABLE for a gRPC client."""
 
-_REQUEST_HEADERS_TAG = b"\x12"
 _SAMPLE_INTERVAL_S = 1.0
 _SLICE_S, _LONG_PASS_S = 0.002, 0.01
 _QUICK_WINDOWS = 2
@@ -91,18 +90,17 @@ class Arrivals:
             self._lines.setdefault(priority, OrderedDict())[arrival] = self._now
             self._ask_for_turn()
 
-    def turns_away(self, rules: ModelRules, first_message: bytes | None = None) -> bool:
-        """Whether to refuse a stream before its body is read, or even its first message, which costs far less.
+    def turns_away(self, rules: ModelRules, objective: str | None = None) -> bool:
+        """Whether to refuse a request before its body is read, which costs far less, if its priority is known.
 
-        That needs a request whose priority can only be 0.
+        `objective` is None while not even its headers have been read.
         """
-        if not self._overload.active or rules.models_have_priorities:
+        if not self._overload.active:
             return False
-        if first_message is None:
-            return not rules.objectives and self._refuses(0)
-        if rules.objectives and b"-objective" in first_message.lower():
-            return False
-        return first_message.startswith(_REQUEST_HEADERS_TAG) and self._refuses(0)
+        if objective and objective in rules.objectives:
+            return self._refuses(rules.objectives[objective])
+        unknown = rules.models_have_priorities or (objective is None and rules.objectives)
+        return not unknown and self._refuses(0)
 
     def wants_sample(self) -> bool:
         """Whether to show this refusal in the log and on the status page. Showing each would double its cost."""
@@ -142,7 +140,8 @@ class Arrivals:
             self.discard(arrival)
             arrival.shed()
         # Each new stream adds tokens, so while those alone keep the loop busy, a turn starts just one.
-        until = self._clock() + (_SLICE_S if began - self._turn_ended < _LONG_PASS_S else 0)
+        has_time = began - self._turn_ended < _LONG_PASS_S or self._has_just_slept(began)
+        until = self._clock() + (_SLICE_S if has_time else 0)
         while self._lines:
             self.discard(arrival := next(iter(self._lines[priority := max(self._lines)])))
             self._start(arrival, priority)

@@ -51,8 +51,6 @@ class Exchange(Routing):
         try:
             if self.phase is Phase.UPLOADING and (chunk := wire.request_chunk(message)) is not None:
                 self._on_upload_chunk(*chunk)
-            elif self.phase is Phase.NEW and self._processor.turns_away(message):
-                self.shed()
             elif self.phase is not Phase.ENDED:
                 self._dispatch(messages.decode(message))
         except DecodeError:
@@ -109,6 +107,9 @@ class Exchange(Routing):
             raise self._recorded(Rejected(Code.BAD_REQUEST, "the request has trailers but no body"))
 
     def _on_request_headers(self, request: Request, end: bool) -> None:
+        if self._processor.turns_away(request.objective):
+            self.shed()
+            return
         self._tunnel = not end and headers.is_upgrade(request)
         if self._tunnel and not self._duplex:
             raise self._misconfigured("a WebSocket needs request_body_mode FULL_DUPLEX_STREAMED")

@@ -60,13 +60,13 @@ class Shared:
 
     def refuse_unread(self) -> bytes | None:
         """The whole answer to a call that is about to begin, if the picker has no CPU for it."""
-        if self.arrivals is None or not self.arrivals.turns_away(self.router.store.models):
+        if not self.turns_away():
             return None
         self.record_shed(None)
         return OVERLOADED_REPLY
 
-    def turns_away(self, message: bytes) -> bool:
-        return self.arrivals is not None and self.arrivals.turns_away(self.router.store.models, message)
+    def turns_away(self, objective: str | None = None) -> bool:
+        return self.arrivals is not None and self.arrivals.turns_away(self.router.store.models, objective)
 
     def record_shed(self, request: Request | None) -> None:
         if self.arrivals and self.arrivals.wants_sample():

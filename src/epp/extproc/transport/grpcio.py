@@ -3,16 +3,16 @@
 import asyncio
 import logging
 import socket
-import time
 from collections import deque
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import grpc
 
 from epp.core.addresses import join_address
 from epp.core.errors import SetupError
+from epp.extproc.transport.grpcio_turns import TURNS
 from epp.extproc.transport.interface import CallHandler, KeyPair, Listen, Server, Sink, Status, Tls
 
 log = logging.getLogger(__name__)
@@ -20,79 +20,8 @@ log = logging.getLogger(__name__)
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _MAX_PENDING_CALLS = 100_000
 _WINDOW_BYTES = 64 << 10
-_REST_S, _MAX_REST_S = 0.001, 0.025
-_CALLS_IN_A_ROW = 4
-"""So many calls may come back to back by chance."""
-_PASSES_TO_HANDLER = 6
-"""Of the event loop, from the event for a new call until its handler runs. grpcio 1.86 takes four."""
 _PING_EVERY_MS = 30_000
 _PING_TIMEOUT_MS = 30_000
-
-
-class _PendingCalls:
-    """Tells whether new calls wait inside grpcio, which hands them over one at a time and shows no count.
-
-    It asks for the next call before it starts a handler, and reports all events in order. So if a call was waiting,
-    its handler starts right after the first read or write of the one before is done, however slow the machine is.
-    """
-
-    def __init__(self) -> None:
-        self._latest = self._last_alone = 0
-        """The numbers of the latest call, and of the latest that had none waiting behind it."""
-        self._waiter: tuple[asyncio.TimerHandle, Callable[[], None]] | None = None
-
-    def when_none(self, action: Callable[[], None]) -> None:
-        """Calls `action` once no call waits, or after 25 ms. One action may wait at a time."""
-        if self._latest - self._last_alone <= _CALLS_IN_A_ROW:
-            action()
-        else:
-            self._waiter = asyncio.get_running_loop().call_later(_MAX_REST_S, self._wake), action
-
-    def take(self) -> Callable[..., None]:
-        """Notes that a call was handed over. Returns what to call when its first read or write is done."""
-        self._latest += 1
-        return partial(self._look_behind, self._latest, _PASSES_TO_HANDLER)
-
-    def _look_behind(self, number: int, passes: int, *_: object) -> None:
-        if number != self._latest:
-            return
-        if passes:
-            asyncio.get_running_loop().call_soon(self._look_behind, number, passes - 1)
-        else:
-            self._last_alone = number
-            self._wake()
-
-    def _wake(self) -> None:
-        if self._waiter:
-            (timer, action), self._waiter = self._waiter, None
-            timer.cancel()
-            action()
-
-
-_pending = _PendingCalls()
-"""All of grpcio's servers in a process share one queue of events."""
-
-
-def after_traffic(action: Callable[[], None]) -> None:
-    """Calls `action` once the messages and calls that have come are handled, or after 25 ms of handling them.
-
-    grpcio hands over about one message in each pass of the event loop, and its thread needs the GIL to do so.
-    With other work in every pass, tokens and new requests would pile up inside it, unseen.
-    """
-    loop, began = asyncio.get_running_loop(), time.process_time()
-
-    def rested(cpu_before: float, before: float) -> None:
-        cpu, now = time.process_time(), time.monotonic()
-        # A CPU limit stops the process for longer than any rest, however much work is waiting.
-        busy = cpu - cpu_before > min(now - before, _REST_S) / 2 or now - before > _MAX_REST_S
-        if cpu - began >= _MAX_REST_S:
-            action()
-        elif busy:
-            loop.call_later(_REST_S, rested, cpu, now)
-        else:
-            _pending.when_none(action)
-
-    loop.call_later(_REST_S, rested, began, time.monotonic())
 
 
 class _Stream:
@@ -123,7 +52,7 @@ class _Stream:
         call = begin(self)
         self._drained.set()
         # Reading is a task of its own, since replies can also come while no message does.
-        reader = asyncio.create_task(self._read(call, _pending.take()))
+        reader = asyncio.create_task(self._read(call, TURNS.note_call()))
         try:
             while self._outbox or self._status is None:
                 if self._outbox:
@@ -199,7 +128,7 @@ def _answering(reply: bytes) -> Any:
     async def handle(_: object, context: object) -> bytes:
         task = asyncio.current_task()
         assert task is not None
-        task.add_done_callback(_pending.take())
+        task.add_done_callback(TURNS.note_call())
         return reply
 
     return grpc.stream_unary_rpc_method_handler(handle)
