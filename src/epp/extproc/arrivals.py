@@ -52,6 +52,7 @@ class Arrival(Protocol):
 class Arrivals:
     def __init__(self, backlog: Backlog, clock: Clock, max_lag_s: float) -> None:
         """With a `max_lag_s` of 0, nothing is refused."""
+        self.overload = Overload(max_lag_s or math.inf)
         self.refused = Counter({0: 0})
         """By priority. Priorities come from the cluster's objects, never from clients."""
         self.waiting: dict[Arrival, int] = {}
@@ -62,8 +63,6 @@ class Arrivals:
         """When each came, by priority. No line is empty."""
         self._backlog = backlog
         self._clock = clock
-        self._bound_s = max_lag_s or math.inf
-        self._overload = Overload(self._bound_s)
         self._turn_due = False
         self._now = self._window_began = 0.0
         """The time, without the process's pauses."""
@@ -72,7 +71,7 @@ class Arrivals:
         self._sleeps = 0
 
     def add(self, arrival: Arrival, priority: int) -> None:
-        now, overload = self._tick(), self._overload
+        now, overload = self._tick(), self.overload
         if not self.waiting and now - self._turn_ended > overload.window_s:
             # A line that is empty for less time is no proof: tokens and arrivals come in waves.
             overload.active = False
@@ -95,7 +94,7 @@ class Arrivals:
 
         `objective` is None while not even its headers have been read.
         """
-        if not self._overload.active:
+        if not self.overload.active:
             return False
         if objective and objective in rules.objectives:
             return self._refuses(rules.objectives[objective])
@@ -135,7 +134,7 @@ class Arrivals:
         self._turn_due = False
         began = self._tick()
         while (arrival := self._next_to_shed()) is not None and self._clock() < began + _SLICE_S:
-            self._overload.active = True
+            self.overload.active = True
             self.refused[self.waiting[arrival]] += 1
             self.discard(arrival)
             arrival.shed()
@@ -151,7 +150,7 @@ class Arrivals:
         self._ask_for_turn()
 
     def _start(self, arrival: Arrival, priority: int) -> None:
-        window = self._overload.window
+        window = self.overload.window
         window.started += 1
         window.lowest_started = min(window.lowest_started, priority)
         window.emptied |= not self.waiting
@@ -159,7 +158,7 @@ class Arrivals:
 
     def _refuses(self, priority: int) -> bool:
         """Whether a new request has to go. If so, it is counted."""
-        overload = self._overload
+        overload = self.overload
         if not overload.active:
             return False
         ahead = 0
@@ -176,11 +175,11 @@ class Arrivals:
         """A waiting request of the lowest priority that has to go, if there is one."""
         if not self._lines:
             return None
-        overload, line = self._overload, self._lines[lowest := min(self._lines)]
+        overload, line = self.overload, self._lines[lowest := min(self._lines)]
         oldest, newest = next(iter(line)), next(reversed(line))
         # Only higher priorities had turns in the last window, so its own is not coming.
         starved = overload.active and lowest < overload.previous.lowest_started < math.inf
-        if self._now - line[oldest] > (overload.window_s if starved else _HOPELESS * self._bound_s):
+        if self._now - line[oldest] > (overload.window_s if starved else _HOPELESS * overload.bound_s):
             return oldest
         # The line grew while the overload could still have been a burst.
         too_long = overload.active and len(self.waiting) > 2 * overload.room
@@ -188,7 +187,7 @@ class Arrivals:
 
     def _tick(self) -> float:
         """Moves `_now` on, by one window at most, and returns the real time."""
-        now, overload = self._clock(), self._overload
+        now, overload = self._clock(), self.overload
         passed_s, self._ticked_at = now - self._ticked_at, now
         if passed_s > overload.window_s:
             overload.window.held_up = overload.previous.came * passed_s / overload.window_s

@@ -51,6 +51,8 @@ class Exchange(Routing):
         try:
             if self.phase is Phase.UPLOADING and (chunk := wire.request_chunk(message)) is not None:
                 self._on_upload_chunk(*chunk)
+            elif self.phase is Phase.NEW and self._processor.turns_away_undecoded(message):
+                self.shed()
             elif self.phase is not Phase.ENDED:
                 self._dispatch(messages.decode(message))
         except DecodeError:

@@ -37,11 +37,11 @@ class Overload:
         self.active = False
         self.room = 1
         """How many may wait during an overload: a window's work, which is enough to keep the CPU busy."""
+        self.bound_s = bound_s
         self.window_s = bound_s / _WINDOWS
         self.window = Window()
         """The current one, which the line fills in."""
         self.previous = Window()
-        self._bound_s = bound_s
         self._windows = deque([self.previous], maxlen=_WINDOWS)
 
     def end_window(self, waiting: int, lag_s: float) -> None:
@@ -56,7 +56,7 @@ class Overload:
         if self.active:
             self.active = not _has_recovered(windows[-_SPAN:])
         else:
-            self.active = (lag_s > self._bound_s and _never_shrank(windows)) or _outgrew_a_burst(windows)
+            self.active = (lag_s > self.bound_s and _never_shrank(windows)) or _outgrew_a_burst(windows)
         self.window.overloaded = self.active
 
 
