@@ -161,6 +161,21 @@ async def test_cancelling_closes_the_call(served):
         await eventually(lambda: served.calls[0].closed)
 
 
+def test_clients_that_leave_while_replies_are_being_written_log_no_error(start, caplog):
+    refusals = {"/test/Busy": lambda: b"busy"}
+    with Served(start, refusals=refusals) as served, Client(served.port, window=1) as client:
+        client.gives_window = False
+        streams = [client.open(path) for path in ("/test/Echo", "/test/Busy") * 20]
+        for stream in streams:
+            client.send(stream, framed(b"unread"))
+        client.wait(lambda: all(client.replies[stream].data for stream in streams))
+        for stream in streams:
+            client.h2.reset_stream(stream, ErrorCodes.CANCEL)
+        client.sync()
+        until(lambda: all(call.closed for call in served.calls))
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
 @pytest.mark.parametrize("timeout", ["1S", "200m", "200000u", "99999999n"])
 def test_a_call_ends_at_its_deadline_though_the_client_lets_it_run(served, timeout):
     with Client(served.port) as client:

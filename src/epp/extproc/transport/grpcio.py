@@ -168,8 +168,14 @@ def _check_bindable(listen: Listen) -> None:
     socket.create_server((listen.host, listen.port), family=family).close()
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """grpcio logs an error, with a traceback, whenever a client leaves while a reply to it is being written."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+
 async def start(listen: Listen) -> Server:
     _check_bindable(listen)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
     options = {
         "grpc.max_receive_message_length": listen.max_message_bytes,
         "grpc.max_send_message_length": -1,
