@@ -283,12 +283,14 @@ def test_requests_wait_for_turns_while_tokens_keep_the_loop_from_sleeping():
     assert len(loop.served) == 1
 
 
-@pytest.mark.parametrize(("tokens_s", "sleeps", "started"), [(0.001, 0, 7), (0.02, 0, 1), (0.02, 1, 7)])
-def test_a_turn_starts_fewer_requests_when_tokens_took_long_and_left_no_time(tokens_s, sleeps, started):
+@pytest.mark.parametrize(
+    ("tokens_s", "caught_up", "started"), [(0.001, False, 7), (0.02, False, 1), (0.02, True, 7)]
+)
+def test_a_turn_starts_fewer_requests_when_tokens_took_long_and_left_no_time(tokens_s, caught_up, started):
     loop = Loop(pick_s=0.0003)
     for _ in range(100):
         loop.arrivals.add(Visit(loop, loop.now, 0), 0)
     loop.now += tokens_s
-    loop.arrivals.count_sleeps = lambda: sleeps
+    loop.arrivals.caught_up = lambda: caught_up
     loop._turns.pop()()
     assert len(loop.served) == started

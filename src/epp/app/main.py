@@ -130,7 +130,7 @@ class _Server:
             from epp.extproc.transport.grpcio_turns import TURNS
 
             self.components.backlog.defer = TURNS.after_traffic
-            self.components.arrivals.count_sleeps = lambda: TURNS.caught_up
+            self.components.arrivals.caught_up = lambda: TURNS.caught_up
         else:
             # On grpcio, this count of voluntary context switches would also grow with each wait for the GIL.
             self.components.arrivals.count_sleeps = lambda: resource.getrusage(_THIS_THREAD).ru_nvcsw

@@ -59,6 +59,8 @@ class Arrivals:
         """Each one's priority."""
         self.count_sleeps: Callable[[], int] = int
         """How often the loop has found nothing to do. Unless it is set, every request waits for a turn."""
+        self.caught_up: Callable[[], bool] = bool
+        """Whether all traffic was handled before this turn, on a transport that makes turns wait for that."""
         self._lines: dict[int, OrderedDict[Arrival, float]] = {}
         """When each came, by priority. No line is empty."""
         self._backlog = backlog
@@ -139,7 +141,7 @@ class Arrivals:
             self.discard(arrival)
             arrival.shed()
         # Each new stream adds tokens, so while those alone keep the loop busy, a turn starts just one.
-        has_time = began - self._turn_ended < _LONG_PASS_S or self._has_just_slept(began)
+        has_time = began - self._turn_ended < _LONG_PASS_S or self.caught_up()
         until = self._clock() + (_SLICE_S if has_time else 0)
         while self._lines:
             self.discard(arrival := next(iter(self._lines[priority := max(self._lines)])))

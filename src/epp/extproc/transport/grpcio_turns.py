@@ -24,8 +24,8 @@ _PASSES_TO_HANDLER = 6
 
 class _Turns:
     def __init__(self) -> None:
-        self.caught_up = 0
-        """How many turns came because nothing was waiting, and not because their time was up."""
+        self.caught_up = False
+        """Whether the latest turn came because nothing was waiting, and not because its time was up."""
         self._latest_call = self._last_alone = 0
         """The numbers of the latest call, and of the latest that had none waiting behind it."""
         self._held_turn: tuple[Callable[[], None], asyncio.TimerHandle] | None = None
@@ -33,6 +33,7 @@ class _Turns:
     def after_traffic(self, turn: Callable[[], None]) -> None:
         """Calls `turn` once all that has come is handled, or after 25 ms of that. One may wait at a time."""
         loop, began = asyncio.get_running_loop(), time.process_time()
+        self.caught_up = False
 
         def rested(cpu_before: float, before: float) -> None:
             cpu, now = time.process_time(), time.monotonic()
@@ -45,7 +46,7 @@ class _Turns:
             elif self._latest_call - self._last_alone > _CALLS_IN_A_ROW:
                 self._held_turn = turn, loop.call_later(_MAX_REST_S, self._release_turn)
             else:
-                self.caught_up += 1
+                self.caught_up = True
                 turn()
 
         loop.call_later(_REST_S, rested, began, time.monotonic())
@@ -63,7 +64,7 @@ class _Turns:
             return
         self._last_alone = call
         if self._held_turn:
-            self.caught_up += 1
+            self.caught_up = True
             self._release_turn()
 
     def _release_turn(self) -> None:
