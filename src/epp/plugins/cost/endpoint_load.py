@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from epp.plugin import BYTES_PER_TOKEN, Endpoint, Metrics
 from epp.plugins.cost.cache_model import PromptHashes
@@ -56,60 +57,74 @@ class ModelsInUse:
             self.recent.add(name, min(adapter_slots, MAX_MODELS) + 1)
 
 
+@dataclass(slots=True, eq=False)
 class EndpointLoad:
     """After changing it, call `refresh`."""
 
-    def __init__(self, endpoint: Endpoint, speeds: Speeds, now: float) -> None:
-        self.endpoint = endpoint
-        self.joined_at = now
-        self.prefills = PrefillQueue(now)
-        self.awaited = AwaitedTokens()
-        self.memory = KvMemory()
-        self.models = ModelsInUse()
-        self._speeds = speeds
+    endpoint: Endpoint
+    _speeds: Speeds
+    joined_at: float
+    prefills: PrefillQueue = field(init=False)
+    awaited: AwaitedTokens = field(default_factory=AwaitedTokens)
+    memory: KvMemory = field(default_factory=KvMemory)
+    models: ModelsInUse = field(default_factory=ModelsInUse)
 
-        # Learned.
-        self.prefill_slowdown = Slowdown()
-        self.decode_slowdown = Slowdown()
-        self.timed_at = -math.inf
-        self.limit = SequenceLimit()
-        self.hits = HitTrust()
-        self.hit_counters = HitCounters()
-        self.reports_hits = False
-        """The `usage` of its last answer had cached tokens, which say more than its counters."""
-        self.resets = ResetWatch()
+    # Learned.
+    prefill_slowdown: Slowdown = field(default_factory=Slowdown)
+    decode_slowdown: Slowdown = field(default_factory=Slowdown)
+    timed_at: float = -math.inf
+    limit: SequenceLimit = field(default_factory=SequenceLimit)
+    hits: HitTrust = field(default_factory=HitTrust)
+    hit_counters: HitCounters = field(default_factory=HitCounters)
+    reports_hits: bool = False
+    """The `usage` of its last answer had cached tokens, which say more than its counters."""
+    resets: ResetWatch = field(default_factory=ResetWatch)
 
-        # From our bookings.
-        self.sequences = 0
-        self.context_tokens = 0.0
-        """The prompts of those sequences. Shared tokens count each time."""
-        self.last_booked_at = -math.inf
-        self.progress = 0
-        """Counts the first tokens and the completions that we have seen."""
-        self._changes: deque[tuple[float, int, int]] = deque(maxlen=64)
-        """When the bookings changed, with the sequences and the pinned bytes until then."""
+    # From our bookings.
+    sequences: int = 0
+    context_tokens: float = 0.0
+    """The prompts of those sequences. Shared tokens count each time."""
+    last_booked_at: float = -math.inf
+    progress: int = 0
+    """Counts the first tokens and the completions that we have seen."""
+    _changes: deque[tuple[float, int, int]] = field(default_factory=lambda: deque(maxlen=64))
+    """When the bookings changed, with the sequences and the pinned bytes until then."""
 
-        # From the last scrape.
-        self.fresh_until = -math.inf
-        self.cache_resets = endpoint.metrics.cache_resets
-        self.external_requests = 0
-        """Other clients' requests."""
-        self.unexplained_waiting = 0
-        """Waiting requests that our own prefills do not account for."""
-        self.slots = math.inf
-        """The most sequences that it runs at once: its own limit, or else that of the pool's other engines."""
-        self._idle_usage = 0.0
+    # From the last scrape.
+    fresh_until: float = -math.inf
+    cache_resets: int = 0
+    external_requests: int = 0
+    """Other clients' requests."""
+    unexplained_waiting: int = 0
+    """Waiting requests that our own prefills do not account for."""
+    slots: float = math.inf
+    """The most sequences that it runs at once: its own limit, or else that of the pool's other engines."""
+    _idle_usage: float = 0.0
 
-        # Set by `refresh`.
-        self.running: float = 0
-        self.free_slots = math.inf
-        """Negative while requests wait for one."""
-        self.batch_tokens = 0.0
-        """The contexts of the running sequences."""
-        self._refreshed_at = now
-        self._sequence_s = self._context_token_s = 0.0
+    # Set by `apply_beliefs`.
+    hit_trust: float = 1.0
+    prefill_s_per_work: float = 0.0
+
+    # Set by `refresh`.
+    running: float = 0
+    free_slots: float = math.inf
+    """Negative while requests wait for one."""
+    batch_tokens: float = 0.0
+    """The contexts of the running sequences."""
+    step_s: float = 0.0
+    loaded_s_per_work: float = 0.0
+    """Its prefill speed at its present load."""
+    decode_stretch: float = 1.0
+    """How many times as long decoding takes because prefills interrupt it."""
+    _refreshed_at: float = 0.0
+    _sequence_s: float = 0.0
+    _context_token_s: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.prefills = PrefillQueue(self.joined_at)
+        self.cache_resets = self.endpoint.metrics.cache_resets
         self.apply_beliefs()
-        self.refresh(now, BYTES_PER_TOKEN)
+        self.refresh(self.joined_at, BYTES_PER_TOKEN)
 
     def apply_beliefs(self) -> None:
         """Works out what follows from the speeds, the slowdowns and the checks, after any of them changed."""
@@ -132,11 +147,9 @@ class EndpointLoad:
         )
         crowded_s = speeds.prefill_s_per_work_per_sequence * running * self.prefill_slowdown.value
         self.loaded_s_per_work = self.prefill_s_per_work + crowded_s
-        """Its prefill speed at its present load."""
         # Idle endpoints must tie, whatever they did a moment ago.
         busy = speeds.stall_share * self.prefills.busy_share(now) if running else 0.0
         self.decode_stretch = 1 / (1 - busy) if busy < 0.9 else 10.0
-        """How many times as long decoding takes because prefills interrupt it."""
 
     def mark(self, now: float) -> Mark:
         elapsed_s = now - self._refreshed_at
