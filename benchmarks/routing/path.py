@@ -6,6 +6,7 @@ from statistics import median
 from time import perf_counter
 
 from benchmarks.routing.lab import show
+from epp.apis.parse import set_api
 from epp.config import build_router
 from epp.core.datastore import Datastore
 from epp.plugin import Endpoint, Metrics, Request, Usage
@@ -36,7 +37,9 @@ class _Pool:
 
     def _request(self, **fields):
         prompt = self.shared + self.rng.randbytes(self.size * 3 // 4 + self.rng.randrange(-99, 99))
-        return Request(api="chat", model="m", prompts=[prompt], body_bytes=len(prompt), **fields)
+        request = Request(model="m", prompts=[prompt], body_bytes=len(prompt), **fields)
+        set_api(request, "chat")
+        return request
 
     def _start(self, request):
         booking = self.router.submit(request, lambda result: None)

@@ -133,3 +133,11 @@ def test_a_repeated_request_has_the_same_context_key():
     first, again, other = (read("/anything", data).context_key for data in (b"a", b"a", b"b"))
     assert first == again != other
     assert read("/anything", b"").context_key == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "repeats_answers"),
+    [(CHAT, True), ("/v1/messages", True), ("/v1/responses", True), ("/v1/completions", False)],
+)
+def test_a_conversation_is_known_by_its_api(path, repeats_answers):
+    assert read(path, {"model": "m", "messages": [USER]}).is_conversation == repeats_answers

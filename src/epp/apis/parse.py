@@ -80,11 +80,12 @@ def set_api(request: Request, name: str) -> None:
     request.api = name
     # A newer replica may name an API that this one lacks.
     if api := APIS.get(name):
-        request.has_output, request.fills_cache, request.prefills = (
-            api.has_output,
-            api.fills_cache,
-            api.prefills,
-        )
+        _set_traits(request, api)
+
+
+def _set_traits(request: Request, api: Api) -> None:
+    request.has_output, request.fills_cache = api.has_output, api.fills_cache
+    request.prefills, request.is_conversation = api.prefills, api.is_conversation
 
 
 def _digest(data: bytes) -> Steps[int]:
@@ -209,7 +210,7 @@ def _fill(request: Request, api: Api, document: Any) -> None:
         request.takes_default_model = False
     api.read_prompts(request, document)
     request.api, request.model = api.name, model
-    request.has_output, request.fills_cache, request.prefills = api.has_output, api.fills_cache, api.prefills
+    _set_traits(request, api)
     read_options(request, document)
 
 

@@ -46,6 +46,8 @@ class Api:
     """The engine keeps the prompt in its prefix cache."""
     prefills: bool = True
     """The engine runs the model on the prompt before it answers."""
+    is_conversation: bool = False
+    """The next turn's prompt repeats the answer. A plain prompt may go on in any way."""
     first_token: str = "data:"
     """Text that marks the kind of event that carries tokens. Some APIs send other events before the prefill."""
     opening_event: str = "data:"
@@ -108,13 +110,16 @@ _ROWS = (
         usage_is_optional=True,
     ),
     _instant("completions", ("/completions/render",), _OPENAI),
-    _CHAT := Api("chat", ("/chat/completions",), _OPENAI, _CHAT_PROMPT, usage_is_optional=True),
+    _CHAT := Api(
+        "chat", ("/chat/completions",), _OPENAI, _CHAT_PROMPT, is_conversation=True, usage_is_optional=True
+    ),
     _instant("chat", ("/chat/completions/render",), _OPENAI),
     _RESPONSES := Api(
         "responses",
         ("/responses",),
         _OPENAI,
         conversation("instructions", "input", preamble=("tools",)),
+        is_conversation=True,
         first_token=".delta",
         opening_event="output_item.added",
         last_event=r"event: ?response\.(?:in)?complete",
@@ -135,6 +140,7 @@ _ROWS = (
         ("/messages",),
         _ANTHROPIC,
         conversation("system", "messages", preamble=("tools",)),
+        is_conversation=True,
         first_token="content_block",
         opening_event="message_start",
         last_event=r"event: ?message_stop",

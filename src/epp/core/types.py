@@ -107,6 +107,8 @@ class Request:
     """Equals `KvEvent.session` in the events of its blocks. Set after `booked`, if its endpoint publishes."""
     media_hashes: Sequence[int] = field(default=(), repr=False, kw_only=True)
     """A hash of each of the first 256 images, sounds and files in its prompts. Emptied with `prompts`."""
+    is_conversation: bool = field(default=False, kw_only=True)
+    """Its API is one whose next turn repeats the answer, such as chat."""
     _dropped_bytes: int = field(default=0, init=False, repr=False)
 
     @property

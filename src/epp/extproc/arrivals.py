@@ -57,9 +57,9 @@ class Arrivals:
         """By priority. Priorities come from the cluster's objects, never from clients."""
         self.waiting: dict[Arrival, int] = {}
         """Each one's priority."""
-        self.count_sleeps: Callable[[], int] = int
+        self.count_sleeps: Callable[[], int] = lambda: 0
         """How often the loop has found nothing to do. Unless it is set, every request waits for a turn."""
-        self.caught_up: Callable[[], bool] = bool
+        self.caught_up: Callable[[], bool] = lambda: False
         """Whether all traffic was handled before this turn, on a transport that makes turns wait for that."""
         self._lines: dict[int, OrderedDict[Arrival, float]] = {}
         """When each came, by priority. No line is empty."""

@@ -16,11 +16,11 @@ from epp.extproc.shared import Shared
 _OTHER_OWNED = tuple(name for name in headers.OWNED if name != headers.DESTINATION)
 
 
-def edited_body(body: bytes, booking: Booking, options: Shared) -> Steps[bytes]:
+def edited_body(body: bytes, booking: Booking, processor: Shared) -> Steps[bytes]:
     """The body with the target model and the route's priority. Only parsed HTTP bodies are edited."""
     request, priority = booking.request, booking.route.priority
     if request.api and not APIS[request.api].grpc:
-        options.gateway.check_edit(request)
+        processor.gateway.check_edit(request)
         if request.target_model != request.model:
             body = yield from rewriting(request, body)
         if priority is not None and APIS[request.api].parser:
@@ -29,12 +29,12 @@ def edited_body(body: bytes, booking: Booking, options: Shared) -> Steps[bytes]:
     return body
 
 
-def with_usage(body: bytes, booking: Booking, options: Shared, *, sees_response: bool) -> Steps[bytes]:
+def with_usage(body: bytes, booking: Booking, processor: Shared, *, sees_response: bool) -> Steps[bytes]:
     """The body of a stream that must report its usage. If that is a change, the response will be edited too."""
     request, api = booking.request, APIS.get(booking.request.api)
     if not (api and api.usage_is_optional and request.stream and request.has_output):
         return body
-    if options.gateway.can_hide_usage(request, sees_response) and (
+    if processor.gateway.can_hide_usage(request, sees_response) and (
         edited := (yield from asking_for_usage(body))
     ):
         body, request.body_bytes, request.state[UsageHider] = edited, len(edited), True
@@ -42,25 +42,27 @@ def with_usage(body: bytes, booking: Booking, options: Shared, *, sees_response:
 
 
 def destination_reply(
-    kind: replies.MessageKind, booking: Booking, options: Shared, end: bool, body: bytes | None = None
+    kind: replies.MessageKind, booking: Booking, processor: Shared, end: bool, body: bytes | None = None
 ) -> bytes:
     """`end` is false if trailers follow the body. `body` replaces a buffered one."""
-    request, key = booking.request, options.destination_key
+    request, key = booking.request, processor.destination_key
     addresses = booking.route.addresses()
-    destination = ",".join(options.gateway.usable(request, addresses)) if len(addresses) > 1 else addresses[0]
+    destination = (
+        ",".join(processor.gateway.usable(request, addresses)) if len(addresses) > 1 else addresses[0]
+    )
     edits_response = request.target_model != request.model or UsageHider in request.state
     if (
         end
         and request.body_bytes
         and request.headers.get("x-request-id")
         and key == headers.DESTINATION
-        and not (booking.route.headers or edits_response or options.emit_scores)
+        and not (booking.route.headers or edits_response or processor.emit_scores)
         and body is None
     ):
         length = b"%d" % request.body_bytes
         control = tuple(filter(request.headers.__contains__, headers.CONTROL))
         return length.join(
-            _around_length(kind, destination, control, options.metadata_namespace, len(length))
+            _around_length(kind, destination, control, processor.metadata_namespace, len(length))
         )
 
     fields = {**booking.route.headers, key: destination}
@@ -74,11 +76,11 @@ def destination_reply(
         if request.model_source is ModelSource.TARGET and request.target_model != request.model:
             fields[":path"] = with_model(request.path, request.target_model)
 
-    if options.emit_scores:
+    if processor.emit_scores:
         scores = {key: destination, f"{headers.DESTINATION}-scores": _scores(booking)}
-        metadata = replies.metadata(options.metadata_namespace, scores)
+        metadata = replies.metadata(processor.metadata_namespace, scores)
     else:
-        metadata = replies.destination(options.metadata_namespace, key, destination)
+        metadata = replies.destination(processor.metadata_namespace, key, destination)
     # Over HTTP/1.1, a length would rule out the trailers that follow.
     if request.body_bytes and (end or "content-length" in request.headers):
         fields["content-length"] = str(request.body_bytes)

@@ -106,7 +106,7 @@ class Exchange(Routing):
         elif self._duplex:
             self._begin_routing(has_body=True, end=False)
         else:
-            raise self._recorded(Rejected(Code.BAD_REQUEST, "the request has trailers but no body"))
+            raise self._reported(Rejected(Code.BAD_REQUEST, "the request has trailers but no body"))
 
     def _on_request_headers(self, request: Request, end: bool) -> None:
         if self._processor.turns_away(request.objective):
@@ -123,7 +123,7 @@ class Exchange(Routing):
         length = request.headers.get("content-length", "")
         self._check_size(int(length) if length.isdecimal() and len(length) < 20 else 0)
         if not self._duplex:
-            # The owned headers go now, in case the proxy gives up on us and lets the request through.
+            # Headers that only the picker may set are removed now, in case the proxy later fails open.
             self._sink.send(replies.proceed("request_headers", remove=headers.OWNED))
 
     def _on_upload_chunk(self, data: bytes, end: bool) -> None:
@@ -134,14 +134,14 @@ class Exchange(Routing):
             if (budget := self._processor.budget).total > budget.limit:
                 message = f"open requests and unread responses exceed --max-buffered-bytes ({budget.limit})"
                 # In a variable, the error would form a cycle with this frame, and keep the whole upload.
-                raise self._recorded(Rejected.for_now(Code.UNAVAILABLE, message, "saturated"))
+                raise self._reported(Rejected.for_now(Code.UNAVAILABLE, message, "saturated"))
         if end or not self._duplex:
             self._begin_routing(has_body=True, end=end)
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._processor.max_request_bytes):
             message = f"the request body exceeds --max-request-bytes ({limit})"
-            raise self._recorded(Rejected(Code.TOO_LARGE, message))
+            raise self._reported(Rejected(Code.TOO_LARGE, message))
 
     def _responding(self) -> Response:
         if self._response is None:
@@ -158,4 +158,4 @@ class Exchange(Routing):
 
     def _misconfigured(self, fault: str) -> Rejected:
         message = f"the proxy's ext_proc filter cannot work as it is set: {fault}"
-        return self._recorded(Rejected(Code.INTERNAL, message))
+        return self._reported(Rejected(Code.INTERNAL, message))

@@ -1,8 +1,8 @@
 """The phases of an exchange, and the moves between them.
 
 The usual path is NEW, UPLOADING, READING, PLACED, ECHOING, FORWARDED, RESPONDING, ENDED. For a small
-body, READING to FORWARDED all happen while its last chunk is handled. For a large one, or a queued one,
-other streams' messages and this stream's own can arrive in between.
+body, READING to FORWARDED all happen in one step, once `arrivals.py` lets it start. For a large one, or a
+queued one, other streams' messages and this stream's own can arrive in between.
 """
 
 from enum import IntEnum, auto

@@ -44,7 +44,7 @@ class Response:
             text = headers.get(":status") or headers.get("status", "")
             status = int(text) if len(text) == 3 and text.isdecimal() else 200
             if status == 200 and "grpc-status" in headers:
-                # A gRPC call that fails before its first message has no trailers of their own.
+                # A gRPC call that fails before its first message sends its status in the headers.
                 status = http_status(headers)
             extra, request = booking.respond(status, served), booking.request
             if status == 200 and not end and not request.body_bytes and asks_for_models(request):

@@ -1,6 +1,6 @@
 """The half of an exchange that acts on a whole request: it has it read and placed, answers the proxy, and ends.
 
-It owns all that a request holds: its body, its place in a line or the queue, and its booking.
+It owns all that a request holds: its body, its place in `Arrivals` or in the queue, and its booking.
 """
 
 import logging
@@ -83,7 +83,7 @@ class Routing:
 
     def expire(self) -> None:
         message = f"the request body took longer than --upload-timeout ({self._processor.upload_timeout:g}s)"
-        self._refuse(self._recorded(Rejected(Code.UPLOAD_TIMEOUT, message)))
+        self._refuse(self._reported(Rejected(Code.UPLOAD_TIMEOUT, message)))
 
     def close(self) -> None:
         self._processor.open_streams -= 1
@@ -131,7 +131,7 @@ class Routing:
         try:
             yield from self._read(request, body or b"", self._processor.apis)
         except Rejected as error:
-            self._refuse(self._recorded(error))
+            self._refuse(self._reported(error))
             return
         if request.body_bytes > SMALL_BODY:
             yield
@@ -183,26 +183,26 @@ class Routing:
 
     def _answer(self, result: Booking | Rejected, body: bytes | None, end: bool) -> Steps[None]:
         """Gives the proxy the refusal, or the destination and the body."""
-        request, send, options = self._request, self._sink.send, self._processor
+        request, send, processor = self._request, self._sink.send, self._processor
         assert request is not None
         if request.unseen:
-            options.gateway.check_unseen(request, options.router, result)
+            processor.gateway.check_unseen(request, processor.router, result)
         if isinstance(result, Rejected):
             self._refuse(result)
             return
         rewritten = request.target_model != request.model or result.route.priority is not None
         if rewritten and body is not None:
-            body = yield from edited_body(body, result, options)
-        if options.force_usage and body is not None:
+            body = yield from edited_body(body, result, processor)
+        if processor.force_usage and body is not None:
             duplex, sent = self._response_mode == pb.FULL_DUPLEX_STREAMED, body
-            body = yield from with_usage(body, result, options, sees_response=duplex)
+            body = yield from with_usage(body, result, processor, sees_response=duplex)
             rewritten |= body is not sent
         if body is None:
-            send(destination_reply("request_headers", result, options, end))
+            send(destination_reply("request_headers", result, processor, end))
         elif not self._duplex:
-            send(destination_reply("request_body", result, options, end, body if rewritten else None))
+            send(destination_reply("request_body", result, processor, end, body if rewritten else None))
         else:
-            send(destination_reply("request_headers", result, options, end))
+            send(destination_reply("request_headers", result, processor, end))
             self._enter(Phase.ECHOING)
             for piece in replies.pieces(wire.REQUEST_BODY, body, end):
                 send(piece)
@@ -225,7 +225,7 @@ class Routing:
         self._sink.finish()
         self._end()
 
-    def _recorded(self, error: Rejected) -> Rejected:
+    def _reported(self, error: Rejected) -> Rejected:
         """Tells the router of a refusal that it did not make itself."""
         self._processor.router.refused(self._request or Request(), error)
         return error

@@ -3,6 +3,7 @@
 from collections import Counter
 from random import Random
 
+from epp.apis.table import APIS
 from epp.config import build_router
 from epp.core.datastore import Datastore
 from epp.core.types import Endpoint, Metrics, Request
@@ -45,6 +46,7 @@ class Pool:
 
     def request(self, *prompts, on=None, **fields):
         fields = {"api": "completions", "model": "base", "body_bytes": sum(map(len, prompts))} | fields
+        fields["is_conversation"] = fields["api"] in APIS and APIS[fields["api"]].is_conversation
         return Request(prompts=prompts, subset=frozenset([on.address]) if on else None, **fields)
 
     def send(self, *prompts, **fields):

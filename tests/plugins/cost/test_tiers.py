@@ -166,11 +166,11 @@ def test_a_replica_that_replays_the_history_knows_the_slower_tier_and_the_answer
     for replica in a, b:
         for endpoint in replica.store.endpoints:
             replica.store.set_metrics(endpoint, Metrics(0, 1, "vllm", block_size=16, offloads=True, **DEVICE))
-    prompts = [Random(k).randbytes(SIZE) for k in range(8)]
+    prompts, chat = [Random(k).randbytes(SIZE) for k in range(8)], {"api": "chat", "is_conversation": True}
     for prompt in prompts:
-        a.route(prompt, to=1, api="chat").release(complete=True, usage=Usage(TOKENS, 200))
+        a.route(prompt, to=1, **chat).release(complete=True, usage=Usage(TOKENS, 200))
     b.hear(a, age=60)
     index = b.configured.context.shared(CostModel, None)
-    follow_ups = [b.request(p + bytes(1000), api="chat", target_model="m") for p in (prompts[0], prompts[-1])]
+    follow_ups = [b.request(p + bytes(1000), target_model="m", **chat) for p in (prompts[0], prompts[-1])]
     found = [index.cache_match(request, b.store.endpoints[1]).tokens for request in follow_ups]
     assert found == [{"gpu": 0, "cpu": TOKENS}, {"gpu": TOKENS + 200}]

@@ -21,8 +21,6 @@ _MEDIA_TOKENS = 1000
 _MAX_MEDIA_PROMPTS = 4096
 _MAX_CHOICES = 1024
 _MEAN_WINDOW = 200
-_CONVERSATIONS = frozenset({"chat", "messages", "responses"})
-"""The APIs whose next turn repeats the answer. A plain prompt may go on in any way."""
 
 
 class RequestEstimate(msgspec.Struct):
@@ -223,7 +221,7 @@ class Lengths:
             output,
             media_tokens,
             self._prompts_media if items else None,
-            self.turns if request.api in _CONVERSATIONS else None,
+            self.turns if request.is_conversation else None,
             sent_keys,
         )
 

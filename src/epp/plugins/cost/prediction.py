@@ -1,7 +1,8 @@
 """Predicts a request's latency on each endpoint, and what it would cost there.
 
-To add a term, work it out in `forecast` and put its name in `TERMS`. A term that applies to few picks is a
-function of its own, like `_adapter_s`, and is shown only when it applies.
+To add a term, work it out in `forecast` and put its name in `TERMS`. A term that applies to few picks stays out
+of `TERMS`: it is a function of its own, like `_adapter_s`, whose result goes to `Forecast.add_term`.
+A term that is often large also belongs in `rough_cost`, which ranks a large pool.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,6 +19,9 @@ from epp.plugins.cost.tiers import load_s_per_token
 
 TERMS = ("backlog", "queue", "prefill", "lost_hit", "stall", "crowding", "decode", "memory_wait")
 """The terms of every cost, as the admin JSON names them."""
+PREFILL_TERMS = ("backlog", "queue", "prefill", "cache_load", "lost_hit", "stall")
+DECODE_TERMS = ("crowding", "decode", "packing")
+"""A split request pays each of these on one stage's endpoint, and any other term on both."""
 
 _WAIT_WEIGHT = 2.0
 """A request that waits in an engine also holds up those around it."""

@@ -41,7 +41,7 @@ class CostScorer(Observer):
             ["belief"],
         )
         self._trust = context.gauge(
-            "cost_trust_ratio", "The say that a belief has in picks, from 0 to 1.", ["belief"]
+            "cost_trust_ratio", "The weight of a prediction in picks, from 0 to 1.", ["belief"]
         )
         self._anchored = context.gauge(
             "cost_anchored_ratio", "The share of recent requests whose blocks were found in KV events."

@@ -14,11 +14,9 @@ from epp.plugin import Endpoint
 from epp.plugins.cost.answers import LEAST_GAIN
 from epp.plugins.cost.endpoint_load import EndpointLoad
 from epp.plugins.cost.links import HANDOVER_S, Links
+from epp.plugins.cost.prediction import DECODE_TERMS, PREFILL_TERMS
 from epp.plugins.cost.targets import MISS_S, Outlook, Risk
 
-_PREFILL_TERMS = ("backlog", "queue", "prefill", "cache_load", "lost_hit", "stall")
-_DECODE_TERMS = ("crowding", "decode", "packing")
-"""Any other term applies to both stages."""
 _SPLIT_S = 0.15
 """What a split must save, since a request that needs two pods has two ways to fail."""
 _COPY_SHARE = 0.14
@@ -80,8 +78,8 @@ class Stages:
         )
         prefiller, ttft_s, late, harm = self._choose_prefiller(prefillers, decoder, transfer_s)
         terms_s = {
-            name: (name not in _DECODE_TERMS) * column[prefiller]
-            + (name not in _PREFILL_TERMS) * column[decoder]
+            name: (name not in DECODE_TERMS) * column[prefiller]
+            + (name not in PREFILL_TERMS) * column[decoder]
             for name, column in result.terms_s.items()
         }
         terms_s["late"], terms_s["harm"] = outlook.miss_s * late, outlook.miss_s * harm
@@ -99,7 +97,7 @@ class Stages:
         return risk, Split(loads[prefiller], loads[decoder], ttft_s, transfer_s / s_per_token, other_s)
 
     def _choose_decoder(self) -> int:
-        outlook, costs_s = self._outlook, self._costs_without(_PREFILL_TERMS)
+        outlook, costs_s = self._outlook, self._costs_without(PREFILL_TERMS)
         backlog_s = outlook.result.terms_s["backlog"]
         return min(
             range(self._decoders),
@@ -110,7 +108,7 @@ class Stages:
         self, prefillers: Sequence[int], decoder: int, transfer_s: float
     ) -> tuple[int, float, float, float]:
         """The endpoint, and with it the request's TTFT, its own misses, and its harm."""
-        outlook, costs_s = self._outlook, self._costs_without(_DECODE_TERMS)
+        outlook, costs_s = self._outlook, self._costs_without(DECODE_TERMS)
         result, first_steps_s = (
             outlook.result,
             outlook.model.speeds.first_token_steps * outlook.steps_s[decoder],
