@@ -8,7 +8,7 @@ the end of the turn before it by halving, to within 32 bytes however deep it lie
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Sequence
-from itertools import compress, pairwise, takewhile
+from itertools import compress, pairwise
 from math import isqrt, sqrt
 from typing import Self
 
@@ -101,11 +101,15 @@ class PromptHashes:
 
     def holders(self, index: Holders) -> list[tuple[Endpoint, ...]]:
         """The endpoints that hold some of the prompt: those with the most, then these and the next, and so on."""
-        found = list(takewhile(bool, map(index.get, self.keys[: self.blocks])))
+        keys, blocks, found, depth = self.keys, self.blocks, [], 0
+        while depth < blocks and (held := index.get(keys[depth])):
+            found.append(held)
+            # Deeper blocks never have more holders, so halving finds the first that has fewer.
+            depth = bisect_right(keys, -len(held), depth + 1, blocks, key=lambda key: -len(index.get(key)))
         if not found:
             return found
-        text, start, seed = self._text, _ENDS[len(found)], self.keys[len(found) - 1]
-        size = 1 << (_SIZES[len(found)] - 1).bit_length() - 1 if index.get(seed ^ 1) else 0
+        text, start, seed = self._text, _ENDS[depth], keys[depth - 1]
+        size = 1 << (_SIZES[depth] - 1).bit_length() - 1 if index.get(seed ^ 1) else 0
         while size >= _GRAIN_BYTES:
             key = xxh3_64_intdigest(text[start : start + size], seed)
             if start + size <= len(text) and (held := index.get(key)):
