@@ -178,3 +178,14 @@ blocks = header_maps | message(header_maps, flags)
 def test_headers_are_read_as_the_decoder_reads_them_in_every_valid_encoding(encodings):
     for encoding in encodings:
         assert messages.decode(encoding) == messages.decode_in_full(pb.ProcessingRequest.FromString(encoding))
+
+
+@pytest.mark.parametrize(
+    ("kind", "subset"),
+    [("request_headers", {"127.0.0.1"}), ("request_body", {"127.0.0.1"}), ("response_headers", None)],
+)
+def test_a_subset_hint_is_read_only_while_it_can_still_matter(kind, subset):
+    message = pb.ProcessingRequest(**{kind: {}})
+    hint = message.metadata_context.filter_metadata["envoy.lb.subset_hint"]
+    hint["x-gateway-destination-endpoint-subset"] = ["127.0.0.1"]
+    assert messages.decode(message.SerializeToString()).envelope.subset == subset

@@ -29,7 +29,7 @@ class Envelope(msgspec.Struct, frozen=True):
     fault: str
     """What to change, if the proxy is set to a mode in which the picker cannot work."""
     subset: frozenset[str] | None
-    """The hosts and addresses that the gateway allows."""
+    """The hosts and addresses that the gateway allows. It is not read again from a response's messages."""
     fallbacks: int
     """How many endpoints it wants to retry on."""
     served: str | None
@@ -50,20 +50,20 @@ def decode(data: bytes) -> Message:
     """Raises protobuf's `DecodeError` for bytes that are not a ProcessingRequest."""
     if found := wire.header_block(data):
         kind, fields, end, rest = found
-        if envelope := (_known_envelope if len(rest) <= _MAX_CACHED_BYTES else _lone_envelope)(rest):
+        if envelope := (_known_envelope if len(rest) <= _MAX_CACHED_BYTES else _lone_envelope)(rest, kind):
             return Message(kind, envelope, fields, end)
     return decode_in_full(pb.ProcessingRequest.FromString(data))
 
 
 def decode_in_full(message: pb.ProcessingRequest) -> Message:
     if (kind := message.WhichOneof("request")) is None:
-        return Message(None, _envelope(message), {})
-    part = getattr(message, kind)
+        return Message(None, _envelope(message, ""), {})
+    part, envelope = getattr(message, kind), _envelope(message, kind)
     if isinstance(part, pb.HttpBody):
-        return Message(kind, _envelope(message), {}, part.end_of_stream, part.body)
+        return Message(kind, envelope, {}, part.end_of_stream, part.body)
     if isinstance(part, pb.HttpTrailers):
-        return Message(kind, _envelope(message), _as_dict(part.trailers))
-    return Message(kind, _envelope(message), _as_dict(part.headers), part.end_of_stream)
+        return Message(kind, envelope, _as_dict(part.trailers))
+    return Message(kind, envelope, _as_dict(part.headers), part.end_of_stream)
 
 
 def _as_dict(fields: pb.HeaderMap) -> dict[str, str]:
@@ -71,17 +71,17 @@ def _as_dict(fields: pb.HeaderMap) -> dict[str, str]:
     return {h.key.lower(): h.raw_value.decode("utf-8", "replace") or h.value for h in fields.headers}
 
 
-def _lone_envelope(data: bytes) -> Envelope | None:
+def _lone_envelope(data: bytes, kind: str) -> Envelope | None:
     """None if the bytes hold more than an envelope."""
     message = pb.ProcessingRequest.FromString(data)
-    return None if message.WhichOneof("request") else _envelope(message)
+    return None if message.WhichOneof("request") else _envelope(message, kind)
 
 
 # A proxy sends the same few again and again: one for each route, and one for each pod that answers.
 _known_envelope = lru_cache(maxsize=2048)(_lone_envelope)
 
 
-def _envelope(message: pb.ProcessingRequest) -> Envelope:
+def _envelope(message: pb.ProcessingRequest, kind: str) -> Envelope:
     modes, fault = None, ""
     if message.HasField("protocol_config"):
         config = message.protocol_config
@@ -89,7 +89,8 @@ def _envelope(message: pb.ProcessingRequest) -> Envelope:
     if message.observability_mode:
         fault = fault or "observability_mode is on, so the picker's choice would be ignored"
     fallbacks = FALLBACKS if _attribute(message, "xds.route_name") == FALLBACKS_ROUTE else 0
-    return Envelope(modes, fault, _subset_hint(message.metadata_context), fallbacks, _served(message))
+    subset = _subset_hint(message.metadata_context) if kind.startswith("request") else None
+    return Envelope(modes, fault, subset, fallbacks, _served(message))
 
 
 def _unusable_mode(config: pb.ProtocolConfiguration) -> str:
