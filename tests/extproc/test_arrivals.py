@@ -40,6 +40,13 @@ class Loop:
         self.now, self.pick_s, self.served, self.refused, self._turns = 0.0, pick_s, [], [], []
         self.arrivals = Arrivals(Backlog(self._turns.append), lambda: self.now, max_lag_s)
 
+    def idle(self, seconds):
+        """Only the picker's timer runs."""
+        for _ in range(seconds * 10):
+            self.now += 0.1
+            self.arrivals.tick()
+        return self
+
     def run(self, times, priority=lambda number: 0, pause=None):
         """`pause` is when the process is stopped, and for how long."""
         coming = deque(Visit(self, at, priority(number)) for number, at in enumerate(times))
@@ -163,6 +170,19 @@ def test_quick_waves_that_fit_are_soon_served_after_an_overload_that_left_little
     waves = [at for wave in range(40) for at in steady(1e5, 0.0006, 20 + wave / 4)]
     loop = Loop(pick_s=0.001, slow=(0, 20, 20)).run(steady(150, 20) + waves)
     assert 19 < max(visit.at for visit, _ in loop.refused) < 22
+
+
+def test_an_overload_is_forgotten_while_the_picker_is_idle():
+    loop = Loop(pick_s=0.0025).run(steady(1000, 8)).idle(10)
+    refused = len(loop.refused)
+    assert len(loop.run(steady(1000, 1, start=loop.now)).refused) == refused > 0
+
+
+def test_an_idle_time_is_no_excuse_for_a_long_line_as_a_pause_is():
+    loop = Loop(pick_s=0.0025).run(steady(300, 4)).idle(60)
+    began = loop.now
+    loop.run(steady(3000, 4, start=began))
+    assert min(visit.at + wait for visit, wait in loop.refused) < began + 1.4
 
 
 def test_a_bound_of_zero_refuses_nothing():

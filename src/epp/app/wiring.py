@@ -211,6 +211,7 @@ class Components:
         while True:
             due = time.monotonic() + _LAG_INTERVAL_S
             await asyncio.sleep(_LAG_INTERVAL_S)
+            self.arrivals.tick()
             self._lag.observe(max(time.monotonic() - due, self.arrivals.lag_s()))
 
     def _supply_metrics(self) -> None:

@@ -73,14 +73,11 @@ class Arrivals:
         self._sleeps = 0
 
     def add(self, arrival: Arrival, priority: int) -> None:
-        now, overload = self._tick(), self.overload
-        if not self.waiting and now - self._turn_ended > overload.window_s:
-            # A line that is empty for less time is no proof: tokens and arrivals come in waves.
-            overload.active = False
+        now = self.tick()
         if self._refuses(priority):
             arrival.shed()
             return
-        overload.window.came += 1
+        self.overload.window.came += 1
         if not self.waiting and self._has_just_slept(now):
             # This saves it two passes of the loop.
             self._start(arrival, priority)
@@ -134,7 +131,7 @@ class Arrivals:
 
     def _take_turn(self) -> None:
         self._turn_due = False
-        began = self._tick()
+        began = self.tick()
         while (arrival := self._next_to_shed()) is not None and self._clock() < began + _SLICE_S:
             self.overload.active = True
             self.refused[self.waiting[arrival]] += 1
@@ -187,8 +184,11 @@ class Arrivals:
         too_long = overload.active and len(self.waiting) > 2 * overload.room
         return newest if too_long and self._now - line[newest] < _QUICK_WINDOWS * overload.window_s else None
 
-    def _tick(self) -> float:
-        """Moves `_now` on, by one window at most, and returns the real time."""
+    def tick(self) -> float:
+        """Moves `_now` on, by one window at most, and returns the real time.
+
+        Call it on a timer too, or a time without requests would be taken for a pause of the process.
+        """
         now, overload = self._clock(), self.overload
         passed_s, self._ticked_at = now - self._ticked_at, now
         if passed_s > overload.window_s:
@@ -197,6 +197,9 @@ class Arrivals:
         if self._now - self._window_began >= overload.window_s:
             self._window_began = self._now
             overload.end_window(len(self.waiting), self.lag_s())
+        if not self.waiting and now - self._turn_ended > overload.window_s:
+            # A line that is empty for less time is no proof: tokens and arrivals come in waves.
+            overload.active = overload.window.overloaded = False
         return now
 
 

@@ -22,16 +22,16 @@ _PASSES_TO_HANDLER = 6
 """Of the event loop, from the event for a new call until its handler runs. grpcio 1.86 takes four."""
 
 
-class _Turns:
+class Turns:
     def __init__(self) -> None:
         self.caught_up = False
         """Whether the latest turn came because nothing was waiting, and not because its time was up."""
         self._latest_call = self._last_alone = 0
         """The numbers of the latest call, and of the latest that had none waiting behind it."""
-        self._held_turn: tuple[Callable[[], None], asyncio.TimerHandle] | None = None
+        self._held_turns: dict[Callable[[], None], asyncio.TimerHandle] = {}
 
     def after_traffic(self, turn: Callable[[], None]) -> None:
-        """Calls `turn` once all that has come is handled, or after 25 ms of that. One may wait at a time."""
+        """Calls `turn` once all that has come is handled, or after 25 ms of that."""
         loop, began = asyncio.get_running_loop(), time.process_time()
         self.caught_up = False
 
@@ -44,7 +44,7 @@ class _Turns:
             elif busy:
                 loop.call_later(_REST_S, rested, cpu, now)
             elif self._latest_call - self._last_alone > _CALLS_IN_A_ROW:
-                self._held_turn = turn, loop.call_later(_MAX_REST_S, self._release_turn)
+                self._held_turns[turn] = loop.call_later(_MAX_REST_S, self._stop_holding, self._latest_call)
             else:
                 self.caught_up = True
                 turn()
@@ -63,16 +63,22 @@ class _Turns:
             asyncio.get_running_loop().call_soon(self._look_behind, call, passes - 1)
             return
         self._last_alone = call
-        if self._held_turn:
+        if self._held_turns:
             self.caught_up = True
-            self._release_turn()
+            self._release_turns()
 
-    def _release_turn(self) -> None:
-        assert self._held_turn is not None
-        (turn, timer), self._held_turn = self._held_turn, None
-        timer.cancel()
-        turn()
+    def _stop_holding(self, latest_call: int) -> None:
+        if latest_call == self._latest_call:
+            # None has come since, so none is waiting. The latest has just not sent its first message.
+            self._last_alone = latest_call
+        self._release_turns()
+
+    def _release_turns(self) -> None:
+        held, self._held_turns = self._held_turns, {}
+        for turn, timer in held.items():
+            timer.cancel()
+            turn()
 
 
-TURNS = _Turns()
+TURNS = Turns()
 """All of grpcio's servers in a process share one queue of events."""
