@@ -10,7 +10,14 @@ from epp.config.options import Settings
 from epp.core.model_rules import Rule
 from epp.extproc.arrivals import OVERLOADED_REPLY, Arrivals
 from epp.extproc.backlog import Backlog
-from tests.extproc.test_exchange import Proxy, destination, request_body, request_headers, set_headers
+from tests.extproc.test_exchange import (
+    Proxy,
+    destination,
+    request_body,
+    request_headers,
+    response_headers,
+    set_headers,
+)
 
 BOUND_S = Settings().max_loop_lag
 
@@ -256,6 +263,11 @@ def test_with_a_full_line_a_call_is_refused_unread_unless_some_request_may_have_
     rules.set_objectives({})
     rules.set_inference_models([Rule("critical", "m", priority=5)])
     assert processor.refuse_unread() is None
+
+
+def test_with_a_full_line_a_reply_that_envoy_made_itself_passes():
+    (reply,) = overloaded().feed(response_headers({":status": "401"}))
+    assert reply.response_headers is not None
 
 
 def test_with_a_full_line_a_low_objective_is_refused_at_its_headers_whatever_its_model():

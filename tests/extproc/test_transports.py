@@ -100,10 +100,16 @@ def test_an_unknown_method_is_unimplemented(channel):
     assert call(channel, b"x", path="/test/Other")[:2] == ([], Status.UNIMPLEMENTED)
 
 
-def test_a_call_that_is_refused_unread_gets_that_reply_alone_and_the_next_is_served(start):
+def test_on_grpcio_a_call_that_is_refused_unread_gets_that_reply_alone_and_the_next_is_served():
     refusals = {"/test/Echo": iter([b"busy", None]).__next__}
-    with Served(start, refusals=refusals) as served, grpc.insecure_channel(served.address) as channel:
+    with Served(grpcio.start, refusals=refusals) as served, grpc.insecure_channel(served.address) as channel:
         assert call(channel, bytes(1 << 20), b"b") == ([b"busy"], Status.OK, "")
+        assert call(channel, b"a") == ([b"a"], Status.OK, "")
+
+
+def test_nghttp2_lets_the_service_see_each_call_before_it_is_refused():
+    refusals = {"/test/Echo": lambda: b"busy"}
+    with Served(nghttp2.start, refusals=refusals) as served, grpc.insecure_channel(served.address) as channel:
         assert call(channel, b"a") == ([b"a"], Status.OK, "")
 
 
@@ -162,10 +168,10 @@ async def test_cancelling_closes_the_call(served):
 
 
 def test_clients_that_leave_while_replies_are_being_written_log_no_error(start, caplog):
-    refusals = {"/test/Busy": lambda: b"busy"}
+    refusals = {"/test/Echo": iter([None, b"busy"] * 20).__next__}
     with Served(start, refusals=refusals) as served, Client(served.port, window=1) as client:
         client.gives_window = False
-        streams = [client.open(path) for path in ("/test/Echo", "/test/Busy") * 20]
+        streams = [client.open() for _ in range(40)]
         for stream in streams:
             client.send(stream, framed(b"unread"))
         client.wait(lambda: all(client.replies[stream].data for stream in streams))

@@ -76,7 +76,11 @@ class Listen:
     budget: Budget = field(default_factory=Budget)
     """Where the transport counts what it buffers."""
     refusals: Mapping[str, Callable[[], bytes | None]] = field(default_factory=dict)
-    """By path, what to ask before a call begins. If it gives a reply, the call ends with that, unread."""
+    """By path, what to ask before a call begins. If it gives a reply, the call ends with that, unread.
+
+    Only grpcio asks, since there a read costs more than the rest of a refusal. It has a price: a call that Envoy
+    opens for a reply of its own, such as a 401, cannot be told from a new request.
+    """
 
 
 class Server(Protocol):

@@ -245,9 +245,6 @@ class Connection(asyncio.BufferedProtocol):
             _reject_non_grpc(stream, b"405")
         elif not session.headers.get(b"content-type", b"").startswith(b"application/grpc"):
             _reject_non_grpc(stream, b"415")
-        elif (refusal := shared.refusals.get(path)) and (reply := refusal()):
-            stream.send(reply)
-            stream.finish()
         elif method := shared.methods.get(path):
             if timeout := session.headers.get(b"grpc-timeout"):
                 stream.expire_after(timeout)

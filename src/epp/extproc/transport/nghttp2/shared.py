@@ -21,7 +21,6 @@ class ServerState:
         self.limits = limits
         self.max_message = listen.max_message_bytes
         self.methods = {path.encode(): method for path, method in listen.methods.items()}
-        self.refusals = {path.encode(): refusal for path, refusal in listen.refusals.items()}
         self.connections: set[Connection] = set()
         self.streams = 0
         self.buffers = Buffers(
