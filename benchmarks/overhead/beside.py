@@ -14,6 +14,8 @@ from itertools import count
 from multiprocessing import get_context
 from pathlib import Path
 
+import uvloop
+
 from benchmarks.overhead.backend import SMALL_PAGE, TOKEN_SECONDS
 from benchmarks.overhead.compare import cpu_in_turns
 from benchmarks.overhead.direct import Direct
@@ -35,6 +37,8 @@ _RARE_SCRAPES = ("--refresh-metrics-interval=2s", "--metrics-staleness-threshold
 _CONFIGS = {GIE: configs.gie, LLM_D: configs.chart}
 _SMALL, _LARGE = Shape(SMALL, 0, rate=400), Shape(LARGE, 0, rate=40)
 _BURST, _STREAMS_IN_BURST = 1000, 20
+_BURSTS_IN_A_ROUND = 5
+"""A longest gap varies far more than a mean does."""
 _CLIENTS = 2
 """The processes that stand in for Envoy at a ceiling: one for each core, or for each replica."""
 
@@ -133,22 +137,28 @@ class Beside:
                 self.results.add(f"{name} cpu", picker.name, cpu_s)
 
     async def _burst(self, contenders: list[Contender], pods: int) -> None:
-        """The longest wait between two tokens of an open stream, while requests that came at once are answered."""
-        streams, requests = self._traffic(contenders), self._traffic(contenders)
-        for each in in_turns(contenders, self._rounds):
-            streaming = asyncio.create_task(streams[each].run(Shape(SMALL, 3000, 200), _STREAMS_IN_BURST))
-            await requests[each].connect(_BURST)
-            await asyncio.sleep(0.5)
-            streams[each].longest_gap_s, began = 0.0, time.monotonic()
-            refused = await requests[each].burst(_SMALL, _BURST)
-            self.results.add("burst answered", each.name, time.monotonic() - began)
-            await asyncio.sleep(10 * TOKEN_SECONDS)
-            self.results.add("burst gap", each.name, streams[each].longest_gap_s)
-            self.results.add("burst refused", each.name, refused)
-            if streaming.done():
-                streaming.result()
-            streaming.cancel()
-            await asyncio.wait([streaming])
+        """The longest wait between two tokens of an open stream, while requests that came at once are answered.
+
+        The burst comes from another process. This one writes and reads the tokens, and would itself make a gap.
+        """
+        loop, streams = asyncio.get_running_loop(), self._traffic(contenders)
+        with ProcessPoolExecutor(1, get_context("spawn")) as sender:
+            await loop.run_in_executor(sender, _send_burst, contenders[-1], Prompts(), 0)
+            for each in in_turns(contenders, _BURSTS_IN_A_ROUND * self._rounds):
+                streaming = asyncio.create_task(streams[each].run(Shape(SMALL, 3000, 200), _STREAMS_IN_BURST))
+                prompts, begin_at = Prompts(self._plain_prompts, next(self._seeds)), time.monotonic() + 1
+                burst = loop.run_in_executor(sender, _send_burst, each, prompts, begin_at)
+                await asyncio.sleep(begin_at - time.monotonic() - 2 * TOKEN_SECONDS)
+                streams[each].longest_gap_s = 0.0
+                answered_s, refused = await burst
+                await asyncio.sleep(10 * TOKEN_SECONDS)
+                self.results.add("burst answered", each.name, answered_s)
+                self.results.add("burst gap", each.name, streams[each].longest_gap_s)
+                self.results.add("burst refused", each.name, refused)
+                if streaming.done():
+                    streaming.result()
+                streaming.cancel()
+                await asyncio.wait([streaming])
 
     async def _start(self, contenders: list[Contender], pods: int) -> None:
         def time_start(picker: Contender) -> None:
@@ -187,6 +197,20 @@ class Beside:
                         for port in ports[name]
                     ]
                     self.results.add(f"{kind} ceiling", name, sum(await asyncio.gather(*rates)))
+
+
+def _send_burst(to: Contender, prompts: Prompts, begin_at: float) -> tuple[float, int]:
+    """Returns how long the answers took, and how many were refusals."""
+
+    async def send() -> tuple[float, int]:
+        traffic = Traffic(to.gateway, prompts, to.keeps_bytes)
+        await traffic.connect(_BURST)
+        await asyncio.sleep(begin_at - time.monotonic())
+        began = time.monotonic()
+        refused = await traffic.burst(_SMALL, _BURST)
+        return time.monotonic() - began, refused
+
+    return uvloop.run(send())
 
 
 def _rate(port: int, seed: int, kind: str, tls: bool, begin_at: float, seconds: float) -> float:

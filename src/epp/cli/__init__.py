@@ -49,3 +49,8 @@ def _run(args: list[str]) -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+# Python maps 16 KiB of stack whenever a call passes the end of what it has, and unmaps it on the return. Deep imports
+# can do that thousands of times, which is a twelfth of start-up. One large frame gets it a piece with room for them all.
+_run.__code__ = _run.__code__.replace(co_stacksize=1 << 15)
