@@ -95,9 +95,10 @@ class Guard:
 
     def notifier(self, hooks: Mapping[Hook, Named[object]]) -> Hook:
         """A function that calls each observer's hook. One that fails keeps no other from being called."""
+        in_order = tuple(hooks)
 
         def notify(subject: object, *more: object) -> None:
-            for hook in hooks:
+            for hook in in_order:
                 try:
                     # Python makes a call without `*` much faster, and most hooks take one argument.
                     hook(subject, *more) if more else hook(subject)

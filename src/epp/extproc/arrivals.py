@@ -69,20 +69,24 @@ class Arrivals:
         self._now = self._window_began = 0.0
         """The time, without the process's pauses."""
         self._ticked_at = self._turn_ended = clock()
-        self._sampled_at = self._woke_at = -math.inf
+        self._sampled_at = -math.inf
         self._sleeps = 0
+        self._spare_s = 0.0
+        """The time that may still go to starting requests without a turn. A loop that sleeps earns a slice."""
 
     def add(self, arrival: Arrival, priority: int) -> None:
         now = self.tick()
-        if self._refuses(priority):
+        if self.overload.active and self._refuses(priority):
             arrival.shed()
             return
         self.overload.window.came += 1
-        if not self.waiting and self._has_just_slept(now):
+        if not self.waiting and (self._spare_s > 0 or self._has_slept()):
             # This saves it two passes of the loop.
             self._start(arrival, priority)
-            # A plugin that blocks is no sign of spare time.
-            self._sleeps = self.count_sleeps()
+            self._spare_s -= self._clock() - now
+            if self._spare_s <= 0:
+                # Sleeps are counted from here, since a plugin that blocks is no sign of spare time.
+                self._sleeps = self.count_sleeps()
         else:
             self.waiting[arrival] = priority
             self._lines.setdefault(priority, OrderedDict())[arrival] = self._now
@@ -118,11 +122,11 @@ class Arrivals:
             (next(iter(line.values())) for line in self._lines.values()), default=self._now
         )
 
-    def _has_just_slept(self, now: float) -> bool:
+    def _has_slept(self) -> bool:
         """A loop that tokens keep busy does not sleep, however few requests come."""
-        if (sleeps := self.count_sleeps()) != self._sleeps:
-            self._sleeps, self._woke_at = sleeps, now
-        return now < self._woke_at + _SLICE_S
+        if slept := self.count_sleeps() != self._sleeps:
+            self._spare_s = _SLICE_S
+        return slept
 
     def _ask_for_turn(self) -> None:
         if self.waiting and not self._turn_due:
@@ -156,11 +160,8 @@ class Arrivals:
         arrival.start()
 
     def _refuses(self, priority: int) -> bool:
-        """Whether a new request has to go. If so, it is counted."""
-        overload = self.overload
-        if not overload.active:
-            return False
-        ahead = 0
+        """Whether a new request has to go during an overload. If so, it is counted."""
+        overload, ahead = self.overload, 0
         for each, line in self._lines.items():
             if each >= priority:
                 ahead += len(line)

@@ -127,7 +127,7 @@ class Exchange(Routing):
             self._sink.send(replies.proceed("request_headers", remove=headers.OWNED))
 
     def _on_upload_chunk(self, data: bytes, end: bool) -> None:
-        # Envoy ends a body with an empty chunk. Leaving that out lets `join` return a lone chunk uncopied.
+        # Envoy ends a body with an empty chunk. Leaving that out lets a lone chunk be used uncopied.
         if data:
             self._held.add(data)
             self._check_size(self._held.body_bytes)

@@ -3,6 +3,7 @@
 Every streamed token is such a chunk. Protobuf's objects for the headers would add a twentieth to a request's CPU.
 """
 
+from contextlib import suppress
 from functools import lru_cache
 
 REQUEST_BODY = 3
@@ -89,31 +90,45 @@ def header_block(message: bytes) -> tuple[str, dict[str, str], bool, bytes] | No
 
 
 def _headers(message: bytes, at: int, stop: int) -> dict[str, str]:
-    """Reads entries of the form: tag, length, (tag, length, name), (tag, length, value). Else raises IndexError."""
+    """Raises IndexError for any layout but Envoy's, and for text that is not ASCII."""
     text, headers = message[:stop].decode("latin-1"), {}
     while at < stop:
-        tag, size = message[at], message[at + 1]
-        if size < 0x80:
-            at += 2
+        # With lengths of one byte, this is where the value begins.
+        start = at + 6 + message[at + 3]
+        if usual := _usual_header(message[at:start]):
+            name, size = usual
+            at = start + size
         else:
-            size, at = _varint(message, at + 1)
-        name_size, end = message[at + 1], at + size
-        name_end = value_at = at + 2 + name_size
-        if name_end != end:  # An empty value is left out.
-            if (size := message[name_end + 1]) < 0x80:
-                value_at += 2
-            else:
-                size, value_at = _varint(message, name_end + 1)
-            if message[name_end] != _RAW_VALUE_TAG or value_at + size != end:
-                raise IndexError
-        name, value = text[at + 2 : name_end], text[value_at:end]
-        if not (tag == message[at] == _DATA_TAG and name_size < 0x80 and name.isascii() and value.isascii()):
-            raise IndexError
-        headers[name.lower()] = value
-        at = end
-    if at != stop:
+            name, start, at = _header(message, at)
+        headers[name] = text[start:at]
+    if at != stop or not "".join(headers.values()).isascii():
         raise IndexError
     return headers
+
+
+@lru_cache(maxsize=1024)
+def _usual_header(before_value: bytes) -> tuple[str, int] | None:
+    """The header's name and its value's size, if these bytes are just what comes before a value. They seldom change."""
+    with suppress(IndexError):
+        name, start, end = _header(before_value, 0)
+        if start == len(before_value):
+            return name, end - start
+    return None
+
+
+def _header(data: bytes, at: int) -> tuple[str, int, int]:
+    """Reads: tag, length, (tag, length, name), (tag, length, value). Gives the name, and where the value lies."""
+    size, name_at = _varint(data, at + 1)
+    end, name_size = name_at + size, data[name_at + 1]
+    name_end = start = name_at + 2 + name_size
+    if name_end != end:  # An empty value is left out.
+        size, start = _varint(data, name_end + 1)
+        if data[name_end] != _RAW_VALUE_TAG or start + size != end:
+            raise IndexError
+    name = data[name_at + 2 : name_end]
+    if not (data[at] == data[name_at] == _DATA_TAG and name_size < 0x80 and name.isascii()):
+        raise IndexError
+    return name.decode().lower(), start, end
 
 
 def _body(message: bytes, tag: int) -> tuple[int, int, bool, int]:

@@ -1,6 +1,7 @@
 """Histograms that are cheap to fill, and the Prometheus text format as the Go client writes it."""
 
 import math
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,18 +12,40 @@ from typing import Any
 
 Bounds = tuple[float, ...]
 
+_BATCH = 64
+
 
 class Histogram:
-    __slots__ = ("bounds", "counts", "total")
+    """Sorts values into its buckets in batches. Between two requests, the buckets leave the CPU's cache."""
+
+    __slots__ = ("_counts", "_total", "_unsorted", "bounds")
 
     def __init__(self, bounds: Bounds) -> None:
         self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.total = 0.0
+        self._counts = [0] * (len(bounds) + 1)
+        self._total = 0.0
+        self._unsorted = array("d")
 
     def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
+        self._unsorted.append(value)
+        if len(self._unsorted) == _BATCH:
+            self._sort()
+
+    def _sort(self) -> None:
+        for value in self._unsorted:
+            self._counts[bisect_left(self.bounds, value)] += 1
+            self._total += value
+        del self._unsorted[:]
+
+    @property
+    def counts(self) -> list[int]:
+        self._sort()
+        return self._counts
+
+    @property
+    def total(self) -> float:
+        self._sort()
+        return self._total
 
     @property
     def count(self) -> int:
