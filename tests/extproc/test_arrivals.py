@@ -237,6 +237,8 @@ def overloaded():
             loop.arrivals.add(Visit(loop, loop.now, 0), 0)
         loop._turns.pop()()
     proxy.processor.arrivals = loop.arrivals
+    proxy.exchange.close()
+    proxy.exchange = proxy.processor(proxy)
     return proxy
 
 
@@ -291,7 +293,19 @@ def test_a_request_that_may_outrank_a_full_line_is_read_and_joins_it(headers, mo
     proxy.router.store.models.set_objectives({"gold": 5})
     proxy.router.store.models.set_inference_models(models)
     assert proxy.feed(request_headers(headers), request_body()) == []
-    assert proxy.processor.arrivals.waiting[proxy.exchange] == 5
+    waiting = proxy.processor.arrivals.waiting
+    assert list(waiting.values())[-1] == 5
+    proxy.exchange.close()
+    assert (5 in waiting.values(), proxy.processor.open_streams) == (False, 0)
+
+
+@pytest.mark.parametrize("messages", [[], [response_headers({":status": "401"})]])
+def test_with_a_full_line_a_call_still_ends_when_the_proxy_ends_it(messages):
+    proxy = overloaded()
+    proxy.feed(*messages)
+    proxy.exchange.half_close()
+    proxy.exchange.close()
+    assert (proxy.status, proxy.processor.open_streams) == (0, 0)
 
 
 def test_with_time_to_spare_a_request_is_routed_at_once_but_a_burst_waits_for_turns():

@@ -19,8 +19,6 @@ from epp.extproc.unseen import UnseenResponses
 if TYPE_CHECKING:
     from epp.extproc.routing import Routing
 
-_REQUEST_HEADERS_TAG = b"\x12"
-
 
 @dataclass(slots=True)
 class Shared:
@@ -69,13 +67,6 @@ class Shared:
 
     def turns_away(self, objective: str | None = None) -> bool:
         return self.arrivals is not None and self.arrivals.turns_away(self.router.store.models, objective)
-
-    def turns_away_undecoded(self, message: bytes) -> bool:
-        """The same for a stream's first message, if that holds request headers and none can name an objective."""
-        if self.arrivals is None or not self.arrivals.overload.active:
-            return False
-        plain = message.startswith(_REQUEST_HEADERS_TAG) and b"-objective" not in message.lower()
-        return plain and self.turns_away("")
 
     def record_shed(self, request: Request | None) -> None:
         if self.arrivals and self.arrivals.wants_sample():

@@ -10,10 +10,13 @@ REQUEST_BODY = 3
 RESPONSE_BODY = 4
 """Field numbers in ProcessingResponse."""
 
+REQUEST_HEADERS_TAG = b"\x12"
+"""The first byte of a ProcessingRequest that holds request headers."""
+
 _END = b"\x10\x01"
 _REQUEST_TAG, _RESPONSE_TAG, _METADATA_TAG, _DATA_TAG = 0x22, 0x2A, 0x42, 0x0A
 _NO_METADATA = b"\x42\x00"
-_HEADER_KINDS = {0x12: "request_headers", 0x1A: "response_headers"}
+_HEADER_KINDS = {REQUEST_HEADERS_TAG[0]: "request_headers", 0x1A: "response_headers"}
 _ENDS_AT_HEADERS = b"\x18\x01"
 _RAW_VALUE_TAG = 0x1A
 

@@ -33,6 +33,7 @@ class Connection(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self.streams: dict[int, Stream] = {}
+        self._last_stream_id = 0
         self._open = False
         self._timer: asyncio.TimerHandle | None = None
         self._partial_frame = b""
@@ -162,8 +163,11 @@ class Connection(asyncio.BufferedProtocol):
                 return
             start, stop = start + 1, stop - padding
         stream, last = self.streams.get(stream_id), flags & frames.END_STREAM
+        if stream is None and stream_id % 2 and stream_id <= self._last_stream_id:
+            # It was on its way when the stream closed, as the body of every refused request is.
+            return
         if stream is None or not stream.receiving:
-            # The library knows whether the stream has just closed, or the client is at fault.
+            # The library knows which error this is.
             self._session.receive(frames.HEADER.pack(frames.DATA, last, stream_id))
             self._reap_closed()
             return
@@ -234,6 +238,7 @@ class Connection(asyncio.BufferedProtocol):
             session.reset(stream_id, frames.REFUSED_STREAM)
             return
         shared.streams += 1
+        self._last_stream_id = stream_id
         stream = self.streams[stream_id] = Stream(stream_id, self._initial_window, self._writer, shared)
         stream.receiving = not last
         path = session.headers.get(b":path", b"")
