@@ -161,7 +161,7 @@ def test_the_report_has_the_table_and_plots_if_it_can(tmp_path, capsys, monkeypa
         ("--trace absent.jsonl", "cannot read the trace"),
         ("--trace still.jsonl", "give --rate"),
         ("--engine 70b", "try qwen3-32b"),
-        ("--engine bad.yaml", "An engine has any of base"),
+        ("--engine bad.yaml", "bad.yaml:1: apiVersion: unknown field; choose from base"),
         ("--slow-replicas 9", "more than the 8"),
     ],
 )
