@@ -326,7 +326,8 @@ def test_requests_wait_for_turns_while_tokens_keep_the_loop_from_sleeping():
     for _ in range(100):
         loop.arrivals.add(Visit(loop, loop.now, 0), 0)
         loop.now += 0.01
-    assert 1 <= len(loop.served) <= 5
+    # Its one sleep earned 2 ms, which these picks use up.
+    assert len(loop.served) == 4
 
 
 @pytest.mark.parametrize(
