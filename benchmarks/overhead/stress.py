@@ -1,6 +1,7 @@
 """The picker as a process under its own overload: more requests than its CPU can take, and thousands left open."""
 
 import asyncio
+import math
 import os
 import signal
 import time
@@ -17,7 +18,7 @@ from benchmarks.overhead.rig import Contender, cpu_seconds, serve_pods, start_ga
 from benchmarks.overhead.traffic import Shape, Traffic
 from epp.tools.sim.report import Table
 from epp.tools.testbed.process import free_port
-from epp.tools.testbed.stack import EPP, Stack, picker_flags, picker_health
+from epp.tools.testbed.stack import EPP, Stack, picker_flags, picker_health, probe
 
 _CORES, _PERIOD_S = 0.1, 0.1
 """The picker's CPU limit. With a whole core, Envoy and the clients could not offer it three times too much."""
@@ -99,16 +100,17 @@ async def _capacity(picker: Contender, shape: Shape, seed: int = 0, after_s: flo
 class _Outcome:
     served_rate: float
     traffic: Traffic
-    probes: list[bool]
-    """Whether each was answered in time."""
+    probes: list[float]
+    """How long each took, in seconds."""
     first_refusal_s: float | None
     served_in_onset: int
 
 
 async def _overload(picker: Contender, health: int, shape: Shape) -> _Outcome:
-    def probe() -> bool:
+    def time_probe() -> float:
         began = time.monotonic()
-        return picker_health(health, "liveness") == "SERVING" and time.monotonic() - began < _PROBE_TIMEOUT_S
+        status = probe(health, "liveness")
+        return time.monotonic() - began if status == "SERVING" else math.inf
 
     async def watch_onset() -> tuple[float | None, int]:
         began, first_refusal_s = time.monotonic(), None
@@ -126,7 +128,7 @@ async def _overload(picker: Contender, health: int, shape: Shape) -> _Outcome:
         rate = asyncio.create_task(_served_rate(picker, traffic, _ONSET_S))
         onset = asyncio.create_task(watch_onset())
         while not rate.done():
-            probes.append(await asyncio.to_thread(probe))
+            probes.append(await asyncio.to_thread(time_probe))
             await asyncio.sleep(0.5)
     await running
     return _Outcome(rate.result(), traffic, probes, *await onset)
@@ -164,7 +166,7 @@ async def excess(transports: Sequence[str]) -> Table:
                     number(outcome.first_refusal_s),
                     "{:.1f} ({:.1f})".format(*slowest_s),
                     f"{traffic.longest_gap_s:.2f}" if tokens else "-",
-                    f"{probes.count(False)} of {len(probes)}",
+                    f"{sum(took_s >= _PROBE_TIMEOUT_S for took_s in probes)} of {len(probes)} ({max(probes):.2f})",
                 ]
             )
     header = [
@@ -176,7 +178,7 @@ async def excess(transports: Sequence[str]) -> Table:
         "First after, s",
         "Slowest answer at first, s (later)",
         "Token gap, s",
-        "Failed probes",
+        "Failed probes (slowest, s)",
     ]
     return Table(f"Three times the 4 KB requests that {_CORES:g} of a core can take", ["", *header], rows)
 

@@ -237,8 +237,6 @@ def overloaded():
             loop.arrivals.add(Visit(loop, loop.now, 0), 0)
         loop._turns.pop()()
     proxy.processor.arrivals = loop.arrivals
-    proxy.exchange.close()
-    proxy.exchange = proxy.processor(proxy)
     return proxy
 
 
@@ -252,23 +250,35 @@ def test_with_a_full_line_a_request_gets_503_at_its_headers_and_one_a_second_is_
 
 
 def test_with_a_full_line_a_call_is_refused_unread_unless_some_request_may_have_a_priority():
-    assert waiting_proxy()[0].processor.refuse_unread() is None
+    assert waiting_proxy()[0].processor.refuse_early(None) is None
     proxy, counted = overloaded(), []
     processor, rules = proxy.processor, proxy.router.store.models
     processor.count_refusal, before = counted.append, processor.arrivals.refused[0]
-    assert [processor.refuse_unread() for _ in range(3)] == [OVERLOADED_REPLY] * 3
+    assert [processor.refuse_early(None) for _ in range(3)] == [OVERLOADED_REPLY] * 3
     assert (processor.arrivals.refused[0] - before, len(proxy.recorder.errors), len(counted)) == (3, 1, 2)
 
     rules.set_objectives({"gold": 5})
-    assert processor.refuse_unread() is None
+    assert processor.refuse_early(None) is None
     assert proxy.feed(request_headers())[0].immediate_response.status.code == 503
     rules.set_objectives({})
     rules.set_inference_models([Rule("critical", "m", priority=5)])
-    assert processor.refuse_unread() is None
+    assert processor.refuse_early(None) is None
+
+
+def test_with_a_full_line_a_first_message_without_an_objective_is_refused_undecoded():
+    processor = overloaded().processor
+    processor.router.store.models.set_objectives({"gold": 5})
+    plain, gold = request_headers(), request_headers({"X-Gateway-Inference-Objective": "gold"})
+    assert processor.refuse_early(plain.SerializeToString()) == OVERLOADED_REPLY
+    assert processor.refuse_early(gold.SerializeToString()) is None
+    processor.router.store.models.set_inference_models([Rule("critical", "m", priority=5)])
+    assert processor.refuse_early(plain.SerializeToString()) is None
 
 
 def test_with_a_full_line_a_reply_that_envoy_made_itself_passes():
-    (reply,) = overloaded().feed(response_headers({":status": "401"}))
+    proxy, message = overloaded(), response_headers({":status": "401"})
+    assert proxy.processor.refuse_early(message.SerializeToString()) is None
+    (reply,) = proxy.feed(message)
     assert reply.response_headers is not None
 
 

@@ -59,6 +59,12 @@ def call(channel, *messages, path="/test/Echo", **options):
     return replies, Status.OK, ""
 
 
+def refusing(*replies):
+    """What an overloaded service answers to each call in turn."""
+    left = iter(replies)
+    return {"overloaded": lambda: True, "refusals": {"/test/Echo": lambda _: next(left)}}
+
+
 def key_pair(key):
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
     now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
@@ -101,16 +107,17 @@ def test_an_unknown_method_is_unimplemented(channel):
 
 
 def test_on_grpcio_a_call_that_is_refused_unread_gets_that_reply_alone_and_the_next_is_served():
-    refusals = {"/test/Echo": iter([b"busy", None]).__next__}
-    with Served(grpcio.start, refusals=refusals) as served, grpc.insecure_channel(served.address) as channel:
+    with (
+        Served(grpcio.start, **refusing(b"busy", None)) as served,
+        grpc.insecure_channel(served.address) as channel,
+    ):
         assert call(channel, bytes(1 << 20), b"b") == ([b"busy"], Status.OK, "")
         assert call(channel, b"a") == ([b"a"], Status.OK, "")
 
 
-def test_nghttp2_lets_the_service_see_each_call_before_it_is_refused():
-    refusals = {"/test/Echo": lambda: b"busy"}
-    with Served(nghttp2.start, refusals=refusals) as served, grpc.insecure_channel(served.address) as channel:
-        assert call(channel, b"a") == ([b"a"], Status.OK, "")
+def test_no_call_is_refused_without_an_overload(start):
+    with Served(start, refusals={"/test/Echo": lambda _: b"busy"}) as served, Client(served.port) as client:
+        assert [client.call(b"a").messages for _ in range(3)] == [[b"a"]] * 3
 
 
 def test_the_limit_on_messages_is_exact(start):
@@ -168,8 +175,7 @@ async def test_cancelling_closes_the_call(served):
 
 
 def test_clients_that_leave_while_replies_are_being_written_log_no_error(start, caplog):
-    refusals = {"/test/Echo": iter([None, b"busy"] * 20).__next__}
-    with Served(start, refusals=refusals) as served, Client(served.port, window=1) as client:
+    with Served(start, **refusing(*[None, b"busy"] * 20)) as served, Client(served.port, window=1) as client:
         client.gives_window = False
         streams = [client.open() for _ in range(40)]
         for stream in streams:

@@ -138,9 +138,17 @@ class _Server:
         limit = settings.grpc_max_recv_msg_size or settings.max_request_bytes + _ENVELOPE_BYTES
         methods: Methods = {PROCESS: self.components.processor, **health}
         tls = choose_tls(settings)
-        budget = self.components.processor.budget
-        refusals = {PROCESS: self.components.processor.refuse_unread}
-        listen = Listen(settings.bind_address, settings.grpc_port, methods, tls, limit, budget, refusals)
+        processor, overload = self.components.processor, self.components.arrivals.overload
+        listen = Listen(
+            settings.bind_address,
+            settings.grpc_port,
+            methods,
+            tls,
+            limit,
+            processor.budget,
+            lambda: overload.active,
+            {PROCESS: processor.refuse_early},
+        )
         self.ext_proc = Port(start, listen, "--grpc-port")
         probes = Port(
             start,

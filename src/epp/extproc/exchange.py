@@ -14,12 +14,11 @@ from epp.apis.steps import finish
 from epp.core.errors import Code, Rejected
 from epp.core.types import Request
 from epp.extproc import headers, messages, replies, wire
-from epp.extproc.doorway import Doorway
 from epp.extproc.phases import Phase
 from epp.extproc.response import Response, new_response
 from epp.extproc.routing import Routing
 from epp.extproc.shared import Shared
-from epp.extproc.transport.interface import CallHandler, Sink, Status
+from epp.extproc.transport.interface import Sink, Status
 from epp.extproc.wire import token_layout
 
 PROCESS = "/envoy.service.ext_proc.v3.ExternalProcessor/Process"
@@ -28,12 +27,7 @@ PROCESS = "/envoy.service.ext_proc.v3.ExternalProcessor/Process"
 class Processor(Shared):
     """The ext_proc service. Calling it begins an exchange."""
 
-    def __call__(self, sink: Sink) -> CallHandler:
-        if self.arrivals is not None and self.arrivals.overload.active:
-            return Doorway(self, sink, self._begin)
-        return self._begin(sink)
-
-    def _begin(self, sink: Sink) -> "Exchange":
+    def __call__(self, sink: Sink) -> "Exchange":
         return Exchange(self, sink)
 
 

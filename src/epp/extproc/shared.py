@@ -15,6 +15,7 @@ from epp.extproc.gateways import GatewayLimits
 from epp.extproc.headers import DESTINATION
 from epp.extproc.last_models import LastModels
 from epp.extproc.unseen import UnseenResponses
+from epp.extproc.wire import REQUEST_HEADERS_TAG
 
 if TYPE_CHECKING:
     from epp.extproc.routing import Routing
@@ -58,9 +59,17 @@ class Shared:
         """Of request bodies that are being uploaded, read or queued."""
         return self.budget.bodies
 
-    def refuse_unread(self) -> bytes | None:
-        """The whole answer to a call that is about to begin, if the picker has no CPU for it."""
-        if not self.turns_away():
+    def refuse_early(self, first_message: bytes | None) -> bytes | None:
+        """The whole answer to a call that is about to begin, if the picker has no CPU for it.
+
+        The message is only searched. One that may name an objective is left to its exchange, which decodes it.
+        """
+        # Envoy also opens calls for its own replies, such as a 401. Those begin with response headers.
+        if first_message is not None and (
+            not first_message.startswith(REQUEST_HEADERS_TAG) or b"-objective" in first_message.lower()
+        ):
+            return None
+        if not self.turns_away(None if first_message is None else ""):
             return None
         self.record_shed(None)
         return OVERLOADED_REPLY

@@ -104,7 +104,7 @@ class _Stream:
 
 class _Handler(grpc.GenericRpcHandler):
     def __init__(self, listen: Listen) -> None:
-        self._refusals = listen.refusals
+        self._overloaded, self._refusals = listen.overloaded, listen.refusals
         self._handlers = {path: self._handler(begin, listen) for path, begin in listen.methods.items()}
 
     @staticmethod
@@ -116,7 +116,7 @@ class _Handler(grpc.GenericRpcHandler):
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         path = handler_call_details.method
-        if (refusal := self._refusals.get(path)) and (reply := refusal()):
+        if self._overloaded() and (refusal := self._refusals.get(path)) and (reply := refusal(None)):
             return _answering(reply)
         return self._handlers.get(path)
 

@@ -75,11 +75,12 @@ class Listen:
     max_message_bytes: int = 65 << 20
     budget: Budget = field(default_factory=Budget)
     """Where the transport counts what it buffers."""
-    refusals: Mapping[str, Callable[[], bytes | None]] = field(default_factory=dict)
-    """By path, what to ask before a call begins. If it gives a reply, the call ends with that, unread.
+    overloaded: Callable[[], bool] = lambda: False
+    refusals: Mapping[str, Callable[[bytes | None], bytes | None]] = field(default_factory=dict)
+    """By path, what may be asked before a call begins, while `overloaded`. A reply from it is the whole call.
 
-    Only grpcio asks, since there a read costs more than the rest of a refusal. It has a price: a call that Envoy
-    opens for a reply of its own, such as a 401, cannot be told from a new request.
+    nghttp2 shows it the call's first message. grpcio gives None, since there a read costs more than the rest of a
+    refusal. That has a price: a call that Envoy opens for a reply of its own, such as a 401, looks like any other.
     """
 
 

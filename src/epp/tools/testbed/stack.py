@@ -106,11 +106,14 @@ def picker_flags(endpoints: Sequence[str], port: int, health_port: int, metrics_
 
 def picker_health(port: int, service: str = "", host: str = LOOPBACK) -> str | None:
     """The picker's gRPC health status, such as `SERVING`; None if it does not answer."""
+    return probe(port, service, host) if listening(port, host) else None
+
+
+def probe(port: int, service: str, host: str = LOOPBACK) -> str | None:
+    """Asks for that status as the kubelet does: one call, on one new connection."""
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    if not listening(port, host):
-        return None
     # A shared subchannel would remember an earlier refusal, and back off.
     options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
     with grpc.insecure_channel(f"[{host}]:{port}" if ":" in host else f"{host}:{port}", options) as channel:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import cast
 
 from epp.extproc.transport.interface import Status
-from epp.extproc.transport.nghttp2 import frames
+from epp.extproc.transport.nghttp2 import frames, refusals
 from epp.extproc.transport.nghttp2.session import Fields, SessionError
 from epp.extproc.transport.nghttp2.shared import ServerState
 from epp.extproc.transport.nghttp2.stream import Stream
@@ -95,7 +95,7 @@ class Connection(asyncio.BufferedProtocol):
             stream = streams.get(stream_id)
             # The low byte of `word` is the frame's type, and DATA is 0. Tokens take the second branch.
             if word & 255 or flags or stream is None or not stream.receiving or self._open_headers:
-                self._frame(word & 255, flags, stream_id & frames.STREAM_MASK, at, stop)
+                stop = self._frame(word & 255, flags, stream_id & frames.STREAM_MASK, at, stop, end)
             else:
                 self._bytes_until_update -= size
                 stream.feed(at + 9, stop, size)
@@ -139,20 +139,58 @@ class Connection(asyncio.BufferedProtocol):
 
     # Receiving
 
-    def _frame(self, kind: int, flags: int, stream_id: int, at: int, stop: int) -> None:
-        """Handles any frame other than DATA without flags on an open stream."""
+    def _frame(self, kind: int, flags: int, stream_id: int, at: int, stop: int, end: int) -> int:
+        """Handles any frame other than DATA without flags on an open stream. Returns where to read on."""
         if self._session.closed:
             self._reap_closed()
             if not self._open:
-                return
+                return stop
         if kind in (frames.DATA, frames.WINDOW_UPDATE) and (self._open_headers or not self._got_settings):
             self._terminate(frames.PROTOCOL_ERROR)
         elif kind == frames.DATA:
             self._data(flags, stream_id, at + 9, stop)
+        elif (
+            kind in (frames.RST_STREAM, frames.WINDOW_UPDATE) and stop - at == 13 and self._is_over(stream_id)
+        ):
+            pass
+        elif (
+            kind == frames.HEADERS
+            and self._shared.overloaded()
+            and (size := self._refuse(flags, stream_id, at + 9, stop, end))
+        ):
+            return stop + 9 + size
         elif kind != frames.WINDOW_UPDATE or not self._window_update(
             stream_id, self._shared.buffer[at + 9 : stop]
         ):
             self._control(kind, flags, stream_id, self._shared.buffer[at:stop])
+        return stop
+
+    def _is_over(self, stream_id: int) -> bool:
+        """Whether a frame was on its way when its stream closed, as the body of every refused request is."""
+        is_known = stream_id % 2 == 1 and stream_id <= self._last_stream_id
+        return is_known and stream_id not in self.streams and not self._open_headers
+
+    def _refuse(self, flags: int, stream_id: int, start: int, stop: int, end: int) -> int:
+        """Answers a new call at once, if the service wants that. Returns the size of the DATA frame that it used."""
+        shared, writer, session = self._shared, self._writer, self._session
+        if (
+            flags != frames.END_HEADERS
+            or stream_id % 2 == 0
+            or stream_id <= self._last_stream_id
+            or self._open_headers
+            or shared.draining
+            or min(self._initial_window, writer.window, writer.max_direct_bytes) < frames.MAX_PAYLOAD
+            or not session.can_skip(shared.buffer[start:stop])
+            or (refusal := shared.refusals.get(session.headers.get(b":path", b""))) is None
+            or (message := refusals.first_message(shared, stream_id, stop, end)) is None
+            or (reply := refusal(message)) is None
+        ):
+            return 0
+        writer.out.append(stream_id.to_bytes(4).join(refusals.around_stream_id(reply)))
+        writer.window -= len(reply) + 5
+        self._last_stream_id = stream_id
+        self._bytes_until_update -= len(message) + 5
+        return len(message) + 5
 
     def _data(self, flags: int, stream_id: int, start: int, stop: int) -> None:
         size = stop - start
@@ -163,8 +201,7 @@ class Connection(asyncio.BufferedProtocol):
                 return
             start, stop = start + 1, stop - padding
         stream, last = self.streams.get(stream_id), flags & frames.END_STREAM
-        if stream is None and stream_id % 2 and stream_id <= self._last_stream_id:
-            # It was on its way when the stream closed, as the body of every refused request is.
+        if stream is None and self._is_over(stream_id):
             return
         if stream is None or not stream.receiving:
             # The library knows which error this is.
@@ -234,7 +271,8 @@ class Connection(asyncio.BufferedProtocol):
             else:
                 stream.cancel(frames.PROTOCOL_ERROR)
             return
-        if shared.streams >= shared.limits.streams:
+        # An id that we have passed is that of a call which was refused without the library.
+        if shared.streams >= shared.limits.streams or stream_id <= self._last_stream_id:
             session.reset(stream_id, frames.REFUSED_STREAM)
             return
         shared.streams += 1

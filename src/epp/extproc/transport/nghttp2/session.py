@@ -103,6 +103,10 @@ class Session:
         self._repeatable = block if accepted and _leaves_table_alone(block) else b""
         return accepted
 
+    def can_skip(self, block: bytes) -> bool:
+        """Whether a call that begins with this block can be answered without the library. `headers` has its fields."""
+        return self._table_announced and bool(block) and block == self._repeatable
+
     def alive(self) -> bool:
         """False after a protocol error, or once a GOAWAY has passed and no stream is left."""
         if self._failure:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from epp.extproc.transport.nghttp2.connection import Connection
 
 RESPONSE = {b":status": b"200", b"content-type": b"application/grpc", b"grpc-accept-encoding": b"identity"}
-_RESPONSE_HPACK = b"\x88\x0f\x10\x10application/grpc\x00\x14grpc-accept-encoding\x08identity"
+RESPONSE_HPACK = b"\x88\x0f\x10\x10application/grpc\x00\x14grpc-accept-encoding\x08identity"
 _READ_BYTES = 1 << 20
 
 
@@ -21,6 +21,8 @@ class ServerState:
         self.limits = limits
         self.max_message = listen.max_message_bytes
         self.methods = {path.encode(): method for path, method in listen.methods.items()}
+        self.overloaded = listen.overloaded
+        self.refusals = {path.encode(): refusal for path, refusal in listen.refusals.items()}
         self.connections: set[Connection] = set()
         self.streams = 0
         self.buffers = Buffers(
@@ -34,5 +36,5 @@ class ServerState:
         # Slicing `buffer` copies to bytes; slicing `view` does not copy.
         self.buffer = mmap.mmap(-1, _READ_BYTES, flags=mmap.MAP_PRIVATE)
         self.view = memoryview(self.buffer)
-        self.response = Fields(RESPONSE, _RESPONSE_HPACK)
+        self.response = Fields(RESPONSE, RESPONSE_HPACK)
         self.success = Fields({b"grpc-status": b"0"})

@@ -1,0 +1,40 @@
+"""Refuses a call without making a stream for it, here or in the library.
+
+An overloaded picker refuses most calls, and what each refusal costs is taken from the requests that are served.
+The library need never learn of such a call: HTTP/2 lets a client skip stream ids, so it only sees a gap.
+"""
+
+import struct
+from functools import lru_cache
+
+from epp.extproc.transport.nghttp2 import frames
+from epp.extproc.transport.nghttp2.shared import RESPONSE_HPACK, ServerState
+
+_HEADER_AND_PREFIX = struct.Struct(frames.HEADER.format + "BI")
+_SUCCESS_HPACK = b"\x00\x0bgrpc-status\x010"
+
+
+def first_message(shared: ServerState, stream_id: int, at: int, end: int) -> bytes | None:
+    """The call's first message, if the frame at `at` is just that and has come whole, as from Envoy."""
+    if (start := at + _HEADER_AND_PREFIX.size) > end:
+        return None
+    word, flags, of_stream, compressed, size = _HEADER_AND_PREFIX.unpack_from(shared.buffer, at)
+    is_message = (
+        word == (size + 5) << 8 | frames.DATA and of_stream == stream_id and not (flags or compressed)
+    )
+    return shared.buffer[start : start + size] if is_message and start + size <= end else None
+
+
+@lru_cache(maxsize=1)
+def around_stream_id(reply: bytes) -> list[bytes]:
+    """The frames of a call that ends with this one reply. Join them with the four bytes of its stream's id."""
+    pieces = [b""]
+    for kind, flags, payload in (
+        (frames.HEADERS, frames.END_HEADERS, RESPONSE_HPACK),
+        (frames.DATA, 0, len(reply).to_bytes(5) + reply),
+        (frames.HEADERS, frames.END_HEADERS | frames.END_STREAM, _SUCCESS_HPACK),
+        (frames.RST_STREAM, 0, frames.NO_ERROR.to_bytes(4)),
+    ):
+        pieces[-1] += len(payload).to_bytes(3) + bytes([kind, flags])
+        pieces.append(payload)
+    return pieces
