@@ -28,6 +28,8 @@ from epp.tools.sim.report import Table, print_table
 _SPARE_CLIENTS = 1.05
 """At any moment, some clients are between two requests."""
 _CHURN_SECONDS = 15
+_SAMPLE_SECONDS = 3.1
+"""Out of step with the picker, which returns free memory every 5 s. Else all samples could fall just before that."""
 
 
 class Soak:
@@ -50,16 +52,18 @@ class Soak:
                 group.create_task(self._churn())
                 group.create_task(self._time_stalls())
                 for fault, at in (
-                    (world.hang_scrapes, 0.1),
-                    (world.reload_config, 0.15),
-                    (world.rotate_certificate, 0.2),
-                    (world.silence_watches, 0.25),
+                    # A surge fills the models of the pods' caches, which stay full until those pods are replaced.
+                    # That takes a fifth of the run, and must be over in both tenths whose memory is compared.
+                    (strains.surge, 0.1),
+                    (world.hang_scrapes, 0.16),
+                    (strains.slow_readers, 0.17),
+                    (strains.burst, 0.19),
+                    (world.reload_config, 0.2),
+                    (strains.block_log, 0.21),
+                    (world.rotate_certificate, 0.23),
+                    (strains.pause, 0.25),
+                    (world.silence_watches, 0.28),
                     (world.restart_api_server, 0.35),
-                    (strains.burst, 0.12),
-                    (strains.block_log, 0.16),
-                    (strains.slow_readers, 0.18),
-                    (strains.pause, 0.22),
-                    (strains.surge, 0.29),
                 ):
                     group.create_task(self._schedule(fault, at))
                 await self._watch()
@@ -109,13 +113,13 @@ class Soak:
         picker, record = self.world.picker, self.record
         process = psutil.Process(picker.pid)
         while self._progress() < 1:
-            await asyncio.sleep(min(5, self._seconds / 40))
+            await asyncio.sleep(min(_SAMPLE_SECONDS, self._seconds / 40))
             picker.process.check()
             self.world.envoy.process.check()
             streams = int((await asyncio.to_thread(picker.metrics)).value("epp_open_streams"))
             sample = Sample(self._progress(), streams, process.memory_info().rss, process.num_fds())
             record.samples.append(sample)
-            if len(record.samples) % 6 == 0:
+            if len(record.samples) % 10 == 0:
                 print(
                     f"{sample.at:4.0%}  {streams:,} streams, {self.traffic.tokens:,} tokens, "
                     f"{len(record.damage)} damaged, {len(record.failures)} failed, "

@@ -66,7 +66,7 @@ class Traffic:
     damage: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     tokens: int = 0
-    pace: int = 1
+    pace: float = 1
     """How many times faster than usual pods make tokens."""
     ending: bool = False
     """No more requests begin, and pods hurry through what is left."""
