@@ -52,18 +52,16 @@ class Soak:
                 group.create_task(self._churn())
                 group.create_task(self._time_stalls())
                 for fault, at in (
-                    # A surge fills the models of the pods' caches, which stay full until those pods are replaced.
-                    # That takes a fifth of the run, and must be over in both tenths whose memory is compared.
-                    (strains.surge, 0.1),
-                    (world.hang_scrapes, 0.16),
-                    (strains.slow_readers, 0.17),
-                    (strains.burst, 0.19),
-                    (world.reload_config, 0.2),
-                    (strains.block_log, 0.21),
-                    (world.rotate_certificate, 0.23),
-                    (strains.pause, 0.25),
-                    (world.silence_watches, 0.28),
+                    (world.hang_scrapes, 0.1),
+                    (world.reload_config, 0.15),
+                    (world.rotate_certificate, 0.2),
+                    (world.silence_watches, 0.25),
                     (world.restart_api_server, 0.35),
+                    (strains.burst, 0.12),
+                    (strains.block_log, 0.16),
+                    (strains.slow_readers, 0.18),
+                    (strains.pause, 0.22),
+                    (strains.surge, 0.29),
                 ):
                     group.create_task(self._schedule(fault, at))
                 await self._watch()

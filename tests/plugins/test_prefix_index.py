@@ -50,16 +50,16 @@ def test_the_index_agrees_with_plain_lists(steps):
     index, lists = PrefixIndex(), {}
     slots = [Endpoint(str(i), "127.0.0.1", i) for i in range(4)]
     for endpoint in slots:
-        index.join(endpoint)
+        index.endpoint_added(endpoint)
         lists[endpoint] = []
     for slot, text, capacity in steps:
         endpoint = slots[slot]
         if text is None:
-            index.leave(endpoint)
+            index.endpoint_removed(endpoint)
             index.add(endpoint, [1, 2], capacity)
             del lists[endpoint]
             slots[slot] = Endpoint(endpoint.name, endpoint.host, endpoint.port)
-            index.join(slots[slot])
+            index.endpoint_added(slots[slot])
             lists[slots[slot]] = []
             continue
         hashes = block_hashes(text, 1, 0)

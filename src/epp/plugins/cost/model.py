@@ -168,6 +168,10 @@ class CostModel(Observer):
             self.anchors.pop(load, None)
             # Its open requests keep the load alive, perhaps for minutes.
             load.memory.cache.forget()
+        if not self.loads:
+            # These describe caches that are all gone. After a reload, open requests would keep them alive too.
+            self.demand = Demand()
+            self.lengths.turns.forget()
 
     def scraped(self, endpoint: Endpoint) -> None:
         if not (load := self.loads.get(endpoint)):

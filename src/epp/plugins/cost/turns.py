@@ -82,6 +82,9 @@ class Turns:
             self._older, self._recent = self._recent, {}
         self._recent[key] = answer
 
+    def forget(self) -> None:
+        self._recent, self._older, self._responses = {}, {}, OrderedDict()
+
     def quoted(self, prefix: int | None, prompt_bytes: int) -> Answer | None:
         """The answer that a prompt probably contains, if its match is the whole of an earlier prompt."""
         if prefix is None or (answer := self._recent.get(prefix) or self._older.get(prefix)) is None:

@@ -153,11 +153,11 @@ class BurstProducer(Observer):
             window.requests += not lease.stage
             window.groups.setdefault(match.hashes[-1], Counter())[endpoint] += 1
             window.load[endpoint] += self._load_of(match, match.held.get(endpoint, 0))
-            window.index.join(endpoint)
+            window.index.endpoint_added(endpoint)
             window.index.add(endpoint, match.hashes, _MAX_INDEXED_BLOCKS)
 
     def forwarded(self, lease: Lease) -> None:
         lease.request.state.pop(self, None)
 
     def endpoint_removed(self, endpoint: Endpoint) -> None:
-        self._window.index.leave(endpoint)
+        self._window.index.endpoint_removed(endpoint)

@@ -9,7 +9,7 @@ from struct import Struct
 
 from xxhash import xxh3_64_intdigest
 
-from epp.plugin import Endpoint, Request
+from epp.plugin import Endpoint, Observer, Request
 
 _BLOCKS_PER_SPLIT = 256
 
@@ -44,10 +44,11 @@ def block_hashes(prompt: bytes, size: int, seed: int, limit: int = 0, partial: b
     return list(accumulate(map(xxh3_64_intdigest, blocks, count(seed)), xor))
 
 
-class PrefixIndex:
+class PrefixIndex(Observer):
     """An LRU cache of block hashes for each endpoint.
 
     Each endpoint is given one bit, so that the endpoints that hold a hash are one integer, a bit mask.
+    It follows the pool itself, so that a reload which drops its plugin empties it at once.
     """
 
     def __init__(self) -> None:
@@ -62,13 +63,13 @@ class PrefixIndex:
     def endpoints(self) -> Iterable[Endpoint]:
         return self._caches.keys()
 
-    def join(self, endpoint: Endpoint) -> None:
+    def endpoint_added(self, endpoint: Endpoint) -> None:
         if endpoint not in self._caches:
             bit = next(1 << n for n in count() if 1 << n not in self._endpoint_of_bit)
             self._endpoint_of_bit[bit] = endpoint
             self._caches[endpoint] = bit, OrderedDict()
 
-    def leave(self, endpoint: Endpoint) -> None:
+    def endpoint_removed(self, endpoint: Endpoint) -> None:
         if endpoint in self._caches:
             bit, cache = self._caches.pop(endpoint)
             del self._endpoint_of_bit[bit]

@@ -43,12 +43,6 @@ class MediaProducer(Observer):
     def _items(self, request: Request) -> list[int]:
         return list(dict.fromkeys(request.media_hashes))
 
-    def endpoint_added(self, endpoint: Endpoint) -> None:
-        self._index.join(endpoint)
-
-    def endpoint_removed(self, endpoint: Endpoint) -> None:
-        self._index.leave(endpoint)
-
     def booked(self, lease: Lease) -> None:
         if lease.request.media_hashes and lease.request.prefills:
             self._index.add(lease.endpoint, self._items(lease.request), self._capacity)

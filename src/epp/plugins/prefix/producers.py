@@ -176,12 +176,6 @@ class PrefixProducer(Observer):
     def _prompts(self, request: Request) -> Sequence[bytes]:
         return request.prompts
 
-    def endpoint_added(self, endpoint: Endpoint) -> None:
-        self._index.join(endpoint)
-
-    def endpoint_removed(self, endpoint: Endpoint) -> None:
-        self._index.leave(endpoint)
-
     def booked(self, lease: Lease) -> None:
         match, endpoint = self.match(lease.request), lease.endpoint
         if not match.hashes or lease.stage not in ("", "prefill"):
