@@ -227,3 +227,14 @@ def test_building_again_on_one_context_keeps_caches_and_bookings():
     assert tokens_in_flight(pipeline) == [100, 0]
     booking.release(complete=True)
     assert tokens_in_flight(pipeline) == [0, 0]
+
+
+def test_a_reload_that_drops_the_producer_empties_its_index_while_requests_are_open():
+    pipeline = Pipeline(config(SCORER), 2)
+    booking = pipeline.send(0, TEXT[:4000])
+    (producer,) = [each.plugin for each in pipeline.router.policy.with_role(CacheIndex)]
+    assert producer.cache_blocks() > 0
+    pipeline.configured.reload(config("queue-scorer"))
+    assert producer.cache_blocks() == 0
+    booking.release(complete=False)
+    assert pipeline.router.guard.faults.total() == 0

@@ -7,6 +7,7 @@ import pytest
 
 from epp.core.types import Endpoint, Metrics, Route, Usage
 from tests.plugins.cost.rig import Pool
+from tests.support.routing import config_of
 
 
 def test_the_decision_explains_the_pick_in_seconds(pool):
@@ -234,6 +235,18 @@ def test_bookings_and_cache_models_survive_a_reload(pool):
     assert pool.scores(b"x")[0] < 1
     booking.release(complete=True)
     assert pool.scores(b"x")[0] == 1
+
+
+def test_a_reload_to_another_policy_frees_what_is_known_of_the_caches_while_requests_are_open(pool):
+    prompt, model = pool.text(2048), pool.model
+    pool.serve(prompt, api="chat", usage=Usage(512, 100, None))
+    booking = pool.send(prompt + pool.text(2000), api="chat")
+    prefix = model.estimate(booking.request).prefix
+    assert (model.lengths.turns.quoted(prefix, 4048).size, model.demand.uses(prefix)) == (400, 1)
+    pool.configured.reload(config_of("queue-scorer"))
+    assert (model.lengths.turns.quoted(prefix, 4048), model.demand.uses(prefix)) == (None, 0)
+    booking.release(complete=True)
+    assert pool.router.guard.faults.total() == 0
 
 
 @pytest.mark.parametrize("scope", [{"target_model": "other"}, {"cache_salt": "tenant"}])
