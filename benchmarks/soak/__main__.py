@@ -62,6 +62,8 @@ class Soak:
                     (strains.slow_readers, 0.18),
                     (strains.pause, 0.22),
                     (strains.surge, 0.29),
+                    # Python keeps the memory of its peak, which is a burst on full caches. Each half needs one.
+                    (strains.burst, 0.37),
                 ):
                     group.create_task(self._schedule(fault, at))
                 await self._watch()
