@@ -29,7 +29,7 @@ _SPARE_CLIENTS = 1.05
 """At any moment, some clients are between two requests."""
 _CHURN_SECONDS = 15
 _SAMPLE_SECONDS = 3.1
-"""Out of step with the picker, which returns free memory every 5 s. Else all samples could fall just before that."""
+"""Out of step with the picker, which returns free memory each second. Else all samples could fall just before that."""
 
 
 class Soak:

@@ -6,7 +6,7 @@ import gc
 from collections.abc import Callable
 
 _FULL_COLLECTION_INTERVAL_S = 3600
-_TRIM_INTERVAL_S = 5
+_TRIM_INTERVAL_S = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
