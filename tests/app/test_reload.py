@@ -14,6 +14,7 @@ from epp.core.errors import SetupError
 from epp.core.types import Endpoint, Request
 from epp.plugin import Context
 from epp.plugins.cost.model import CostModel
+from epp.plugins.prefix.producers import PrefixProducer
 from epp.tools.testbed.wait import eventually
 from tests.support.routing import config_of, route
 
@@ -88,7 +89,7 @@ def test_an_index_that_sat_out_a_config_holds_no_pod_that_left_meanwhile():
 
     def adopt(plugin):
         configured.reload(config_of(plugin))
-        return [named.plugin for named in router.policy.observers]
+        return [named.plugin for named in router.policy.with_role(PrefixProducer)]
 
     (producer,) = adopt("prefix-cache-scorer")
     route(router, Request(api="chat", prompts=[b"x" * 4096], body_bytes=4096)).release(complete=True)

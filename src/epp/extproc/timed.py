@@ -37,7 +37,7 @@ class TimedProcessor(Processor):
     timings: Timings
     """Set before the first exchange."""
 
-    def _begin(self, sink: Sink) -> Exchange:
+    def __call__(self, sink: Sink) -> Exchange:
         return _TimedExchange(self, sink)
 
 
