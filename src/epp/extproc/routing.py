@@ -124,10 +124,8 @@ class Routing:
     def _route(self, has_body: bool, end: bool) -> Steps[None]:
         router, request = self._processor.router, self._request
         assert request is not None
-        chunks, body = self._held.chunks, None
-        if has_body:
-            body = chunks[0] if len(chunks) == 1 else (yield from joined(chunks))
-        chunks.clear()
+        body = (yield from joined(self._held.chunks)) if has_body else None
+        self._held.chunks.clear()
         if not request.path:
             request.path = guess_path(body or b"", self._processor.apis)
         try:
@@ -206,13 +204,10 @@ class Routing:
         else:
             send(destination_reply("request_headers", result, processor, end))
             self._enter(Phase.ECHOING)
-            if 0 < len(body) <= replies.PIECE_BYTES:
-                send(wire.streamed_body(wire.REQUEST_BODY, body, end))
-            else:
-                for piece in replies.pieces(wire.REQUEST_BODY, body, end):
-                    send(piece)
-                    if len(body) > SMALL_BODY:
-                        yield
+            for piece in replies.pieces(wire.REQUEST_BODY, body, end):
+                send(piece)
+                if len(body) > SMALL_BODY:
+                    yield
             if not end:
                 send(replies.REQUEST_TRAILERS)
         self._enter(Phase.FORWARDED)

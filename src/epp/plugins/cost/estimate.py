@@ -134,7 +134,7 @@ class RequestEstimate(msgspec.Struct):
         """A match as plugins see it: by tier, and cut to the trust that the endpoint's hits have earned."""
         tokens = matched_tokens * load.hit_trust
         size = min(self.prompt_bytes, self.bytes_of(tokens))
-        offloaded = 0.0 if load.memory.cache.on_device is None else tokens * self.offloaded_share(load)
+        offloaded = tokens * self.offloaded_share(load)
         tiers = {"gpu": tokens - offloaded, "cpu": offloaded} if offloaded else {"gpu": tokens}
         return CacheMatch(tiers, size, size / self.prompt_bytes)
 

@@ -172,25 +172,15 @@ class Connection(asyncio.BufferedProtocol):
 
     def _refuse(self, flags: int, stream_id: int, start: int, stop: int, end: int) -> int:
         """Answers a new call at once, if the service wants that. Returns the size of the DATA frame that it used."""
-        shared, writer, session = self._shared, self._writer, self._session
-        if (
-            flags != frames.END_HEADERS
-            or stream_id % 2 == 0
-            or stream_id <= self._last_stream_id
-            or self._open_headers
-            or shared.draining
-            or min(self._initial_window, writer.window, writer.max_direct_bytes) < frames.MAX_PAYLOAD
-            or not session.can_skip(shared.buffer[start:stop])
-            or (refusal := shared.refusals.get(session.headers.get(b":path", b""))) is None
-            or (message := refusals.first_message(shared, stream_id, stop, end)) is None
-            or (reply := refusal(message)) is None
-        ):
+        shared, writer = self._shared, self._writer
+        is_new = stream_id % 2 == 1 and stream_id > self._last_stream_id and not self._open_headers
+        can_send = min(self._initial_window, writer.window, writer.max_direct_bytes) >= frames.MAX_PAYLOAD
+        if flags != frames.END_HEADERS or not is_new or not can_send or shared.draining:
             return 0
-        writer.out.append(stream_id.to_bytes(4).join(refusals.around_stream_id(reply)))
-        writer.window -= len(reply) + 5
-        self._last_stream_id = stream_id
-        self._bytes_until_update -= len(message) + 5
-        return len(message) + 5
+        if size := refusals.try_to_refuse(shared, writer, stream_id, start, stop, end):
+            self._last_stream_id = stream_id
+            self._bytes_until_update -= size
+        return size
 
     def _data(self, flags: int, stream_id: int, start: int, stop: int) -> None:
         size = stop - start

@@ -5,6 +5,8 @@ import struct
 PREFACE_BYTES = 24
 HEADER = struct.Struct(">IBI")
 """A frame's length shifted over its type, then its flags, then its stream."""
+HEADER_AND_PREFIX = struct.Struct(HEADER.format + "BI")
+"""A DATA frame that begins a gRPC message goes on with whether that is compressed, and its length."""
 MAX_PAYLOAD = 16384
 """The default limit on a frame, which we keep to in both directions."""
 DEFAULT_WINDOW = 65535

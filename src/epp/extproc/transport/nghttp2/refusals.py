@@ -4,21 +4,41 @@ An overloaded picker refuses most calls, and what each refusal costs is taken fr
 The library need never learn of such a call: HTTP/2 lets a client skip stream ids, so it only sees a gap.
 """
 
-import struct
 from functools import lru_cache
 
 from epp.extproc.transport.nghttp2 import frames
 from epp.extproc.transport.nghttp2.shared import RESPONSE_HPACK, ServerState
+from epp.extproc.transport.nghttp2.writer import Writer
 
-_HEADER_AND_PREFIX = struct.Struct(frames.HEADER.format + "BI")
 _SUCCESS_HPACK = b"\x00\x0bgrpc-status\x010"
 
 
-def first_message(shared: ServerState, stream_id: int, at: int, end: int) -> bytes | None:
+def try_to_refuse(
+    shared: ServerState, writer: Writer, stream_id: int, start: int, stop: int, end: int
+) -> int:
+    """Shows the service a new call, and sends its refusal if it gives one.
+
+    The call's header block is `shared.buffer[start:stop]`, and what has been read ends at `end`.
+    Returns the size of the DATA frame that was used up, or 0 if the call is to begin as usual.
+    """
+    session = writer.session
+    if (
+        not session.can_skip(shared.buffer[start:stop])
+        or (refusal := shared.refusals.get(session.headers.get(b":path", b""))) is None
+        or (message := _first_message(shared, stream_id, stop, end)) is None
+        or (reply := refusal(message)) is None
+    ):
+        return 0
+    writer.out.append(stream_id.to_bytes(4).join(_around_stream_id(reply)))
+    writer.window -= len(reply) + 5
+    return len(message) + 5
+
+
+def _first_message(shared: ServerState, stream_id: int, at: int, end: int) -> bytes | None:
     """The call's first message, if the frame at `at` is just that and has come whole, as from Envoy."""
-    if (start := at + _HEADER_AND_PREFIX.size) > end:
+    if (start := at + frames.HEADER_AND_PREFIX.size) > end:
         return None
-    word, flags, of_stream, compressed, size = _HEADER_AND_PREFIX.unpack_from(shared.buffer, at)
+    word, flags, of_stream, compressed, size = frames.HEADER_AND_PREFIX.unpack_from(shared.buffer, at)
     is_message = (
         word == (size + 5) << 8 | frames.DATA and of_stream == stream_id and not (flags or compressed)
     )
@@ -26,8 +46,9 @@ def first_message(shared: ServerState, stream_id: int, at: int, end: int) -> byt
 
 
 @lru_cache(maxsize=1)
-def around_stream_id(reply: bytes) -> list[bytes]:
+def _around_stream_id(reply: bytes) -> list[bytes]:
     """The frames of a call that ends with this one reply. Join them with the four bytes of its stream's id."""
+    assert len(reply) + 5 <= frames.MAX_PAYLOAD, "a refusal must fit in one frame"
     pieces = [b""]
     for kind, flags, payload in (
         (frames.HEADERS, frames.END_HEADERS, RESPONSE_HPACK),

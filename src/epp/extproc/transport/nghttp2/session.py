@@ -95,7 +95,7 @@ class Session:
         """Like `receive`, for the HEADERS frame that begins a block. The block's fields go to `headers`."""
         is_whole = frame[4] & ~frames.END_STREAM == frames.END_HEADERS
         block = frame[frames.HEADER.size :] if is_whole else b""
-        if block and block == self._repeatable:
+        if self._repeats(block):
             # A proxy begins call after call with the same bytes. `headers` has their fields already.
             return self.receive(bytes(3) + frame[3 : frames.HEADER.size])
         self.headers, self.header_bytes = {}, 0
@@ -105,7 +105,10 @@ class Session:
 
     def can_skip(self, block: bytes) -> bool:
         """Whether a call that begins with this block can be answered without the library. `headers` has its fields."""
-        return self._table_announced and bool(block) and block == self._repeatable
+        return self._table_announced and self._repeats(block)
+
+    def _repeats(self, block: bytes) -> bool:
+        return bool(block) and block == self._repeatable
 
     def alive(self) -> bool:
         """False after a protocol error, or once a GOAWAY has passed and no stream is left."""

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _PREFIX = struct.Struct(">BI")
 _unpack_prefix = _PREFIX.unpack_from
-_pack_header_and_prefix = struct.Struct(frames.HEADER.format + "BI").pack
+_pack_header_and_prefix = frames.HEADER_AND_PREFIX.pack
 _UNESCAPED = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _UNIT_SECONDS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
