@@ -56,6 +56,37 @@ async def test_requests_past_its_capacity_get_503_and_are_counted(transport):
         assert (await client.post(PATH, json=BODY)).status_code == 200
 
 
+ALWAYS_OVERLOADED = """
+import runpy
+from epp.extproc.arrivals import Arrivals
+from epp.extproc.exchange import Processor
+from epp.extproc.overload import Overload
+Overload.active = property(lambda self: True, lambda self, value: None)
+Arrivals._refuses = lambda self, priority: True
+begin = Processor.__call__
+Processor.__call__ = lambda *args: print("an exchange began", flush=True) or begin(*args)
+runpy.run_module("epp", run_name="__main__")
+"""
+
+
+def test_envoys_calls_are_refused_without_an_exchange(transport):
+    """On nghttp2 this depends on how Envoy frames a call. The first few on a connection are read in full."""
+    with (
+        ModelServer() as server,
+        Picker(
+            *transport.flags,
+            "--endpoints",
+            server.address,
+            env=transport.env,
+            command=[sys.executable, "-c", ALWAYS_OVERLOADED],
+        ) as picker,
+        Envoy(picker) as envoy,
+    ):
+        responses = [envoy.client.post(PATH, json=BODY) for _ in range(100)]
+        assert {(each.status_code, each.headers["retry-after"]) for each in responses} == {(503, "1")}
+        assert picker.log().count("an exchange began") < 20
+
+
 SHARED_CORE = """
 import runpy, time
 cpu_time = time.process_time
