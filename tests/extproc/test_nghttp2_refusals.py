@@ -81,6 +81,16 @@ def test_frames_that_cross_a_refusal_harm_no_other_call(served, client, follow):
     until(lambda: served.server._shared.streams == 0)
 
 
+def test_a_fault_in_deciding_harms_no_call(caplog):
+    refusals = {"/test/Echo": lambda message: 1 / 0}
+    with (
+        Served(nghttp2.start, ServerLimits(), overloaded=lambda: True, refusals=refusals) as served,
+        Client(served.port) as client,
+    ):
+        assert warmed(client).call(b"low").messages == [b"low"]
+    assert "ZeroDivisionError" in caplog.text
+
+
 def test_refusals_keep_both_of_the_connections_windows(served):
     """The client's library fails if we overrun its window, and the client stalls if we do not refill ours."""
     with Client(served.port, connection_window=frames.DEFAULT_WINDOW) as client:

@@ -249,6 +249,18 @@ def test_a_reload_to_another_policy_frees_what_is_known_of_the_caches_while_requ
     assert pool.router.guard.faults.total() == 0
 
 
+def test_a_stored_response_outlives_a_spell_in_which_no_pod_is_ready():
+    pool = Pool(1)
+    stored = pool.send(pool.text(80_000), api="responses")
+    stored.lease.response_id, stored.lease.usage = "first", Usage(20_000, 100)
+    stored.release(complete=True)
+    endpoints = list(pool.endpoints)
+    pool.router.store.set_endpoints([])
+    pool.router.store.set_endpoints(endpoints)
+    turn = pool.send(pool.text(400), api="responses", response_id="first")
+    assert pool.model.estimate(turn.request).prompt_tokens == pytest.approx(20_200, abs=1)
+
+
 @pytest.mark.parametrize("scope", [{"target_model": "other"}, {"cache_salt": "tenant"}])
 def test_models_and_salts_share_no_cache(pool, scope):
     prompt = pool.text(2000)

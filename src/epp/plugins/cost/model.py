@@ -171,7 +171,7 @@ class CostModel(Observer):
         if not self.loads:
             # These describe caches that are all gone. After a reload, open requests would keep them alive too.
             self.demand = Demand()
-            self.lengths.turns.forget()
+            self.lengths.turns.forget_answers()
 
     def scraped(self, endpoint: Endpoint) -> None:
         if not (load := self.loads.get(endpoint)):

@@ -82,8 +82,9 @@ class Turns:
             self._older, self._recent = self._recent, {}
         self._recent[key] = answer
 
-    def forget(self) -> None:
-        self._recent, self._older, self._responses = {}, {}, OrderedDict()
+    def forget_answers(self) -> None:
+        """Stored responses stay, since an engine's store outlives a spell of not being ready."""
+        self._recent, self._older = {}, {}
 
     def quoted(self, prefix: int | None, prompt_bytes: int) -> Answer | None:
         """The answer that a prompt probably contains, if its match is the whole of an earlier prompt."""

@@ -4,11 +4,14 @@ An overloaded picker refuses most calls, and what each refusal costs is taken fr
 The library need never learn of such a call: HTTP/2 lets a client skip stream ids, so it only sees a gap.
 """
 
+import logging
 from functools import lru_cache
 
 from epp.extproc.transport.nghttp2 import frames
 from epp.extproc.transport.nghttp2.shared import RESPONSE_HPACK, ServerState
 from epp.extproc.transport.nghttp2.writer import Writer
+
+log = logging.getLogger(__name__)
 
 _SUCCESS_HPACK = b"\x00\x0bgrpc-status\x010"
 
@@ -26,8 +29,14 @@ def try_to_refuse(
         not session.can_skip(shared.buffer[start:stop])
         or (refusal := shared.refusals.get(session.headers.get(b":path", b""))) is None
         or (message := _first_message(shared, stream_id, stop, end)) is None
-        or (reply := refusal(message)) is None
     ):
+        return 0
+    try:
+        if (reply := refusal(message)) is None:
+            return 0
+    except Exception:
+        # Left to rise, it would close the connection under every other call.
+        log.exception("cannot decide whether to refuse a call")
         return 0
     writer.out.append(stream_id.to_bytes(4).join(_around_stream_id(reply)))
     writer.window -= len(reply) + 5
