@@ -174,7 +174,7 @@ def main() -> int:
     if args.json:
         args.json.write_text(json.dumps({"version": 1} | asdict(record) | {"outcomes": record.outcomes}))
     checks = judge(record)
-    words = {True: "ok", False: "FAILED", None: "too short to judge"}
+    words = {True: "ok", False: "FAILED", None: "too little to judge"}
     rows = [[condition, found, words[met]] for condition, found, met in checks]
     print_table(Table(f"Soak of {args.minutes:g} minutes", ["Condition", "Found", "Result"], rows))
     if record.stall > 2:

@@ -7,13 +7,13 @@ import time
 import psutil
 
 from benchmarks.soak.traffic import STEP_SECONDS, Traffic
-from benchmarks.soak.verdict import Record, Surge
+from benchmarks.soak.verdict import SURGE_LOAD, Record, Surge
 from benchmarks.soak.world import Missed, World
 
 BURST = 1000
 _SLOW_READERS = 30
 _PAUSES_S = (0.3, 6.0)
-_SURGE_LOAD, _SURGE_SHARE = 10, 0.05
+_SURGE_SHARE = 0.05
 
 
 class Strains:
@@ -74,12 +74,12 @@ class Strains:
         many clients wait for an answer to begin, the machine is at its limit, and more pace would not help.
         """
         traffic, process, memory = self._traffic, psutil.Process(self._world.picker.pid), []
-        tokens, began, traffic.pace = traffic.tokens, time.monotonic(), _SURGE_LOAD
-        wanted_per_s = 1.05 * _SURGE_LOAD * self._record.streams / STEP_SECONDS
+        tokens, began, traffic.pace = traffic.tokens, time.monotonic(), SURGE_LOAD
+        wanted_per_s = 1.05 * SURGE_LOAD * self._record.streams / STEP_SECONDS
         while (seconds := time.monotonic() - began) < 60 * self._record.minutes * _SURGE_SHARE:
             is_behind = traffic.tokens - tokens < wanted_per_s * seconds
             has_room = sum(len(pod.streams) for pod in self._world.pods) > 0.85 * self._record.streams
-            traffic.pace = max(_SURGE_LOAD, traffic.pace * (1.05 if is_behind and has_room else 0.95))
+            traffic.pace = max(SURGE_LOAD, traffic.pace * (1.05 if is_behind and has_room else 0.95))
             await asyncio.sleep(0.5)
             memory.append(process.memory_info().rss)
         traffic.pace = 1

@@ -7,6 +7,7 @@ from statistics import median
 from benchmarks.soak.traffic import STEP_SECONDS
 
 TOKENS_A_MINUTE = 50_000
+SURGE_LOAD = 10
 FAULTS = (
     "pod replaced",
     "scrapes hung",
@@ -64,7 +65,7 @@ class Record:
 
 
 Check = tuple[str, str, bool | None]
-"""A condition, what was found, and whether that meets it; None if the run is too short to say."""
+"""A condition, what was found, and whether that meets it; None if the run is too short or too light to say."""
 
 
 def judge(record: Record) -> list[Check]:
@@ -111,15 +112,17 @@ def _fault(name: str, lags: list[float]) -> Check:
 
 
 def _flat_in_surge(record: Record) -> Check:
-    """Compares the middle third of the last surge with its last third, and says what load it reached."""
-    condition = "Memory is flat at ten times the pace"
+    """Compares the middle third of the last surge with its last third. A lighter surge can only fail."""
+    condition = "Memory is flat at ten times the load"
     if not record.surges or not (third := len(record.surges[-1].memory) // 3):
         return condition, "not measured", False
     surge = record.surges[-1]
     before, after = (median(part) / (1 << 20) for part in (surge.memory[third:-third], surge.memory[-third:]))
     load = surge.tokens_per_s * STEP_SECONDS / record.streams
     found = f"{before:.1f} to {after:.1f} MiB, at {load:.1f} times the usual tokens"
-    return condition, found, after <= before * (1 + _GROWTH) if record.minutes >= _WARM_MINUTES else None
+    is_flat = after <= before * (1 + _GROWTH)
+    cannot_say = record.minutes < _WARM_MINUTES or (is_flat and load < SURGE_LOAD)
+    return condition, found, None if cannot_say else is_flat
 
 
 def _flat(what: str, record: Record, name: str, unit: int, suffix: str, growth: float) -> Check:
