@@ -211,12 +211,14 @@ class Pod:
         self, head: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         traffic, rng = self._traffic, self._traffic.rng
+        # It is noted before the body is read: in a surge, megabytes take seconds to pass Envoy's small window.
+        came_late = self.retired
         body = b"".join([part async for part in _body(head, reader)])
         if (script := traffic.scripts.get(int(_SCRIPT.findall(head)[0]))) is None:
             raise ConnectionAbortedError("the client has left")
         if body != script.request(MODEL):
             traffic.damage.append(f"request {script.number} was changed on its way")
-        if self.retired:
+        if came_late:
             traffic.failures.append(f"request {script.number} went to {self.name}, which had left the pool")
         self.streams[writer] = script
         writer.write(_STREAMING)
