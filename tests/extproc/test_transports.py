@@ -19,7 +19,7 @@ from epp.extproc.transport.interface import KeyPair, Status, Tls
 from epp.extproc.transport.nghttp2.library import PATH_VARIABLE
 from epp.tools.testbed.fetch import tool
 from epp.tools.testbed.wait import eventually, until
-from tests.support.grpc_wire import Client, Served, framed
+from tests.support.grpc_wire import Client, Echo, Served, framed
 
 UNLIMITED = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 
@@ -172,6 +172,32 @@ async def test_cancelling_closes_the_call(served):
         assert await stream.read() == b"x"
         stream.cancel()
         await eventually(lambda: served.calls[0].closed)
+
+
+@pytest.mark.parametrize("waits_for", ["a message", "the client to read"])
+def test_on_grpcio_a_call_ends_its_reader_without_the_cancel_that_leaks(waits_for):
+    readers = []
+
+    class Noting(Echo):
+        def receive(self, message):
+            readers.append(asyncio.current_task())
+            super().receive(message)
+
+    with (
+        Served(grpcio.start, methods={"/test/Echo": lambda sink: Noting(sink, served.calls)}) as served,
+        Client(served.port, window=1000) as client,
+    ):
+        client.gives_window = False
+        reply = client.replies[stream := client.open()]
+        client.send(stream, framed(b"x" if waits_for == "a message" else b"!make 100000"))
+        client.wait(lambda: reply.data)
+        client.sync()
+        if waits_for == "a message":
+            served.loop.call_soon_threadsafe(served.calls[0].sink.finish)
+        else:
+            client.h2.reset_stream(stream)
+        until(lambda: client.sync() or readers[0].done())
+        assert not readers[0].cancelled()
 
 
 def test_clients_that_leave_while_replies_are_being_written_log_no_error(start, caplog):

@@ -52,7 +52,7 @@ class _Stream:
         call = begin(self)
         self._drained.set()
         # Reading is a task of its own, since replies can also come while no message does.
-        reader = asyncio.create_task(self._read(call, TURNS.note_call()))
+        self._reader = asyncio.create_task(self._read(call, TURNS.note_call()))
         try:
             while self._outbox or self._status is None:
                 if self._outbox:
@@ -68,7 +68,8 @@ class _Stream:
             self.finish()
             self._budget.unsent -= sum(map(len, self._outbox))
             self._outbox.clear()
-            reader.cancel()
+            # The reader is left to end with the call, since grpcio leaks the memory of a read that is cancelled.
+            self._drained.set()
             call.close()
 
     async def _read(self, call: CallHandler, after_first: Callable[[], None] | None) -> None:
