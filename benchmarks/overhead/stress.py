@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import get_context
 
-from benchmarks.overhead.backend import SMALL_PAGE
+from benchmarks.overhead.backend import SMALL_PAGE, TOKEN_SECONDS
 from benchmarks.overhead.direct import Direct
 from benchmarks.overhead.measures import SMALL, number
 from benchmarks.overhead.prompts import Prompts
@@ -28,6 +28,7 @@ _ONSET_S = 20.0
 _PROBE_TIMEOUT_S = 1.0
 """The kubelet's default."""
 _SHAPES = {"one reply": 0, "100 tokens": 100}
+_CLIENTS, _RAMP_S = 250, 2.5
 _OPEN = 5000
 """As many as the history of requests holds, so that the first so many fill it."""
 
@@ -75,8 +76,10 @@ async def _served_rate(picker: Contender, traffic: Traffic, after_s: float) -> f
     return (len(traffic.requests) - served) / (picker.cpu() - cpu) * _CORES
 
 
-async def _capacity(picker: Contender, shape: Shape, seed: int = 0, after_s: float = _WARM_UP_S) -> float:
-    """What it serves to enough clients to keep it busy, each of which asks again when it is answered."""
+async def _capacity(
+    picker: Contender, shape: Shape, count: int, seed: int, after_s: float = _WARM_UP_S
+) -> float:
+    """What it serves to `count` clients, each of which asks again when it is answered."""
 
     async def client(delay_s: float) -> None:
         await asyncio.sleep(delay_s)
@@ -85,7 +88,7 @@ async def _capacity(picker: Contender, shape: Shape, seed: int = 0, after_s: flo
 
     traffic = Traffic(picker.gateway, Prompts(seed=seed))
     with _limited(picker):
-        clients = [asyncio.create_task(client(2 + n / 100)) for n in range(250)]
+        clients = [asyncio.create_task(client(2 + _RAMP_S * n / count)) for n in range(count)]
         await asyncio.sleep(2)
         rate = await _served_rate(picker, traffic, after_s)
     for task in clients:
@@ -94,6 +97,16 @@ async def _capacity(picker: Contender, shape: Shape, seed: int = 0, after_s: flo
         task.cancel()
     await asyncio.wait(clients)
     return rate
+
+
+async def _saturate(picker: Contender, shape: Shape) -> tuple[int, float]:
+    """Enough clients to keep the picker busy, and what it serves to them."""
+    rate = await _capacity(picker, shape, _CLIENTS, seed=0)
+    # A client waits for the whole of its stream. With too few, a fast picker idles and its capacity reads low.
+    needed = round(3 * rate * shape.tokens * TOKEN_SECONDS)
+    if needed <= _CLIENTS:
+        return _CLIENTS, rate
+    return needed, await _capacity(picker, shape, needed, seed=3)
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,11 +155,12 @@ async def excess(transports: Sequence[str]) -> Table:
                 pods, stack = await serve_pods(exits, SMALL_PAGE, 8), exits.enter_context(Stack())
                 flag = f"--transport={transport}"
                 patient, _ = await asyncio.to_thread(_start, stack, pods, flag, "--max-loop-lag=0")
-                offered = 3 * await _capacity(patient, Shape(SMALL, tokens, 0))
+                clients, rate = await _saturate(patient, Shape(SMALL, tokens, 0))
+                offered = 3 * rate
                 picker, health = await asyncio.to_thread(_start, stack, pods, flag)
                 # Capacity is measured again beside the overload, so that a slow spell of the machine falls on both.
                 capacity, outcome = await asyncio.gather(
-                    _capacity(patient, Shape(SMALL, tokens, 0), seed=2, after_s=_ONSET_S),
+                    _capacity(patient, Shape(SMALL, tokens, 0), clients, seed=2, after_s=_ONSET_S),
                     _overload(picker, health, Shape(SMALL, tokens, offered)),
                 )
             traffic, probes = outcome.traffic, outcome.probes
