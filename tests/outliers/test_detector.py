@@ -303,6 +303,19 @@ def test_only_the_stage_that_fails_is_ejected(prefill, decode, sick):
     assert [pod for pod, times in zip(pool.pods, pool.ejections, strict=True) if times] == [pool.pods[sick]]
 
 
+def test_a_dead_pod_is_ejected_though_its_requests_fail_before_its_scrapes():
+    pool = Pool()
+    dead, peer, _ = pool.pods
+    pool.advance(0.25)
+    pool.answer(dead, 503, times=3)
+    pool.unscraped.add(dead)
+    pool.answer(peer, 200, times=4)
+    assert pool.states[0] == "healthy"
+    dead.failed_scrapes = 2
+    pool.advance(0.5)
+    assert pool.states == ["ejected", "healthy", "healthy"]
+
+
 @pytest.mark.parametrize(("dead_for_s", "failures"), [(0, 3), (1, 1)])
 def test_the_decode_pod_works_alone_once_the_only_prefill_pod_has_died(dead_for_s, failures):
     pool = split_pool(1, 1)

@@ -224,8 +224,10 @@ class OutlierDetector(Observer):
             if record.outlived_by_probe(now):
                 self.probe_passed(record)
             # Keeping below its limit makes its error rate fall, so only a probe can show that the limit has gone.
-            elif record.endpoint not in self._ejected and not record.unreachable and not record.is_full:
-                if not (self._is_outlier(record, False) or self._is_outlier(record, True)):
+            elif record.endpoint not in self._ejected and not record.is_full:
+                if not (
+                    record.unreachable or self._is_outlier(record, False) or self._is_outlier(record, True)
+                ):
                     self._restore(record, math.inf)
                 elif self._serves_nobody(record):
                     self._eject(record)
