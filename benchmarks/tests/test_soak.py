@@ -22,7 +22,7 @@ GOOD = Record(
     minutes=20,
     streams=2000,
     samples=samples(),
-    surges=[Surge(13_000, [900, 1000, 1000])],
+    surges=[Surge(14_000, [900, 1000, 1000])],
     tokens=1_000_000,
     outcomes=Counter(complete=80, disconnected=20),
     lags={fault: [1.0] for fault in FAULTS},
@@ -52,6 +52,13 @@ GOOD = Record(
 def test_each_condition_fails_alone(change, condition):
     (failed,) = [name for name, _, met in judge(replace(GOOD, **change)) if not met]
     assert condition in failed
+
+
+def test_a_flat_surge_under_ten_times_the_load_is_not_judged():
+    checks = judge(replace(GOOD, surges=[Surge(13_000, [900, 1000, 1000])]))
+    assert [(name, met) for name, _, met in checks if not met] == [
+        ("Memory is flat at ten times the load", None)
+    ]
 
 
 async def test_a_gateway_that_does_not_rewrite_the_model_is_caught_at_both_ends(monkeypatch):

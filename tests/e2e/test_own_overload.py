@@ -111,7 +111,7 @@ def test_on_grpcio_cheap_requests_that_pile_up_inside_the_library_are_refused():
             picker.signal(signal.SIGSTOP)
             clients = [
                 exits.enter_context(socket.create_connection(("127.0.0.1", envoy.port), 30))
-                for _ in range(500)
+                for _ in range(800)
             ]
             for client in clients:
                 client.sendall(request % (len(body), body))
