@@ -16,25 +16,24 @@ from tests.support.stack import Envoy, ModelServer, Picker
 
 PATH, BODY = "/v1/completions", {"model": "m", "prompt": "hi"}
 SLOW_PICKS = """
-import runpy, time
+import time
 from epp.core.router import Router
 place = Router.place
 Router.place = lambda *args: time.sleep(0.05) or place(*args)
-runpy.run_module("epp", run_name="__main__")
 """
+
+
+def patched_picker(patch, server, *flags, **options):
+    """A picker for one server, in whose process the Python code `patch` runs first."""
+    program = patch + 'import runpy; runpy.run_module("epp", run_name="__main__")'
+    return Picker(*flags, "--endpoints", server.address, command=[sys.executable, "-c", program], **options)
 
 
 async def test_requests_past_its_capacity_get_503_and_are_counted(transport):
     flags = [*transport.flags, "--max-loop-lag=900ms"]
     async with (
         ModelServer() as server,
-        Picker(
-            *flags,
-            "--endpoints",
-            server.address,
-            env=transport.env,
-            command=[sys.executable, "-c", SLOW_PICKS],
-        ) as picker,
+        patched_picker(SLOW_PICKS, server, *flags, env=transport.env) as picker,
         Envoy(picker) as envoy,
         envoy.async_client() as client,
     ):
@@ -57,7 +56,6 @@ async def test_requests_past_its_capacity_get_503_and_are_counted(transport):
 
 
 ALWAYS_OVERLOADED = """
-import runpy
 from epp.extproc.arrivals import Arrivals
 from epp.extproc.exchange import Processor
 from epp.extproc.overload import Overload
@@ -65,7 +63,6 @@ Overload.active = property(lambda self: True, lambda self, value: None)
 Arrivals._refuses = lambda self, priority: True
 begin = Processor.__call__
 Processor.__call__ = lambda *args: print("an exchange began", flush=True) or begin(*args)
-runpy.run_module("epp", run_name="__main__")
 """
 
 
@@ -73,13 +70,7 @@ def test_envoys_calls_are_refused_without_an_exchange(transport):
     """On nghttp2 this depends on how Envoy frames a call. The first few on a connection are read in full."""
     with (
         ModelServer() as server,
-        Picker(
-            *transport.flags,
-            "--endpoints",
-            server.address,
-            env=transport.env,
-            command=[sys.executable, "-c", ALWAYS_OVERLOADED],
-        ) as picker,
+        patched_picker(ALWAYS_OVERLOADED, server, *transport.flags, env=transport.env) as picker,
         Envoy(picker) as envoy,
     ):
         responses = [envoy.client.post(PATH, json=BODY) for _ in range(100)]
@@ -88,10 +79,9 @@ def test_envoys_calls_are_refused_without_an_exchange(transport):
 
 
 SHARED_CORE = """
-import runpy, time
+import time
 cpu_time = time.process_time
 time.process_time = lambda: cpu_time() / 10
-runpy.run_module("epp", run_name="__main__")
 """
 """Its CPU clock reads as if it had a tenth of a core."""
 
@@ -101,8 +91,8 @@ def test_on_grpcio_cheap_requests_that_pile_up_inside_the_library_are_refused():
     body = json.dumps(BODY).encode()
     with ExitStack() as exits:
         server = exits.enter_context(ModelServer())
-        flags = ["--transport=grpcio", "--max-loop-lag=45ms", "--endpoints", server.address]
-        picker = exits.enter_context(Picker(*flags, command=[sys.executable, "-c", SHARED_CORE]))
+        flags = ["--transport=grpcio", "--max-loop-lag=45ms"]
+        picker = exits.enter_context(patched_picker(SHARED_CORE, server, *flags))
         envoy = exits.enter_context(Envoy(picker))
         channel = grpc.insecure_channel(f"127.0.0.1:{envoy.port}", [("grpc.enable_http_proxy", 0)])
         exits.enter_context(channel)
